@@ -1,0 +1,1 @@
+"""Arguments, exit codes and printing. Heavy libraries are imported inside the commands."""

@@ -1,0 +1,1 @@
+"""Settings: what they are, and how the user's sources of them combine."""

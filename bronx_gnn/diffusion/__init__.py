@@ -1,0 +1,1 @@
+"""The diffusion, its solvers and kernels, keyed noise, and the halo exchange."""

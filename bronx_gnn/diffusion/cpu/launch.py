@@ -1,0 +1,92 @@
+"""Compiling a kernel for one shape, and running it on torch's tensors with torch's number of threads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from bronx_gnn.graph.adjacency import Adjacency
+
+Kernel = Callable[..., None]
+
+_ROW_COST_IN_EDGES = 3
+"""Starting and finishing a row takes about as long as this many edges."""
+_EDGES_FOR_A_THREAD = 2048
+"""Below this, waking a thread takes longer than the work."""
+
+_compiled: dict[tuple[Any, ...], Kernel] = {}
+
+
+def over_edges(factory: Callable[..., Kernel], shape: tuple[int, ...], adjacency: Adjacency, *args: Any) -> None:
+    """Run `factory(*shape)` as `kernel(bounds, offsets, columns, *args)`, each thread on rows with equal work."""
+    offsets = adjacency.offsets.numpy()
+    bounds = _balance(offsets, _threads(adjacency.num_edges))
+    _run(factory, shape, bounds, offsets, adjacency.columns, *args)
+
+
+def over_rows(factory: Callable[..., Kernel], shape: tuple[int, ...], rows: int, *args: Any) -> None:
+    """Run `factory(*shape)` as `kernel(bounds, *args)`, each thread on equally many rows."""
+    threads = _threads(rows)
+    _run(factory, shape, np.arange(threads + 1) * rows // threads, *args)
+
+
+def _threads(work: int) -> int:
+    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    return threads if work >= threads * _EDGES_FOR_A_THREAD else 1
+
+
+@numba.njit(nogil=True)
+def _balance(offsets: np.ndarray, threads: int) -> np.ndarray:
+    rows = len(offsets) - 1
+    bounds = np.zeros(threads + 1, np.int64)
+    for thread in range(1, threads + 1):
+        target = (offsets[rows] + _ROW_COST_IN_EDGES * rows) * thread // threads
+        low, high = 0, rows
+        while low < high:
+            middle = (low + high) // 2
+            if offsets[middle] + _ROW_COST_IN_EDGES * middle < target:
+                low = middle + 1
+            else:
+                high = middle
+        bounds[thread] = low
+    return bounds
+
+
+def _run(factory: Callable[..., Kernel], shape: tuple[int, ...], bounds: np.ndarray, *args: Any) -> None:
+    values = [bounds, *(arg.detach().numpy() if isinstance(arg, Tensor) else arg for arg in args)]
+    threads = len(bounds) - 1
+    key = (factory, shape, values[-1].dtype.name, threads > 1)
+    if threads > 1:
+        _use_threads(threads)
+    if key not in _compiled:
+        _compiled[key] = _compile(*key, values)
+    _compiled[key](*values)
+
+
+def _use_threads(threads: int) -> None:
+    # Starting Numba's pool resets the OpenMP thread count that it shares with torch.
+    torch_threads = torch.get_num_threads()
+    numba.set_num_threads(threads)
+    if torch.get_num_threads() != torch_threads:
+        torch.set_num_threads(torch_threads)
+
+
+def _compile(factory: Callable[..., Kernel], shape: tuple[int, ...], dtype: str, threaded: bool, values: Any) -> Kernel:
+    function = factory(*shape)
+    # Numba names its cache files after the function. With a name and one signature for each variant, workers that
+    # compile at the same moment can only ever write the same thing to the same file.
+    variant = [factory.__name__, *map(str, shape), dtype, "threaded" if threaded else "serial"]
+    function.__name__ = function.__qualname__ = "_".join(variant)
+    signature = tuple(_any_stride(numba.typeof(value)) for value in values)
+    options = {"parallel": threaded, "nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(signature, cache=True, **options)(function)
+    except (RuntimeError, OSError):  # There is nowhere to write the cache.
+        return numba.njit(signature, **options)(function)
+
+
+def _any_stride(kind: Any) -> Any:
+    return kind.copy(layout="A") if isinstance(kind, numba.types.Array) and kind.ndim > 1 else kind

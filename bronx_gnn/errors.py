@@ -1,0 +1,19 @@
+"""Failures that end in a message and an exit code, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(ValueError):
+    """Something that the user can put right. The message names the thing, the value and the cure. Exit code 2."""
+
+
+class JobFailed(RuntimeError):
+    """A failure that is not the input's fault, and whose message says all that is known. Exit code 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known name, or all of them when none is near."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(names)}."

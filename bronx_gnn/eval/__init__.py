@@ -1,0 +1,1 @@
+"""The posterior predictive, and the metrics, tables and plots made from it."""

@@ -1,0 +1,1 @@
+"""Records of a whole graph, and of the piece of it that a worker holds."""

@@ -1,0 +1,68 @@
+"""A sparse pattern in compressed rows, and its transpose."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+from jaxtyping import Int32, Int64
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Adjacency:
+    """Edges grouped by destination: a row is a destination and a column a source.
+
+    The edges 1→0, 2→0 and 0→1 give offsets [0, 2, 3] and columns [1, 2, 0]. An edge is named by its position in
+    `columns`. There are more columns than rows where some sources belong to other workers.
+    """
+
+    offsets: Int64[Tensor, " rows+1"]
+    columns: Int32[Tensor, " edges"]
+    num_columns: int
+
+    @classmethod
+    def from_edges(
+        cls, rows: Tensor, columns: Tensor, num_rows: int, num_columns: int
+    ) -> tuple["Adjacency", Int64[Tensor, " edges"]]:
+        """Group edges by row, keeping repeats and their order. Also gives where each edge stood in the input."""
+        if rows.device.type == "cpu":
+            # SciPy's change of format is a counting sort, several times quicker than torch's comparison sort.
+            count = len(rows)
+            by_edge = (np.ones(count, np.int8), rows.numpy(), np.arange(count + 1))
+            by_row = scipy.sparse.csr_array(by_edge, shape=(count, num_rows)).tocsc()
+            offsets, order = torch.from_numpy(by_row.indptr).long(), torch.from_numpy(by_row.indices).long()
+        else:
+            sorted_rows, order = rows.sort(stable=True)
+            offsets = torch.searchsorted(sorted_rows, torch.arange(num_rows + 1, device=rows.device, dtype=rows.dtype))
+        return cls(offsets, columns.int().index_select(0, order), num_columns), order
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def num_edges(self) -> int:
+        return len(self.columns)
+
+    def rows(self) -> Int32[Tensor, " edges"]:
+        """The row of each edge."""
+        return torch.repeat_interleave(self.offsets.diff().int(), output_size=self.num_edges)
+
+    @cached_property
+    def transpose(self) -> "Transpose":
+        return Transpose(*Adjacency.from_edges(self.columns, self.rows(), self.num_columns, self.num_rows))
+
+    def to(self, device: torch.device) -> "Adjacency":
+        if self.offsets.device == device:
+            return self
+        return Adjacency(self.offsets.to(device), self.columns.to(device), self.num_columns)
+
+
+class Transpose(NamedTuple):
+    """The same edges grouped by source. Its edge `i` is the original's edge `order[i]`."""
+
+    adjacency: Adjacency
+    order: Int64[Tensor, " edges"]

@@ -1,0 +1,1 @@
+"""BRONX as a network, and as a Pyro model and guide."""

@@ -1,0 +1,1 @@
+"""The training loop and the graphs that it is fed."""
