@@ -14,7 +14,9 @@ class HaloExchange:
     Every method is a collective call: each worker makes the same calls in the same order, also with no rows.
     """
 
-    def __init__(self, owned_ids: Tensor, halo_ids: Tensor, halo_owners: Tensor, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, owned_ids: Tensor, halo_ids: Tensor, halo_owners: Tensor, *, num_edges: int, group: dist.ProcessGroup
+    ) -> None:
         """Agree who sends what. `halo_owners` gives the rank that owns each of `halo_ids`, in rising order."""
         self._group = group
         self.num_owned = len(owned_ids)
@@ -30,10 +32,10 @@ class HaloExchange:
         sorted_ids, order = owned_ids.sort()
         self._send_rows: Int64[Tensor, " sent"] = order[torch.searchsorted(sorted_ids, asked_ids)]
 
-        largest = wanted.new_tensor([self.num_rows])
+        largest = wanted.new_tensor([self.num_rows, num_edges])
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
-        self.max_rows = int(largest)
-        """The most rows on any worker. Block sizes follow from it, so that all workers choose alike."""
+        self.max_rows, self.max_edges = largest.tolist()
+        """The most on any worker. Block sizes follow from these, so that all workers choose alike."""
         self.bytes_sent = 0
 
     def fill(self, rows: Float[Tensor, "rows ..."]) -> None:

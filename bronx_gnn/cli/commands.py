@@ -1,0 +1,160 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from bronx_gnn import console
+from bronx_gnn.cli import options as o
+from bronx_gnn.cli.printing import print_metrics, print_run
+from bronx_gnn.config.resolve import Choices
+from bronx_gnn.pipeline.jobs import EvalJob, Resources
+from bronx_gnn.pipeline.launch import launch, leads
+from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions
+from bronx_gnn.version import __version__
+
+app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"bronx-gnn {__version__}")
+        raise Exit
+
+
+@app.callback()
+def bronx(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train BRONX, a Bayesian graph network that says how far to trust each prediction."""
+
+
+@app.command()
+def run(
+    source: Annotated[str | None, Argument(metavar="[SOURCE]", help=o.SOURCE_HELP, show_default="generated")] = None,
+    parts: o.Parts = None,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="The run folder.", show_default="runs/<source>-<time>")
+    ] = None,
+    overwrite: o.Overwrite = False,
+    preset: o.PresetOption = o.Preset.tuned,
+    config: o.Config = None,
+    seed: o.Seed = None,
+    assignments: o.Set = None,
+    workers: o.Workers = 1,
+    device: o.DeviceOption = o.Device.auto,
+    threads: o.Threads = None,
+    experiment: o.Experiment = DEFAULT_EXPERIMENT,
+    run_name: o.RunName = None,
+    tag: o.Tag = None,
+    no_tracking: o.NoTracking = False,
+) -> None:
+    """Partition a graph, train on it and evaluate."""
+    choices = Choices.parse(
+        preset, config, assignments or (), {"data.source": source, "partition.parts": parts, "seed": seed}
+    )
+    tracking = None if no_tracking else TrackingOptions.parse(experiment, run_name, tag or ())
+    from bronx_gnn.pipeline import stages
+
+    out = out or stages.default_out(choices.source)
+    resources = Resources(workers=workers, device=device, threads=threads)
+    print_run(stages.run(stages.Request(choices, out, overwrite, tracking, resources)), out, tracked=not no_tracking)
+
+
+@app.command()
+def partition(
+    source: Annotated[str, Argument(metavar="SOURCE", help=o.SOURCE_HELP)],
+    out: Annotated[Path, Option(metavar="SHARDS", help="The folder for the shards.")],
+    parts: o.Parts = None,
+    overwrite: o.Overwrite = False,
+    preset: o.PresetOption = o.Preset.tuned,
+    config: o.Config = None,
+    assignments: o.Set = None,
+) -> None:
+    """Cut a graph with METIS and write it as Parquet shards."""
+    choices = Choices.parse(preset, config, assignments or (), {"data.source": source, "partition.parts": parts})
+    from bronx_gnn.partition import report
+    from bronx_gnn.pipeline import stages
+
+    print(report.describe(stages.partition(choices, out, overwrite=overwrite).manifest, each_part=False))
+
+
+@app.command()
+def inspect(
+    shards: o.ShardsArgument,
+    as_json: o.Json = False,
+    verify: Annotated[bool, Option("--verify", help="Read every file and check its checksum.")] = False,
+) -> None:
+    """Report the cut, balance and halo share of shards."""
+    from bronx_gnn.partition import report
+    from bronx_gnn.partition.shards import Shards
+
+    opened = Shards.open(shards)
+    opened.verify(range(opened.num_parts), contents=verify)
+    if verify:
+        console.say("Every file matches its checksum.")
+    manifest = opened.manifest
+    print(json.dumps(report.summarise(manifest), indent=1) if as_json else report.describe(manifest, each_part=True))
+
+
+@app.command()
+def train(
+    shards: o.ShardsArgument,
+    out: Annotated[Path, Option(metavar="RUN", help="The run folder.")],
+    overwrite: o.Overwrite = False,
+    preset: o.PresetOption = o.Preset.tuned,
+    config: o.Config = None,
+    seed: o.Seed = None,
+    assignments: o.Set = None,
+    workers: o.Workers = 1,
+    device: o.DeviceOption = o.Device.auto,
+    threads: o.Threads = None,
+    experiment: o.Experiment = DEFAULT_EXPERIMENT,
+    run_name: o.RunName = None,
+    tag: o.Tag = None,
+    no_tracking: o.NoTracking = False,
+) -> None:
+    """Train on shards, then evaluate. It also runs under torchrun."""
+    choices = Choices.parse(preset, config, assignments or (), {"seed": seed})
+    tracking = None if no_tracking else TrackingOptions.parse(experiment, run_name, tag or ())
+    from bronx_gnn.pipeline import stages
+
+    resources = Resources(workers=workers, device=device, threads=threads)
+    metrics = stages.train(shards, stages.Request(choices, out, overwrite, tracking, resources))
+    if leads():
+        print_run(metrics, out, tracked=not no_tracking)
+
+
+@app.command("eval")
+def evaluate(
+    run: Annotated[Path, Argument(metavar="RUN", help="A folder that `bronx run` or `bronx train` wrote.")],
+    shards: Annotated[
+        Path | None, Option("--shards", metavar="SHARDS", help="Shards to score.", show_default="the run's own")
+    ] = None,
+    as_json: o.Json = False,
+    workers: o.Workers = 1,
+    device: o.DeviceOption = o.Device.auto,
+    threads: o.Threads = None,
+) -> None:
+    """Score a run's best weights on the whole graph. It also runs under torchrun."""
+    metrics = launch(
+        EvalJob(run=run, shards=shards, resources=Resources(workers=workers, device=device, threads=threads))
+    )
+    if leads():
+        print(json.dumps(metrics, indent=1)) if as_json else print_metrics(metrics)
+
+
+@app.command()
+def ui(
+    experiment: Annotated[
+        str | None, Option(metavar="NAME", help="The experiment to show.", show_default="the latest run's")
+    ] = None,
+    port: Annotated[int, Option(min=1, max=65535, help="The port to serve on.")] = 5000,
+    no_browser: Annotated[bool, Option("--no-browser", help="Print the address, and open nothing.")] = False,
+) -> None:
+    """Open MLflow on the training runs."""
+    from bronx_gnn.tracking.ui import open_ui
+
+    open_ui(experiment, port, browse=not no_browser)

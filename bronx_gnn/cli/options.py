@@ -1,0 +1,62 @@
+"""The options that commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class Preset(StrEnum):
+    tuned = "tuned"
+    paper = "paper"
+    none = "none"
+
+
+_SETTINGS, _RESOURCES, _TRACKING = "Settings (later wins: preset, file, flags)", "Resources", "Tracking"
+
+SOURCE_HELP = (
+    "A data set's name (generated, cora, citeseer, pubmed, coauthor-cs, amazon-photo), an .npz file, or shards."
+)
+
+ShardsArgument = Annotated[Path, Argument(metavar="SHARDS", help="A folder that `bronx partition` wrote.")]
+Parts = Annotated[int | None, Option(min=1, metavar="K", help="Parts to cut.", show_default="by the graph's size")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what bronx wrote in --out before.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+PresetOption = Annotated[Preset, Option(help="Settings for the data set.", rich_help_panel=_SETTINGS)]
+Config = Annotated[Path | None, Option(metavar="FILE.yaml", help="A file of settings.", rich_help_panel=_SETTINGS)]
+Seed = Annotated[int | None, Option(metavar="S", help="Seeds the weights and the noise.", rich_help_panel=_SETTINGS)]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="One setting. Repeat it for more.", rich_help_panel=_SETTINGS),
+]
+
+Workers = Annotated[int, Option(min=1, metavar="N", help="Workers on this machine.", rich_help_panel=_RESOURCES)]
+DeviceOption = Annotated[Device, Option(help="With cuda, each worker takes one GPU.", rich_help_panel=_RESOURCES)]
+Threads = Annotated[
+    int | None,
+    Option(
+        min=1,
+        metavar="T",
+        help="Threads for each worker.",
+        show_default="the cores, shared out",
+        rich_help_panel=_RESOURCES,
+    ),
+]
+
+Experiment = Annotated[str, Option(metavar="NAME", help="The MLflow experiment.", rich_help_panel=_TRACKING)]
+RunName = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The run's name in MLflow.", show_default="the folder's", rich_help_panel=_TRACKING),
+]
+Tag = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="An MLflow tag. Repeat it for more.", rich_help_panel=_TRACKING)
+]
+NoTracking = Annotated[bool, Option("--no-tracking", help="Leave MLflow out.", rich_help_panel=_TRACKING)]

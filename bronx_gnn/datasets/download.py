@@ -1,0 +1,90 @@
+"""Finding a named data set on disk, or fetching it."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+import pooch
+
+from bronx_gnn import console
+from bronx_gnn.datasets.catalogue import Remote
+from bronx_gnn.errors import BadInput
+from bronx_gnn.storage import atomic_file
+
+_TIMEOUT_SECONDS = 30
+
+
+def data_folder() -> Path:
+    return Path(os.environ.get("BRONX_DATA") or pooch.os_cache("bronx-gnn")).expanduser()
+
+
+def address(url: str, folder: str, file: str) -> str:
+    """`BRONX_MIRROR` names a server with the layout of `BRONX_DATA`, to be asked in place of the publisher."""
+    mirror = os.environ.get("BRONX_MIRROR")
+    return f"{mirror.rstrip('/')}/{folder}/{file}" if mirror else f"{url}/{file}"
+
+
+def fetch(remote: Remote) -> Path:
+    """The data set's folder, with every file in it. Nothing is written if they are all there."""
+    folder = data_folder() / remote.folder
+    missing = [file for file in remote.blob_ids if not (folder / file).exists()]
+    for file, expected in remote.blob_ids.items():
+        if file not in missing and not remote.has_own_checksums and blob_id(folder / file) != expected:
+            raise BadInput(f"{folder / file} is damaged: its checksum is wrong. Delete it to have it downloaded again.")
+    for position, file in enumerate(missing):
+        url = address(remote.url, remote.folder, file)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomic_file(folder / file) as partial:
+                download(url, partial)
+                if blob_id(partial) != remote.blob_ids[file]:
+                    raise BadInput(f"The download of {url} is damaged: its checksum is wrong. Try again.")
+        except OSError as error:  # Those of `requests` are among them.
+            raise BadInput(
+                f"Could not download {file} ({why(error)}).\n"
+                f"Put these files in {folder}, or point BRONX_DATA at a folder that has {remote.folder}/ with them:\n"
+                f"  {', '.join(missing[position:])}\n"
+                f"They are at {remote.url}/"
+            ) from None
+    return folder
+
+
+def download(url: str, path: Path) -> None:
+    console.say(f"Downloading {url}")
+    with _Bar() as bar:
+        pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=_TIMEOUT_SECONDS)(url, str(path), None)
+
+
+def why(error: OSError) -> str:
+    if (response := getattr(error, "response", None)) is not None:
+        return f"the server answered {response.status_code}"
+    return error.strerror or "no connection"
+
+
+def blob_id(path: Path) -> str:
+    """The name that git gives to the file's contents."""
+    try:
+        with path.open("rb") as file:
+            header = f"blob {path.stat().st_size}\0".encode()
+            return hashlib.file_digest(file, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
+
+
+class _Bar(contextlib.ExitStack):
+    """Our progress display, behind the interface that Pooch expects of one."""
+
+    total = 0
+    _done = 0
+    _advance: console.Advance | None = None
+
+    def update(self, count: int) -> None:
+        if self._advance is None:  # Pooch sets the total only once the server has answered.
+            self._advance = self.enter_context(console.progress("kB", self.total // 1000 or None))
+        if not self.total or self._done < self.total:
+            self._done = min(self._done + count, self.total or self._done + count)
+            self._advance(self._done // 1000, "")
+
+    def reset(self) -> None:
+        """Pooch resets and refills the bar at the end. It is full already."""

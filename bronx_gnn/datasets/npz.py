@@ -1,0 +1,101 @@
+"""Graphs in the `.npz` layout of Shchur et al. 2018. `docs/data.md` lists the arrays."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib.npyio import NpzFile
+from scipy.sparse import csr_array
+
+from bronx_gnn import console
+from bronx_gnn.datasets.labels import encode_labels, per_class_split
+from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.whole import Features, Graph, two_way
+
+
+def read_npz(path: Path, name: str, split_seed: int) -> Graph:
+    try:
+        with NpzFile(path, allow_pickle=False) as arrays:
+            return _graph(arrays, name, split_seed)
+    except BadInput:
+        raise
+    except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise BadInput(f"{path} is damaged or not a graph: {error}. Save or download it again.") from None
+
+
+def _graph(arrays: NpzFile, name: str, split_seed: int) -> Graph:
+    stored = _sparse(arrays, "adj", name).tocoo()
+    num_nodes = stored.shape[0]
+    if stored.shape[1] != num_nodes:
+        raise BadInput(f"{name}: adj_shape is {stored.shape}. An adjacency matrix must be square.")
+    stored.eliminate_zeros()
+    if np.any(stored.data != 1):
+        console.warn(f"{name}: adj_data holds values other than 1. They are read as plain edges, not as weights.")
+
+    labels, classes = encode_labels(_array(arrays, "labels", name), name, _names(arrays, "class_names", name))
+    ids = _names(arrays, "node_names", name)
+    if ids is not None and len(ids) != num_nodes:
+        raise BadInput(f"{name} has {num_nodes:,} nodes but {len(ids):,} node_names.")
+    incoming, split = two_way(stored.row, stored.col, num_nodes), per_class_split(labels, split_seed)
+    return Graph(
+        name, incoming, _features(arrays, name), labels, classes, split, None if ids is None else pa.array(ids)
+    )
+
+
+def _features(arrays: NpzFile, name: str) -> Features | None:
+    if any(key in arrays for key in ("attr_data", "attr_indices")):
+        features = _sparse(arrays, "attr", name)
+        features.sum_duplicates()
+    elif "attr_matrix" in arrays:
+        features = _array(arrays, "attr_matrix", name)
+    else:
+        return None
+    if features.ndim != 2 or features.dtype.kind not in "biuf":
+        raise BadInput(f"{name}: the features must be a matrix of numbers, not {features.shape} {features.dtype}.")
+    with np.errstate(over="ignore"):  # What overflows becomes infinite, and `Graph` then says where it is.
+        return features.astype(np.float32, copy=False) if features.shape[1] else None
+
+
+def _array(arrays: NpzFile, key: str, name: str) -> np.ndarray:
+    if key not in arrays:
+        raise BadInput(f'{name} has no array "{key}". It has: {", ".join(arrays) or "nothing"}.')
+    try:
+        return np.asarray(arrays[key])
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise _Pickled(f'{name}: "{key}" holds Python objects, which could run code. Save numbers or text.') from None
+
+
+class _Pickled(BadInput):
+    pass
+
+
+def _sparse(arrays: NpzFile, prefix: str, name: str) -> csr_array:
+    data, indices, indptr, shape = (
+        _array(arrays, f"{prefix}_{key}", name) for key in ("data", "indices", "indptr", "shape")
+    )
+    if indices.size and indices.dtype.kind not in "iu":
+        raise BadInput(f"{name}: {prefix}_indices must be whole numbers, not {indices.dtype}.")
+    if data.dtype == np.float16:  # SciPy has no sparse matrices of these.
+        data = data.astype(np.float32)
+    matrix = csr_array((data, indices, indptr), shape=tuple(shape))
+    matrix.check_format(full_check=True)
+    return matrix
+
+
+def _names(arrays: NpzFile, key: str, name: str) -> np.ndarray | None:
+    """Names are a nicety: where they cannot serve, numbers do."""
+    if key not in arrays:
+        return None
+    try:
+        names = _array(arrays, key, name).ravel()
+    except _Pickled:
+        console.warn(f'{name}: "{key}" holds Python objects, which are never loaded. Numbers stand in for the names.')
+        return None
+    if len(np.unique(names)) != len(names):
+        console.warn(f'{name}: "{key}" repeats a name. Numbers stand in for the names.')
+        return None
+    return np.char.decode(names, "utf-8") if names.dtype.kind == "S" else names

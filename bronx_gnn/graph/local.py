@@ -1,0 +1,93 @@
+"""The piece of a graph that one worker diffuses over."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int8, Int64
+from torch import Tensor
+
+from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.split import NONE, TRAIN
+
+
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """A sparse matrix of features: `values[i]` stands at the pattern's entry `i`."""
+
+    pattern: Adjacency
+    values: Float[Tensor, " entries"]
+
+    def index_select(self, dim: int, rows: Tensor) -> "SparseRows":
+        assert dim == 0
+        starts = self.pattern.offsets[rows]
+        lengths = self.pattern.offsets[rows + 1] - starts
+        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        entries = torch.repeat_interleave(starts - offsets[:-1], lengths)
+        entries += torch.arange(len(entries), device=rows.device)
+        pattern = Adjacency(offsets, self.pattern.columns.index_select(0, entries), self.pattern.num_columns)
+        return SparseRows(pattern, self.values.index_select(0, entries))
+
+    def to(self, device: torch.device) -> "SparseRows":
+        return SparseRows(self.pattern.to(device), self.values.to(device))
+
+
+@dataclass(frozen=True, eq=False)
+class Nodes:
+    ids: Int64[Tensor, " nodes"]
+    """Indices in the source graph. Noise is keyed by them."""
+    features: Float[Tensor, "nodes features"] | SparseRows | None
+    labels: Int64[Tensor, " nodes"]
+    split: Int8[Tensor, " nodes"]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def train_labels(self) -> Int64[Tensor, " nodes"]:
+        """The labels with all but the training nodes' blanked. The model reads these and never `labels`."""
+        return self.labels.where(self.split == TRAIN, NONE)
+
+    def take(self, rows: Int64[Tensor, " taken"]) -> "Nodes":
+        features = None if self.features is None else self.features.index_select(0, rows)
+        return Nodes(self.ids[rows], features, self.labels[rows], self.split[rows])
+
+    def to(self, device: torch.device) -> "Nodes":
+        features = None if self.features is None else self.features.to(device)
+        return Nodes(self.ids.to(device), features, self.labels.to(device), self.split.to(device))
+
+
+@dataclass(frozen=True, eq=False)
+class Edges:
+    """Every row has a self-loop, which comes first. Column `i` and row `i` are the same node."""
+
+    adjacency: Adjacency
+    keys: Int64[Tensor, " edges"]
+    """The pair of each edge's ends in the source graph."""
+    weights: Float[Tensor, " edges"] | None
+    """The data's own weights, divided by their mean over the whole graph. Self-loops weigh 1."""
+
+    def to(self, device: torch.device) -> "Edges":
+        weights = None if self.weights is None else self.weights.to(device)
+        return Edges(self.adjacency.to(device), self.keys.to(device), weights)
+
+
+@dataclass(frozen=True, eq=False)
+class LocalGraph:
+    """Owned nodes come first and the halo after, so the edges into owned nodes come first too.
+
+    Say that a worker owns nodes 8 and 9, with neighbour 2. With a sampled halo, `nodes.ids` is [8, 9, 2] and the
+    adjacency is 3 × 3. With an exact one, `nodes.ids` is [8, 9], the adjacency is 2 × 3, and the third column's
+    values come from its owner. In both, `num_owned` is 2.
+    """
+
+    nodes: Nodes
+    edges: Edges
+    num_owned: int
+    num_owned_edges: int
+    """The edges into owned nodes that are here."""
+    kl_scale: float = 1.0
+    """The edges into owned nodes in the whole graph, over those that are here."""
+
+    def to(self, device: torch.device) -> "LocalGraph":
+        return replace(self, nodes=self.nodes.to(device), edges=self.edges.to(device))

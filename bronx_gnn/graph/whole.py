@@ -1,0 +1,97 @@
+"""A whole graph in memory, as a data set gives it and the partitioner takes it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import coo_array, csr_array
+
+from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.split import NONE, TRAIN
+from bronx_gnn.graph.vocabulary import Label
+
+Features = np.ndarray | csr_array
+
+MAX_NODES = 2**31 - 1
+"""Kernels index nodes with 32 bits."""
+
+_BLOCK_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A node's index is its row in every field. Making one checks it."""
+
+    name: str
+    incoming: csr_array
+    """Row v lists the sources of v's edges, with no repeats and no self-loops. Booleans, or float32 weights."""
+    features: Features | None
+    labels: np.ndarray
+    """Positions in `classes`, or `NONE`."""
+    classes: list[Label]
+    """Sorted."""
+    split: np.ndarray
+    """`TRAIN`, `VAL`, `TEST` or `NONE`. A node in a split has a label."""
+    ids: pa.Array | None = None
+    """The user's own name for each node."""
+
+    def __post_init__(self) -> None:
+        fields = {"feature rows": self.features, "labels": self.labels, "split entries": self.split}
+        for name, value in fields.items():
+            if value is not None and value.shape[0] != self.num_nodes:
+                raise BadInput(f"{self.name} has {self.num_nodes:,} nodes but {value.shape[0]:,} {name}.")
+        if np.any(unlabelled := (self.split != NONE) & (self.labels == NONE)):
+            raise BadInput(f"{self.name}: node {unlabelled.argmax()} is in a split but has no label. Give it one.")
+        if not np.any(self.split == TRAIN):
+            raise BadInput(f"{self.name} has no training labels. Label some nodes of each class.")
+        if len(self.classes) < 2:
+            raise BadInput(f"{self.name} has only the class {self.classes[0]!r}. Label nodes of two classes or more.")
+        if self.features is not None:
+            _check_finite(self.name, self.features)
+
+    @property
+    def num_nodes(self) -> int:
+        return self.incoming.shape[0]
+
+    @property
+    def num_edges(self) -> int:
+        return self.incoming.nnz
+
+    @property
+    def weighted(self) -> bool:
+        return self.incoming.dtype != bool
+
+
+def two_way(sources: np.ndarray, destinations: np.ndarray, num_nodes: int) -> csr_array:
+    """Every edge in both directions, once. Self-loops go, since the model gives each node one of its own."""
+    if num_nodes > MAX_NODES:
+        raise BadInput(f"The graph has {num_nodes:,} nodes. The most that can be indexed is {MAX_NODES:,}.")
+    for ends in (sources, destinations):
+        if len(ends) and not 0 <= ends.min() <= ends.max() < num_nodes:
+            stray = ends.min() if ends.min() < 0 else ends.max()
+            raise BadInput(f"An edge names node {stray}, but the nodes are numbered 0 to {num_nodes - 1}.")
+    places = (destinations.astype(np.int32, copy=False), sources.astype(np.int32, copy=False))
+    one_way = coo_array((sources != destinations, places), shape=(num_nodes, num_nodes)).tocsr()
+    one_way.eliminate_zeros()
+    return one_way + one_way.T
+
+
+def row_blocks(features: Features) -> Iterator[tuple[int, Features]]:
+    """The features a few megabytes at a time, each block with its first row, so that no pass copies the whole."""
+    rows = features.shape[0]
+    step = max(1, _BLOCK_VALUES * rows // max(1, features.size))
+    for start in range(0, rows, step):
+        yield start, features[start : start + step]
+
+
+def _check_finite(name: str, features: Features) -> None:
+    for start, block in row_blocks(features):
+        if np.isfinite(block if isinstance(block, np.ndarray) else block.data).all():
+            continue
+        entries = coo_array(block)
+        first = np.argmin(np.isfinite(entries.data))
+        raise BadInput(
+            f"{name}: feature {entries.col[first]} of node {start + entries.row[first]} is {entries.data[first]}. "
+            "Fill in or remove the values that are not finite 32-bit numbers."
+        )

@@ -1,0 +1,81 @@
+"""From a node's features, and perhaps its training label, to the state that diffuses."""
+
+import math
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor, nn
+
+from bronx_gnn.diffusion.noise import Noise, pair_keys
+from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.local import Nodes, SparseRows
+from bronx_gnn.graph.split import NONE
+
+
+class Encoder(nn.Module):
+    """Linear. Given noise it trains: features drop out, and only a share of the training labels is shown."""
+
+    def __init__(self, features: int, classes: int, width: int, dropout: float, label_share: float) -> None:
+        super().__init__()
+        self.dropout, self.label_share = dropout, label_share
+        bound = math.sqrt(6 / (features + width))
+        self.weight = nn.Parameter(torch.empty(features, width).uniform_(-bound, bound)) if features else None
+        self.label_weight = nn.Parameter(torch.randn(classes, width)) if label_share else None
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, nodes: Nodes, noise: Noise | None = None) -> Float[Tensor, "nodes width"]:
+        state = self.bias.expand(len(nodes), -1)
+        if self.weight is not None and nodes.features is not None:
+            state = state + self._from_features(nodes.ids, nodes.features, self.weight, noise)
+        if self.label_weight is not None:
+            # As with dropout, fewer labels are each made louder, so that prediction with all of them matches.
+            table = self.label_weight if noise is None else self.label_weight / self.label_share
+            blank_first = nn.functional.pad(table, (0, 0, 1, 0))
+            state = state + blank_first.index_select(0, self.shown_labels(nodes, noise) - NONE)
+        return state
+
+    def shown_labels(self, nodes: Nodes, noise: Noise | None) -> Int64[Tensor, " nodes"]:
+        if not self.label_share:
+            return torch.full_like(nodes.train_labels, NONE)
+        if noise is None:
+            return nodes.train_labels
+        return nodes.train_labels.where(noise.uniform("label_input", nodes.ids).squeeze(1) < self.label_share, NONE)
+
+    def _from_features(self, ids: Tensor, features: Tensor | SparseRows, weight: Tensor, noise: Noise | None) -> Tensor:
+        if isinstance(features, Tensor):
+            if noise is not None and self.dropout:
+                features = features * noise.dropout("input_dropout", ids, features.shape[1], self.dropout)
+            return features.to(weight.dtype) @ weight
+        pattern, values = features.pattern, features.values
+        if noise is not None and self.dropout:
+            keys = pair_keys(ids.index_select(0, pattern.rows()), pattern.columns)
+            values = values * noise.dropout("input_dropout", keys, 1, self.dropout).squeeze(1)
+        return _SparseLinear.apply(weight, pattern, values.to(weight.dtype))
+
+
+class _SparseLinear(torch.autograd.Function):
+    """torch's own backward pass sorts the entries anew each time. The pattern keeps its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, pattern: Adjacency, values: Tensor) -> Tensor:
+        ctx.pattern, ctx.values = pattern, values
+        return _times(pattern, values, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        by_feature, order = ctx.pattern.transpose
+        return _times(by_feature, ctx.values.index_select(0, order), grad.contiguous()), None, None
+
+
+def _times(pattern: Adjacency, values: Tensor, dense: Tensor) -> Tensor:
+    if not pattern.num_edges:
+        return dense.new_zeros(pattern.num_rows, dense.shape[1])
+    return nn.functional.embedding_bag(
+        pattern.columns,
+        dense.detach(),
+        pattern.offsets,
+        mode="sum",
+        per_sample_weights=values,
+        include_last_offset=True,
+    )

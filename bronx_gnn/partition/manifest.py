@@ -1,0 +1,67 @@
+"""`manifest.json`: what a folder of shards holds. It is written last, so shards that have one are whole."""
+
+import hashlib
+from typing import Any
+
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from bronx_gnn.graph.vocabulary import FeatureInfo, Label
+from bronx_gnn.storage import Layout
+
+TABLES = ("nodes", "edges", "halo_nodes", "halo_edges")
+SHARDS = Layout("shards", format="bronx-shards", version=1, marker="manifest.json", entries=TABLES)
+
+
+def table_path(table: str, part: int) -> str:
+    return f"{table}/part-{part:05d}.parquet"
+
+
+class FileInfo(BaseModel, frozen=True):
+    rows: NonNegativeInt
+    bytes: NonNegativeInt
+    sha256: str
+
+
+class PartInfo(BaseModel, frozen=True):
+    train_nodes: NonNegativeInt
+    cut_edges: NonNegativeInt
+    """Edges into this part from another."""
+    neighbours: NonNegativeInt
+    """The nodes that those edges come from."""
+    nodes: FileInfo
+    edges: FileInfo
+    halo_nodes: FileInfo
+    halo_edges: FileInfo
+
+
+class Manifest(BaseModel, frozen=True):
+    format: str = SHARDS.format
+    version: int = SHARDS.version
+    name: str
+    classes: list[Label]
+    features: FeatureInfo | None
+    mean_weight: float | None
+    """The mean of the edges' own weights, if they have any."""
+    splits: dict[str, NonNegativeInt]
+    """The nodes in each split."""
+    columns: dict[str, dict[str, str]]
+    """Each table's columns and their Arrow types."""
+    settings: dict[str, Any]
+    """The settings that these shards have fixed."""
+    made_with: dict[str, str]
+    """The method that cut the graph, and the versions of what ran."""
+    parts: list[PartInfo] = Field(min_length=1)
+
+    @property
+    def num_nodes(self) -> int:
+        return sum(part.nodes.rows for part in self.parts)
+
+    @property
+    def num_edges(self) -> int:
+        return sum(part.edges.rows for part in self.parts)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for shards with the same contents, wherever they lie."""
+        checksums = (getattr(part, table).sha256 for part in self.parts for table in TABLES)
+        return hashlib.sha256("".join(checksums).encode()).hexdigest()[:16]

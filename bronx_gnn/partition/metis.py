@@ -1,0 +1,67 @@
+"""Assigning nodes to parts with METIS, in a child process.
+
+The child gives its memory back when it ends, keeps DGL's printing and stray files out of the user's way, and turns a
+crash inside METIS into an error of ours.
+"""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from bronx_gnn.errors import JobFailed
+from bronx_gnn.graph.split import TRAIN
+from bronx_gnn.graph.whole import Graph
+
+BYTES_PER_EDGE = {"dgl.distributed.partition_graph": 200, "dgl.metis_partition_assignment": 100, "pymetis": 100}
+"""The child's peak memory for each directed edge."""
+
+_MOST_BYTES_FOR_PARTITION_GRAPH = 4e9
+
+
+def choose_method(num_edges: int, parts: int) -> str:
+    """`partition_graph` also builds every part as a DGL graph. Past a few GB, only the METIS step inside it runs.
+
+    Both give the same assignment, so the choice may depend on the machine.
+    """
+    if parts == 1:
+        return "none"
+    if importlib.util.find_spec("dgl") is None:
+        return "pymetis"
+    room = min(psutil.virtual_memory().available / 2, _MOST_BYTES_FOR_PARTITION_GRAPH)
+    whole = "dgl.distributed.partition_graph"
+    return whole if BYTES_PER_EDGE[whole] * num_edges <= room else "dgl.metis_partition_assignment"
+
+
+def assign(graph: Graph, parts: int, method: str, scratch: Path) -> np.ndarray:
+    """The part of each node. Some parts may be empty."""
+    if parts == 1 or not graph.num_edges:  # METIS crashes on the first, and has nothing to go by in the second.
+        return (np.arange(graph.num_nodes) * parts // graph.num_nodes).astype(np.int32)
+    with tempfile.TemporaryDirectory(dir=scratch) as name:
+        folder = Path(name).absolute()
+        # METIS corrupts its heap on edges that are repeated or one-way.
+        structure = graph.incoming.astype(bool, copy=False)
+        structure = structure + structure.T
+        np.save(folder / "offsets.npy", structure.indptr)
+        np.save(folder / "columns.npy", structure.indices)
+        np.save(folder / "trains.npy", graph.split == TRAIN)
+        del structure
+        # -P: the script's folder, whose modules would shadow others, stays off the path.
+        child = subprocess.run(
+            [sys.executable, "-P", str(Path(__file__).with_name("metis_child.py")), method, str(parts)],
+            cwd=folder,
+            env=os.environ | {"DGLBACKEND": "pytorch"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if child.returncode:
+            cause = "it was killed, most likely for want of memory" if child.returncode == -9 else child.stderr[-2000:]
+            raise JobFailed(f"METIS failed in {method} with exit code {child.returncode}: {cause}")
+        return np.load(folder / "assignment.npy")

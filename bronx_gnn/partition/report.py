@@ -1,0 +1,78 @@
+"""How good a cut is."""
+
+from typing import Any
+
+from bronx_gnn import console
+from bronx_gnn.partition.manifest import TABLES, Manifest
+
+_PARTS_SHOWN = 16
+
+
+def summarise(manifest: Manifest) -> dict[str, Any]:
+    """A balance is the largest part over the mean, so 1 is even. A halo share is relative to the nodes."""
+    parts = [
+        {
+            "part": number,
+            "nodes": part.nodes.rows,
+            "edges": part.edges.rows,
+            "train_nodes": part.train_nodes,
+            "cut_edges": part.cut_edges,
+            "neighbours": part.neighbours,
+            "halo_candidates": part.halo_nodes.rows,
+        }
+        for number, part in enumerate(manifest.parts)
+    ]
+
+    def total(key: str) -> int:
+        return sum(part[key] for part in parts)
+
+    def balance(key: str) -> float:
+        return max(part[key] for part in parts) * len(parts) / total(key) if total(key) else 1.0
+
+    return {
+        "name": manifest.name,
+        "fingerprint": manifest.fingerprint,
+        "format_version": manifest.version,
+        "method": manifest.made_with.get("method"),
+        "nodes": manifest.num_nodes,
+        "edges": manifest.num_edges,
+        "features": manifest.features.width if manifest.features else 0,
+        "classes": len(manifest.classes),
+        "splits": manifest.splits,
+        "bytes": sum(getattr(part, table).bytes for part in manifest.parts for table in TABLES),
+        "edge_cut": total("cut_edges") / max(manifest.num_edges, 1),
+        "node_balance": balance("nodes"),
+        "edge_balance": balance("edges"),
+        "train_balance": balance("train_nodes"),
+        "halo_share": total("neighbours") / max(manifest.num_nodes, 1),
+        "candidate_share": total("halo_candidates") / max(manifest.num_nodes, 1),
+        "parts": parts,
+    }
+
+
+def describe(manifest: Manifest, *, each_part: bool) -> str:
+    report = summarise(manifest)
+    parts = report["parts"]
+    empty = sum(part["nodes"] == 0 for part in parts)
+    lines = [
+        f"graph    {manifest.name}: {manifest.num_nodes:,} nodes, {manifest.num_edges:,} directed edges, "
+        f"{manifest.features or 'no features'}, {len(manifest.classes)} classes",
+        "split    " + ", ".join(f"{count:,} {name}" for name, count in manifest.splits.items()),
+        f"shards   {console.count(len(parts), 'part')}{f' ({empty} empty)' if empty else ''}, "
+        f"{console.size(report['bytes'])}, fingerprint {manifest.fingerprint}",
+    ]
+    if len(parts) > 1:
+        lines += [
+            f"cut      {report['edge_cut']:.1%} of edges, by {report['method']}",
+            f"balance  largest part over the mean: nodes {report['node_balance']:.2f}, "
+            f"edges {report['edge_balance']:.2f}, training nodes {report['train_balance']:.2f}",
+            f"halo     for each node, {report['halo_share']:.2f} outside neighbours "
+            f"and {report['candidate_share']:.2f} stored candidates",
+        ]
+    if each_part:
+        widths = {key: max(len(key), *(len(f"{part[key]:,}") for part in parts)) for key in parts[0]}
+        lines += ["", "  ".join(key.rjust(width) for key, width in widths.items())]
+        lines += ["  ".join(f"{part[key]:{width},}" for key, width in widths.items()) for part in parts[:_PARTS_SHOWN]]
+        if len(parts) > _PARTS_SHOWN:
+            lines.append(f"and {len(parts) - _PARTS_SHOWN} more: `bronx inspect --json` lists all.")
+    return "\n".join(lines)

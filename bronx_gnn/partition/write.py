@@ -1,0 +1,122 @@
+"""Writing a graph as Parquet shards, one part at a time. `docs/formats.md` describes them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from bronx_gnn import console, storage
+from bronx_gnn.graph.split import NONE, SPLITS, TRAIN
+from bronx_gnn.graph.vocabulary import FeatureInfo
+from bronx_gnn.graph.whole import Features, Graph, row_blocks
+from bronx_gnn.partition.candidates import CandidateFinder
+from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest, PartInfo, table_path
+
+
+def write_shards(
+    graph: Graph, assignment: np.ndarray, folder: Path, settings: Mapping[str, Any], made_with: Mapping[str, str]
+) -> Manifest:
+    """`settings` are those that the shards fix, `partition.parts` and `halo.candidates` among them."""
+    num_parts = settings["partition.parts"]
+    mean_weight = float(graph.incoming.data.mean(dtype=np.float64)) if graph.weighted and graph.num_edges else None
+    finder = CandidateFinder(graph.incoming, mean_weight or 1.0, settings["halo.candidates"])
+    members = np.split(np.argsort(assignment, kind="stable"), np.cumsum(np.bincount(assignment, minlength=num_parts)))
+    for name in TABLES:
+        (folder / name).mkdir(parents=True)
+
+    parts = []
+    with console.progress("Writing part", num_parts) as advance:
+        for part in range(num_parts):
+            owned = _neighbours_together(graph.incoming, members[part])
+            incoming, halo = graph.incoming[owned], finder.find(owned)
+            source_parts = assignment[incoming.indices]
+            tables = {
+                "nodes": _node_table(graph, owned),
+                "edges": _edge_table(incoming, owned).append_column("source_part", pa.array(source_parts, pa.int32())),
+                "halo_nodes": _node_table(graph, halo.nodes).append_column("mass", pa.array(halo.mass)),
+                "halo_edges": _edge_table(halo.incoming, halo.nodes),
+            }
+            outside = incoming.indices[source_parts != part]
+            files = {name: _write(table, folder / table_path(name, part)) for name, table in tables.items()}
+            train_nodes = int(np.sum(graph.split[owned] == TRAIN))
+            parts.append(
+                PartInfo(train_nodes=train_nodes, cut_edges=len(outside), neighbours=len(np.unique(outside)), **files)
+            )
+            advance(part + 1, "")
+
+    manifest = Manifest(
+        name=graph.name,
+        classes=graph.classes,
+        features=None if graph.features is None else _describe(graph.features),
+        mean_weight=mean_weight,
+        splits={name: int(np.sum(graph.split == code)) for code, name in enumerate(SPLITS)},
+        columns={name: {field.name: str(field.type) for field in table.schema} for name, table in tables.items()},
+        settings=dict(settings),
+        made_with=dict(made_with),
+        parts=parts,
+    )
+    storage.write_text(folder / SHARDS.marker, manifest.model_dump_json(indent=1) + "\n")
+    return manifest
+
+
+def _neighbours_together(incoming: csr_array, nodes: np.ndarray) -> np.ndarray:
+    """An order in which the rows that a kernel gathers one after another tend to be in the cache already."""
+    return nodes[reverse_cuthill_mckee(incoming[nodes][:, nodes], symmetric_mode=True)] if len(nodes) else nodes
+
+
+def _node_table(graph: Graph, nodes: np.ndarray) -> pa.Table:
+    def by_name(names: Any, codes: np.ndarray) -> pa.Array:
+        return pa.array(names).take(pa.array(codes, mask=codes == NONE))
+
+    index = pa.array(nodes, pa.int64())
+    columns = {
+        "index": index,
+        "node_id": index if graph.ids is None else graph.ids.take(index),
+        "split": by_name(SPLITS, graph.split[nodes]),
+        "label": by_name(graph.classes, graph.labels[nodes]),
+    }
+    if isinstance(graph.features, np.ndarray):
+        values = pa.array(graph.features[nodes].ravel(), pa.float32())
+        columns["features"] = pa.FixedSizeListArray.from_arrays(values, graph.features.shape[1])
+    elif graph.features is not None:
+        rows = graph.features[nodes]
+        offsets = pa.array(rows.indptr, pa.int64())
+        columns["feature_indices"] = pa.LargeListArray.from_arrays(offsets, pa.array(rows.indices, pa.int32()))
+        columns["feature_values"] = pa.LargeListArray.from_arrays(offsets, pa.array(rows.data, pa.float32()))
+    return pa.table(columns)
+
+
+def _edge_table(rows: csr_array, destinations: np.ndarray) -> pa.Table:
+    columns = {
+        "source": pa.array(rows.indices, pa.int64()),
+        "destination": pa.array(np.repeat(destinations, np.diff(rows.indptr)), pa.int64()),
+    }
+    if rows.dtype != bool:
+        columns["weight"] = pa.array(rows.data, pa.float32())
+    return pa.table(columns)
+
+
+def _write(table: pa.Table, path: Path) -> FileInfo:
+    repetitive = [name for name in ("split", "label", "source_part") if name in table.column_names]
+    deltas = {name: "DELTA_BINARY_PACKED" for name in ("index", "source", "destination") if name in table.column_names}
+    pq.write_table(table, path, use_dictionary=repetitive, column_encoding=deltas, write_page_checksum=True)
+    storage.flush(path)
+    return FileInfo(rows=len(table), bytes=path.stat().st_size, sha256=storage.sha256(path))
+
+
+def _describe(features: Features) -> FeatureInfo:
+    rows, width = features.shape
+    mean = sum(block.astype(np.float64).sum(axis=0) for _, block in row_blocks(features)) / rows
+    if isinstance(features, np.ndarray):
+        # Two passes: the mean of squares minus the squared mean loses a small spread around a large value.
+        variance = sum(np.square(block - mean).sum(axis=0) for _, block in row_blocks(features)) / rows
+    else:
+        stored = np.bincount(features.indices, np.square(features.data - mean[features.indices]), width)
+        variance = (stored + (rows - np.bincount(features.indices, minlength=width)) * mean**2) / rows
+    layout = "dense" if isinstance(features, np.ndarray) else "sparse"
+    return FeatureInfo(layout=layout, width=width, mean=mean.tolist(), spread=np.sqrt(variance).tolist())

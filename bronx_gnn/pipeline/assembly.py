@@ -1,0 +1,52 @@
+"""Putting together what a worker computes with: the network, its graph and its trainer."""
+
+import torch
+import torch.distributed as dist
+
+from bronx_gnn.config.schema import Settings
+from bronx_gnn.diffusion.backends import choose_backend
+from bronx_gnn.diffusion.halo import HaloExchange
+from bronx_gnn.graph.vocabulary import Vocabulary
+from bronx_gnn.model.network import Bronx
+from bronx_gnn.model.objective import Objective
+from bronx_gnn.partition import merged
+from bronx_gnn.partition.decode import Decoder
+from bronx_gnn.partition.shards import Shards
+from bronx_gnn.train.feeds import ExactFeed, Feed, SampledFeed
+from bronx_gnn.train.trainer import Trainer
+from bronx_gnn.world import World
+
+
+def training_decoder(shards: Shards, settings: Settings) -> Decoder:
+    features = None if settings.data.features == "none" else shards.manifest.features
+    return Decoder(shards, Vocabulary(classes=shards.manifest.classes, features=features), settings.data.scaling)
+
+
+def build_network(settings: Settings, vocabulary: Vocabulary, device: torch.device) -> Bronx:
+    """The first weights are drawn on the host, so they are the same for every device."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(settings.seed)
+        return Bronx(settings, vocabulary, choose_backend(settings.diffusion.backend, device)).to(device)
+
+
+def exact_graph(decoder: Decoder, world: World) -> ExactFeed:
+    """This worker's share of the whole graph, on the host. A collective call."""
+    with world.checking():
+        graph, halo_ids, halo_owners = merged.merge(decoder, world.rank, world.size)
+    if world.size == 1:
+        return ExactFeed(graph, None)
+    # A group of its own: DDP's exchanges run in the background, and would interleave differently on each rank.
+    ids = (tensor.to(world.device) for tensor in (graph.nodes.ids, halo_ids, halo_owners))
+    return ExactFeed(graph, HaloExchange(*ids, num_edges=graph.num_owned_edges, group=dist.new_group()))
+
+
+def build_trainer(decoder: Decoder, settings: Settings, world: World) -> Trainer:
+    feed: Feed
+    if settings.halo.mode == "exact":
+        on_host = exact_graph(decoder, world)
+        feed = ExactFeed(on_host.graph.to(world.device), on_host.halo)
+    else:
+        feed = SampledFeed(decoder, settings, world)
+    manifest, network = decoder.shards.manifest, build_network(settings, decoder.vocabulary, world.device)
+    objective = Objective(network, settings.train, manifest.num_nodes, manifest.splits["train"])
+    return Trainer(objective, feed, settings, world)

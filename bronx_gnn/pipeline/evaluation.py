@@ -1,0 +1,92 @@
+"""The last stage: the exact posterior predictive of a trained network, and what is made from it."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from bronx_gnn import storage
+from bronx_gnn.config.schema import Settings
+from bronx_gnn.errors import BadInput
+from bronx_gnn.eval.metrics import Tally, in_split
+from bronx_gnn.eval.predictions import prediction_table
+from bronx_gnn.eval.predictive import Predictive, predict
+from bronx_gnn.graph.split import TEST, VAL
+from bronx_gnn.model.network import Bronx
+from bronx_gnn.partition import merged
+from bronx_gnn.partition.decode import Decoder
+from bronx_gnn.partition.shards import Shards
+from bronx_gnn.pipeline.assembly import build_network, exact_graph
+from bronx_gnn.pipeline.jobs import EvalJob, Metrics
+from bronx_gnn.runs import checkpoint
+from bronx_gnn.runs.folder import RunFolder
+from bronx_gnn.train.feeds import ExactFeed
+from bronx_gnn.world import World
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    predictive: Predictive
+    """For this worker's nodes."""
+    tallies: dict[str, Tally]
+    """For the whole graph."""
+
+    @property
+    def metrics(self) -> Metrics:
+        return {name: value for split, tally in self.tallies.items() for name, value in tally.metrics(split).items()}
+
+
+def evaluate(network: Bronx, exact: ExactFeed, settings: Settings, world: World) -> Evaluation:
+    predictive = predict(network, exact.graph, exact.halo, settings.seed, settings.eval.samples)
+    tallies = {
+        name: Tally.of([in_split(predictive.probabilities, exact.graph.nodes, split)], network.classes, world)
+        for name, split in (("val", VAL), ("test", TEST))
+    }
+    return Evaluation(predictive, tallies)
+
+
+def run_evaluation(job: EvalJob, world: World) -> Metrics:
+    with world.checking():
+        folder = RunFolder(job.run)
+        info, settings = folder.info(), folder.settings()
+        shards = Shards.open(job.shards or folder.path / info.shards)
+        if job.shards is None and shards.manifest.fingerprint != info.fingerprint:
+            raise BadInput(f"{shards.folder} has changed since the run. To score it as it is, name it with --shards.")
+        shards.verify(merged.parts_of(world.rank, shards.num_parts, world.size), ("nodes", "edges"))
+        decoder = Decoder(shards, info.vocabulary, settings.data.scaling)
+        weights = checkpoint.load(folder.best_checkpoint).tensors
+        try:
+            network = build_network(settings, info.vocabulary, world.device)
+            network.load_state_dict(weights)
+        except (RuntimeError, ValueError):
+            raise BadInput(
+                f"{folder.config} does not describe {folder.best_checkpoint}. Undo any edit to it."
+            ) from None
+    return evaluate(network, exact_graph(decoder, world), settings, world).metrics
+
+
+def write_predictions(path: Path, predictive: Predictive, decoder: Decoder, world: World) -> None:
+    """One file, with rows in the order of the parts on any number of workers. The leader holds one part at a time."""
+    shards, first_row = decoder.shards, 0
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for part in range(shards.num_parts):
+            owner = merged.owner_of(part, shards.num_parts, world.size)
+            if owner == world.rank:
+                known = shards.read("nodes", part, ["node_id", "split", "label"])
+                rows = slice(first_row, first_row := first_row + len(known))
+                table = prediction_table(
+                    known, Predictive(*(each[rows] for each in predictive)), decoder.vocabulary.classes
+                )
+                if not world.leads:
+                    world.send_to_leader(table)
+            elif world.leads:
+                table = world.receive(owner)
+            if world.leads:
+                if writer is None:
+                    partial = stack.enter_context(storage.atomic_file(path))
+                    writer = stack.enter_context(
+                        pq.ParquetWriter(partial, table.schema, use_dictionary=["split", "label", "prediction"])
+                    )
+                writer.write_table(table)

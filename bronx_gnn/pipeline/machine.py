@@ -1,0 +1,51 @@
+"""This process and the machine under it: cores, memory and the versions that are installed."""
+
+import contextlib
+import os
+import platform
+import re
+import resource
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from bronx_gnn.version import __version__
+
+_PACKAGES = ("torch", "pyro-ppl", "numba", "triton", "torchdiffeq", "dgl", "pymetis", "numpy", "pyarrow", "mlflow")
+
+
+def versions() -> dict[str, str]:
+    found = {"bronx-gnn": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def cores() -> int:
+    """The physical cores that this process may use, within a container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(1, int(quota) // int(period)))
+    return min(limits)
+
+
+def use_threads(threads: int | None, local_workers: int) -> None:
+    """Numba takes its count from torch's at each call."""
+    import torch
+
+    torch.set_num_threads(threads or max(1, cores() // local_workers))
+
+
+def peak_memory() -> int:
+    """The most resident memory that this process has had, in bytes."""
+    # Linux's `ru_maxrss` starts from that of the parent, which may have just held the whole graph.
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,43 @@
+"""What can be decided, and refused, before any worker starts."""
+
+from bronx_gnn import console
+from bronx_gnn.config.resolve import Choices
+from bronx_gnn.config.schema import Settings
+from bronx_gnn.errors import BadInput
+from bronx_gnn.partition.manifest import Manifest
+from bronx_gnn.pipeline.defaults import settle
+from bronx_gnn.pipeline.jobs import Resources
+from bronx_gnn.pipeline.launch import leads, world_size
+
+
+def settings_for_shards(choices: Choices, manifest: Manifest) -> Settings:
+    settings = choices.settings(manifest.name, manifest.settings)
+    for key, value in manifest.settings.items():
+        if choices.file.get(key, value) != value and leads():
+            console.warn(f"the settings file has {key}={choices.file[key]}, but the shards were made with {value}.")
+    return settle(settings, manifest.num_edges, manifest.features and manifest.features.layout)
+
+
+def check_training(settings: Settings, resources: Resources) -> None:
+    from bronx_gnn.diffusion.backends import choose_backend
+    from bronx_gnn.world import choose_device
+
+    choose_backend(settings.diffusion.backend, choose_device(resources.device, 0, resources.workers))
+    if settings.diffusion.solver == "dopri5" and settings.halo.mode == "exact" and world_size(resources) > 1:
+        raise BadInput(
+            "diffusion.solver=dopri5 chooses its own steps, so it cannot span workers as halo.mode=exact does. "
+            "Use one worker, halo.mode=sampled or diffusion.solver=series."
+        )
+
+
+def announce(settings: Settings, workers: int, device: str, threads: int) -> None:
+    parts, mode = int(settings.partition.parts), settings.halo.mode
+    console.say(
+        f"Training on {console.count(parts, 'part')} with {mode} halos: "
+        f"{console.count(workers, 'worker')} on {device}, {console.count(threads, 'thread')} each"
+    )
+    if workers > parts:
+        console.warn(f"{workers - parts} of {workers} workers have no part and will sit idle. Raise --parts.")
+    elif mode == "sampled" and workers > settings.train.parts_per_step:
+        idle = workers - settings.train.parts_per_step
+        console.warn(f"{idle} of {workers} workers will sit idle. Set train.parts_per_step={workers}.")

@@ -1,0 +1,38 @@
+"""Where runs are recorded, and under what names. This much needs no MLflow."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from bronx_gnn.errors import BadInput
+
+DEFAULT_URI = "sqlite:///mlflow.db"
+DEFAULT_EXPERIMENT = "bronx"
+
+
+class TrackingOptions(BaseModel, frozen=True):
+    experiment: str = DEFAULT_EXPERIMENT
+    run_name: str | None = None
+    tags: dict[str, str] = {}
+
+    @classmethod
+    def parse(cls, experiment: str, run_name: str | None, tags: Sequence[str]) -> "TrackingOptions":
+        if not 0 < len(experiment.strip()) <= 256:
+            raise BadInput("--experiment takes a name of 1 to 256 characters.")
+        pairs = {}
+        for tag in tags:
+            key, equals, value = tag.partition("=")
+            if not equals or not re.fullmatch(r"\w[\w\-. /]{0,249}", key):
+                raise BadInput(f'--tag takes key=value, with a key of letters, digits and "_-./", not "{tag}".')
+            pairs[key] = value
+        return cls(experiment=experiment, run_name=run_name, tags=pairs)
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)

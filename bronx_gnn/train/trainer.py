@@ -1,0 +1,77 @@
+"""One optimiser step, the same on any number of workers."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from bronx_gnn.config.schema import Settings
+from bronx_gnn.diffusion.noise import Noise
+from bronx_gnn.model.objective import Objective, Terms
+from bronx_gnn.train.feeds import Feed
+from bronx_gnn.world import World
+
+_ONE_BUCKET_MB = 1 << 20
+
+
+class Trainer:
+    def __init__(self, objective: Objective, feed: Feed, settings: Settings, world: World) -> None:
+        self.network, self.feed, self.world, self._seed = objective.network, feed, world, settings.seed
+        self._objective: nn.Module = objective
+        if world.size > 1:
+            ddp = DistributedDataParallel(objective, bucket_cap_mb=_ONE_BUCKET_MB)
+            ddp.register_comm_hook({weight: place for place, weight in enumerate(objective.parameters())}, _add_shares)
+            self._objective = ddp
+
+        of_edges = list(self.network.edge_parameters())
+        others = [weight for weight in self.network.parameters() if all(weight is not edge for edge in of_edges)]
+        groups = [
+            {"params": others, "lr": settings.train.learning_rate, "weight_decay": settings.train.weight_decay},
+            {"params": of_edges, "lr": settings.train.edge_learning_rate},
+        ]
+        self.optimiser = torch.optim.Adam(groups, fused=True)
+
+    def gradients(self, step: int) -> Tensor:
+        """Leave the step's whole-graph gradient on the weights, and give this worker's share of its `Terms`."""
+        self.optimiser.zero_grad()
+        noise, local_terms = Noise(self._seed, step), torch.zeros(len(Terms._fields), device=self.world.device)
+        for graph, is_last in self.feed.training_graphs(noise):
+            with self._exchanging_gradients(is_last):
+                terms = self._objective(graph, self.feed.halo, noise)
+                (terms.loss * self.feed.steps_per_epoch).backward()
+            local_terms += torch.stack(tuple(terms)).detach()
+        return local_terms
+
+    def epoch(self, epoch: int) -> Terms:
+        """Each part is in one step of an epoch, so the shares of all steps add up to the whole graph's terms."""
+        local_terms = torch.zeros(len(Terms._fields), dtype=torch.float64, device=self.world.device)
+        for step in range(epoch * self.feed.steps_per_epoch, (epoch + 1) * self.feed.steps_per_epoch):
+            local_terms += self.gradients(step)
+            self.optimiser.step()
+        return Terms(*self.world.sum(local_terms).cpu())
+
+    def _exchanging_gradients(self, exchange: bool) -> contextlib.AbstractContextManager[None]:
+        if exchange or not isinstance(self._objective, DistributedDataParallel):
+            return contextlib.nullcontext()
+        return self._objective.no_sync()
+
+
+def _add_shares(places: dict[Tensor, int], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Sum the gradients over ranks, where DDP would average them, and always in the same layout.
+
+    DDP rearranges its bucket after the first step. On three or more ranks a number's place decides the order in which
+    it is summed, so a step's rounding would depend on when the job had started.
+    """
+    pairs = sorted(zip(bucket.parameters(), bucket.gradients(), strict=True), key=lambda pair: places[pair[0]])
+    gradients = [gradient for _, gradient in pairs]
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
+
+    def unpack(summed: torch.futures.Future[list[Tensor]]) -> Tensor:
+        [total] = summed.value()
+        for gradient, piece in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(piece.view_as(gradient))
+        return bucket.buffer()
+
+    return dist.all_reduce(flat, async_op=True).get_future().then(unpack)
