@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from bronx_gnn.graph.whole import Size
+
 
 @dataclass(frozen=True)
 class Remote:
@@ -69,3 +71,10 @@ BENCHMARK = {
         "amazon-photo", "amazon_electronics_photo.npz", "97323743cb56aca9dd611f5b4b46862c1c9c6bd9"
     ),
 }
+
+OGB_SIZES = {
+    "ogbn-arxiv": Size(169_343, 2 * 1_166_243, 169_343 * 128),
+    "ogbn-products": Size(2_449_029, 2 * 61_859_140, 2_449_029 * 100),
+    "ogbn-papers100m": Size(111_059_956, 2 * 1_615_685_872, 111_059_956 * 128),
+}
+"""As published, so that a graph which cannot fit is refused before it is downloaded."""

@@ -3,6 +3,9 @@
 import contextlib
 import hashlib
 import os
+import tempfile
+import zipfile
+import zlib
 from pathlib import Path
 
 import pooch
@@ -19,10 +22,10 @@ def data_folder() -> Path:
     return Path(os.environ.get("BRONX_DATA") or pooch.os_cache("bronx-gnn")).expanduser()
 
 
-def address(url: str, folder: str, file: str) -> str:
+def _address(url: str, path: str) -> str:
     """`BRONX_MIRROR` names a server with the layout of `BRONX_DATA`, to be asked in place of the publisher."""
     mirror = os.environ.get("BRONX_MIRROR")
-    return f"{mirror.rstrip('/')}/{folder}/{file}" if mirror else f"{url}/{file}"
+    return f"{mirror.rstrip('/')}/{path}" if mirror else url
 
 
 def fetch(remote: Remote) -> Path:
@@ -33,16 +36,16 @@ def fetch(remote: Remote) -> Path:
         if file not in missing and not remote.has_own_checksums and blob_id(folder / file) != expected:
             raise BadInput(f"{folder / file} is damaged: its checksum is wrong. Delete it to have it downloaded again.")
     for position, file in enumerate(missing):
-        url = address(remote.url, remote.folder, file)
+        url = _address(f"{remote.url}/{file}", f"{remote.folder}/{file}")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with atomic_file(folder / file) as partial:
-                download(url, partial)
+                _download(url, partial)
                 if blob_id(partial) != remote.blob_ids[file]:
                     raise BadInput(f"The download of {url} is damaged: its checksum is wrong. Try again.")
         except OSError as error:  # Those of `requests` are among them.
             raise BadInput(
-                f"Could not download {file} ({why(error)}).\n"
+                f"Could not download {file} ({_why(error)}).\n"
                 f"Put these files in {folder}, or point BRONX_DATA at a folder that has {remote.folder}/ with them:\n"
                 f"  {', '.join(missing[position:])}\n"
                 f"They are at {remote.url}/"
@@ -50,13 +53,36 @@ def fetch(remote: Remote) -> Path:
     return folder
 
 
-def download(url: str, path: Path) -> None:
+def fetch_archive(url: str, name: str) -> Path:
+    """The folder `name`, unpacked from a zip file that holds one folder. The zip's own checksums guard it."""
+    folder = data_folder() / name
+    if folder.exists():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+            _download(_address(url, f"{name}.zip"), Path(scratch, "archive.zip"))
+            with zipfile.ZipFile(Path(scratch, "archive.zip")) as archive:
+                archive.extractall(Path(scratch, "unpacked"))
+            [raw] = Path(scratch).glob("unpacked/[!_]*/raw")
+            raw.parent.rename(folder)
+    except OSError as error:
+        raise BadInput(
+            f"Could not download {name} ({_why(error)}).\n"
+            f"Unpack {url} as {folder}, so that {folder / 'raw'} exists, or point BRONX_DATA at a folder that has it."
+        ) from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError):
+        raise BadInput(f"The download of {url} is damaged. Try again.") from None
+    return folder
+
+
+def _download(url: str, path: Path) -> None:
     console.say(f"Downloading {url}")
     with _Bar() as bar:
         pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=_TIMEOUT_SECONDS)(url, str(path), None)
 
 
-def why(error: OSError) -> str:
+def _why(error: OSError) -> str:
     if (response := getattr(error, "response", None)) is not None:
         return f"the server answered {response.status_code}"
     return error.strerror or "no connection"

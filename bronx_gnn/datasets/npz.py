@@ -1,31 +1,59 @@
 """Graphs in the `.npz` layout of Shchur et al. 2018. `docs/data.md` lists the arrays."""
 
+import contextlib
+import math
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib import format as npy
 from numpy.lib.npyio import NpzFile
 from scipy.sparse import csr_array
 
 from bronx_gnn import console
 from bronx_gnn.datasets.labels import encode_labels, per_class_split
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.whole import Features, Graph, two_way
+from bronx_gnn.graph.whole import Features, Graph, Size, two_way
 
 
-def read_npz(path: Path, name: str, split_seed: int) -> Graph:
+def read_npz(path: Path, name: str, split_seed: int, *, with_features: bool = True) -> Graph:
+    with _opened(path) as arrays:
+        return _graph(arrays, name, split_seed, with_features)
+
+
+def size_of(path: Path, *, with_features: bool) -> Size:
+    """From the arrays' headers alone."""
+    with _opened(path) as arrays:
+
+        def entries(key: str) -> int:
+            return math.prod(shape_of(arrays, key)) if key in arrays else 0
+
+        values = 2 * entries("attr_data") or entries("attr_matrix")
+        return Size(entries("labels"), 2 * entries("adj_indices"), values if with_features else 0)
+
+
+def shape_of(arrays: NpzFile, key: str) -> tuple[int, ...]:
+    assert arrays.zip is not None
+    with arrays.zip.open(f"{key}.npy") as file:
+        first_version = npy.read_magic(file) == (1, 0)
+        return (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(file)[0]
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[NpzFile]:
     try:
         with NpzFile(path, allow_pickle=False) as arrays:
-            return _graph(arrays, name, split_seed)
+            yield arrays
     except BadInput:
         raise
-    except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, ValueError, TypeError, LookupError, zipfile.BadZipFile, zlib.error) as error:
         raise BadInput(f"{path} is damaged or not a graph: {error}. Save or download it again.") from None
 
 
-def _graph(arrays: NpzFile, name: str, split_seed: int) -> Graph:
+def _graph(arrays: NpzFile, name: str, split_seed: int, with_features: bool) -> Graph:
     stored = _sparse(arrays, "adj", name).tocoo()
     num_nodes = stored.shape[0]
     if stored.shape[1] != num_nodes:
@@ -39,9 +67,8 @@ def _graph(arrays: NpzFile, name: str, split_seed: int) -> Graph:
     if ids is not None and len(ids) != num_nodes:
         raise BadInput(f"{name} has {num_nodes:,} nodes but {len(ids):,} node_names.")
     incoming, split = two_way(stored.row, stored.col, num_nodes), per_class_split(labels, split_seed)
-    return Graph(
-        name, incoming, _features(arrays, name), labels, classes, split, None if ids is None else pa.array(ids)
-    )
+    features = _features(arrays, name) if with_features else None
+    return Graph(name, incoming, features, labels, classes, split, None if ids is None else pa.array(ids))
 
 
 def _features(arrays: NpzFile, name: str) -> Features | None:

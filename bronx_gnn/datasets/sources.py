@@ -4,50 +4,83 @@ from dataclasses import replace
 from pathlib import Path
 
 from bronx_gnn.config.schema import Data
-from bronx_gnn.datasets.catalogue import BENCHMARK, PLANETOID
-from bronx_gnn.datasets.download import fetch
+from bronx_gnn.datasets import npz, ogb_folder, ogb_package
+from bronx_gnn.datasets.catalogue import BENCHMARK, OGB_SIZES, PLANETOID
+from bronx_gnn.datasets.download import data_folder, fetch, fetch_archive
 from bronx_gnn.datasets.generated import generate
-from bronx_gnn.datasets.npz import read_npz
 from bronx_gnn.datasets.planetoid import read_planetoid
 from bronx_gnn.errors import BadInput, suggest
-from bronx_gnn.graph.whole import Graph
+from bronx_gnn.graph.whole import Graph, Size
 
-NAMES = ("generated", *PLANETOID, *BENCHMARK)
+NAMES = ("generated", *PLANETOID, *BENCHMARK, *OGB_SIZES)
 
 
 def name_of(source: str) -> str:
     """What the graph is called, and so which preset is its own."""
-    return source.lower() if source.lower() in NAMES else Path(source).name
+    if source.lower() in NAMES:
+        return source.lower()
+    return ogb_folder.name_of(Path(source)) if Path(source).is_dir() else Path(source).name
 
 
 def absolute(source: str) -> str:
     """The same source, written so that it means the same from any folder."""
+    if source.lower() in NAMES:
+        return source.lower()
     path = Path(source).expanduser()
-    return source.lower() if source.lower() in NAMES else str(path.resolve()) if path.exists() else source
+    return str(path.resolve()) if path.exists() else source
+
+
+def size_of(data: Data) -> Size | None:
+    """An upper bound, without loading or downloading the graph. None for the small named sets."""
+    name, path, with_features = data.source.lower(), Path(data.source), data.features != "none"
+    if name in OGB_SIZES:
+        path = data_folder() / _ogb_folder_name(name)
+        if not ogb_folder.is_ogb_folder(path):
+            return OGB_SIZES[name] if with_features else OGB_SIZES[name]._replace(feature_values=0)
+    elif name in NAMES:
+        return None
+    if ogb_folder.is_ogb_folder(path):
+        return ogb_folder.size_of(path, with_features=with_features)
+    return npz.size_of(path, with_features=with_features) if _is_npz(path) else None
 
 
 def load(data: Data) -> Graph:
     graph = _read(data)
     if data.features == "none":
-        return replace(graph, features=None)
+        return graph if graph.features is None else replace(graph, features=None)
     if graph.features is None:
         raise BadInput(f"{data.source} has no node features. To learn from labels alone, set data.features=none.")
     return graph
 
 
 def _read(data: Data) -> Graph:
-    name, path = data.source.lower(), Path(data.source).expanduser()
+    name, path, with_features = data.source.lower(), Path(data.source), data.features != "none"
     if name == "generated":
         return generate(split_seed=data.split_seed)
     if name in PLANETOID:
         return read_planetoid(fetch(PLANETOID[name]), name)
     if name in BENCHMARK:
         [file] = BENCHMARK[name].blob_ids
-        return read_npz(fetch(BENCHMARK[name]) / file, name, data.split_seed)
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return read_npz(path, path.name, data.split_seed)
+        return npz.read_npz(fetch(BENCHMARK[name]) / file, name, data.split_seed, with_features=with_features)
+    if name in OGB_SIZES:
+        url = ogb_package.catalogue()[name]["url"].replace("http://", "https://")
+        return ogb_folder.read_ogb(fetch_archive(url, _ogb_folder_name(name)), with_features=with_features)
+    if _is_npz(path):
+        return npz.read_npz(path, path.name, data.split_seed, with_features=with_features)
+    if ogb_folder.is_ogb_folder(path):
+        return ogb_folder.read_ogb(path, with_features=with_features)
+
+    ogb_folder.check_supported(name)
     if path.exists():
-        raise BadInput(f"{path} is not an .npz file or a folder of shards. Give one of those, or a data set's name.")
+        raise BadInput(f"{path} is not an .npz file, an OGB folder or shards. Give one of those, or a data set's name.")
     if path.suffix or len(path.parts) > 1:
         raise BadInput(f"{path} does not exist. Check the path.")
     raise BadInput(f'There is no data set "{data.source}". {suggest(name, NAMES)}')
+
+
+def _is_npz(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() == ".npz"
+
+
+def _ogb_folder_name(name: str) -> str:
+    return ogb_package.catalogue()[name]["name"].replace("-", "_")

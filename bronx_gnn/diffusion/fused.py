@@ -21,7 +21,7 @@ from bronx_gnn.diffusion.reference import Reference
 from bronx_gnn.diffusion.scratch import Scratch
 from bronx_gnn.graph.adjacency import Adjacency
 
-KEPT_HISTORY_BYTES = 256 << 20
+KEPT_HISTORY_BYTES = 2 << 30
 """Up to this size the states `H` are kept for the backward pass. Past it they are made again, a block at a time."""
 
 MAX_CHANNELS = 128
@@ -49,18 +49,8 @@ class FusedBackend(Reference, abc.ABC):
         """`out = c x + P state`. With `c = 0`, `x` is not read."""
 
     @abc.abstractmethod
-    def adjoint(
-        self,
-        by_source: Adjacency,
-        shares: Tensor,
-        grad: Tensor,
-        state: Tensor,
-        c: float,
-        grad_x: Tensor,
-        grad_shares: Tensor,
-        out: Tensor,
-    ) -> None:
-        """`out = Pᵀ grad`, `grad_shares[u→v] += grad[v] · state[u]`, and `grad_x += c grad`."""
+    def adjoint(self, by_source: Adjacency, shares: Tensor, grad: Tensor, state: Tensor, grad_shares: Tensor) -> None:
+        """`grad_shares[u→v] += grad[v] · state[u]`, and then `state = Pᵀ grad`."""
 
     @abc.abstractmethod
     def dots(self, adjacency: Adjacency, keys: Tensor, queries: Tensor, out: Tensor) -> None:
@@ -140,18 +130,19 @@ class _Horner:
             self.kernels.product(self.adjacency, shares, previous, x, self.coefficients[k], state)
             self._fill(state)
 
-    def ascend(self, shares: Tensor, grad: Tensor, history: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of the shares and of `x`."""
+    def ascend(self, shares: Tensor, grad: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of the shares and of `x`. Each `G[k]` is written over `H[k]`, while that is in the cache."""
         by_source, order = self.adjacency.transpose
         shares = shares.index_select(0, order)
-        grad_shares, grad_x = torch.zeros_like(shares), grad.new_zeros(grad.shape)
-        for k, coefficient in enumerate(self.coefficients[:-1]):
-            out = spare[k % 2]
-            self.kernels.adjoint(by_source, shares, grad, history[k], coefficient, grad_x, grad_shares, out)
+        grad_shares, previous = torch.zeros_like(shares), grad
+        for state in history:
+            self.kernels.adjoint(by_source, shares, previous, state, grad_shares)
             if self.halo is not None:
-                self.halo.pay_back(out)
-            grad = out[: len(grad_x)]
-        return shares.index_copy_(0, order, grad_shares), grad_x.add_(grad, alpha=self.coefficients[-1])
+                self.halo.pay_back(state)
+            previous = state
+        first, *others = self.coefficients
+        later = torch.mv(history[:, : len(grad)].flatten(1).T, grad.new_tensor(others))
+        return shares.index_copy_(0, order, grad_shares), later.view(grad.shape).add_(grad, alpha=first)
 
     def _fill(self, state: Tensor) -> None:
         if self.halo is not None:
@@ -180,7 +171,7 @@ class _Series(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         horner: _Horner = ctx.horner
         weights, x = ctx.saved_tensors
-        grad, spare = grad.contiguous(), horner.states(2, x)
+        grad = grad.contiguous()
         grad_weights, grad_x = torch.empty_like(weights), torch.empty_like(x)
         # Last block first: its history is the one that the cache still holds.
         for block in reversed(horner.blocks):
@@ -190,7 +181,7 @@ class _Series(torch.autograd.Function):
             else:
                 history = horner.history(x)
                 horner.descend(shares, x[:, block].contiguous(), history.tensor)
-            grad_shares, grad_x[:, block] = horner.ascend(shares, grad[:, block], history.tensor, spare.tensor)
+            grad_shares, grad_x[:, block] = horner.ascend(shares, grad[:, block], history.tensor)
             horner.kernels.normalise_backward(horner.adjacency, weights[:, block], grad_shares, grad_weights[:, block])
             del history
         return grad_weights, grad_x, None

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from bronx_gnn.diffusion.arrangement import arrange
 from bronx_gnn.diffusion.backends import choose_backend
 from bronx_gnn.diffusion.solvers import Diffusion
-from bronx_gnn.graph.adjacency import Adjacency
 
 
 def diffuse(
@@ -17,6 +17,8 @@ def diffuse(
 
     `P` is `weights` divided by their sum over each node's incoming edges. No edge is added, so a node without
     incoming edges decays. The result is differentiable, once, in `weights` and `x`.
+
+    The first call on a graph sorts its edges and orders its nodes. Further calls on the same graph reuse that.
 
     Args:
         edge_index: `[2, edges]` integers, the sources and then the destinations, in any order. Repeats add up.
@@ -34,11 +36,13 @@ def diffuse(
     """
     _check_numbers(time, source, tolerance)
     _check_tensors(edge_index, weights, x)
-    sources, destinations = edge_index.long().contiguous()
-    adjacency, order = Adjacency.from_edges(destinations, sources, len(x), len(x))
+    arranged = arrange(edge_index, len(x))
     working = torch.promote_types(torch.promote_types(weights.dtype, x.dtype), torch.float32)
     diffusion = Diffusion(choose_backend("auto", x.device), float(time), float(source), float(tolerance))
-    return diffusion(adjacency, weights.to(working).index_select(0, order), x.to(working)).to(x.dtype)
+    weights = arranged.edges.apply(weights.to(working))
+    if arranged.nodes is None:
+        return diffusion(arranged.adjacency, weights, x.to(working)).to(x.dtype)
+    return arranged.nodes.undo(diffusion(arranged.adjacency, weights, arranged.nodes.apply(x.to(working)))).to(x.dtype)
 
 
 def _check_numbers(time: float, source: float, tolerance: float) -> None:
@@ -61,11 +65,6 @@ def _check_tensors(edge_index: Tensor, weights: Tensor, x: Tensor) -> None:
         raise ValueError(f"weights must be [edges, lanes], here {expected}, not {list(weights.shape)}.")
     if not edge_index.device == weights.device == x.device:
         raise ValueError(f"The tensors must share a device, not {edge_index.device}, {weights.device} and {x.device}.")
-    # The kernels do not check bounds, so a stray index would read memory that is not ours.
-    if edge_index.numel():
-        lowest, highest = edge_index.aminmax()
-        if lowest < 0 or highest >= len(x):
-            raise ValueError(f"edge_index names node {int(lowest if lowest < 0 else highest)}; x has {len(x)} nodes.")
     if weights.numel():
         lowest, highest = weights.detach().aminmax()
         if not (lowest >= 0 and highest < math.inf):

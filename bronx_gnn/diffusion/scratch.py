@@ -8,13 +8,15 @@ import math
 import threading
 import weakref
 
+import numpy as np
 import torch
 from torch import Tensor
 
-IDLE_BYTES = 320 << 20
+IDLE_BYTES = 512 << 20
 """The most that stays allocated between calls."""
 
-_idle: list[Tensor] = []
+_idle: list[np.ndarray] = []
+_CACHE_LINE_BYTES = 64
 _lock = threading.RLock()
 
 
@@ -22,28 +24,28 @@ class Scratch:
     """An uninitialised `tensor` of `like`'s type and device. It is the holder's for as long as this object lives."""
 
     def __init__(self, shape: tuple[int, ...], like: Tensor) -> None:
-        if like.device.type != "cpu":
+        size = math.prod(shape) * like.element_size()
+        if like.device.type != "cpu" or not size:
             self.tensor = like.new_empty(shape)
             return
-        size = math.prod(shape) * like.element_size()
         buffer = _take(size)
-        self.tensor = buffer[:size].view(like.dtype).view(shape)
+        self.tensor = torch.from_numpy(buffer[:size]).view(like.dtype).view(shape)
         weakref.finalize(self, _give_back, buffer)
 
 
-def _take(size: int) -> Tensor:
+def _take(size: int) -> np.ndarray:
     with _lock:
         # The one given back last is the likeliest to be in the cache.
         for position in reversed(range(len(_idle))):
             if size <= len(_idle[position]) <= 2 * size:
                 return _idle.pop(position)
-    # Sampled graphs differ a little in size from step to step, and untouched pages cost nothing. A buffer made under
-    # inference mode could not be written to outside it.
-    with torch.inference_mode(False):
-        return torch.empty(size + size // 8, dtype=torch.uint8, device="cpu")
+    # Sampled graphs differ a little in size from step to step, and untouched pages cost nothing. NumPy, unlike torch,
+    # asks for huge pages, which spare a gather most of its address translations.
+    buffer = np.empty(size + size // 8 + _CACHE_LINE_BYTES, np.uint8)
+    return buffer[-buffer.ctypes.data % _CACHE_LINE_BYTES :]
 
 
-def _give_back(buffer: Tensor) -> None:
+def _give_back(buffer: np.ndarray) -> None:
     if len(buffer) > IDLE_BYTES:
         return
     with _lock:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,14 @@ MAX_NODES = 2**31 - 1
 """Kernels index nodes with 32 bits."""
 
 _BLOCK_VALUES = 1 << 22
+
+
+class Size(NamedTuple):
+    nodes: int
+    edges: int
+    """Directed."""
+    feature_values: int
+    """Stored 32-bit numbers. A sparse entry counts as two, for its index."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,13 @@ class Graph:
     @property
     def num_edges(self) -> int:
         return self.incoming.nnz
+
+    @property
+    def size(self) -> Size:
+        values = (
+            0 if self.features is None else self.features.size * (1 if isinstance(self.features, np.ndarray) else 2)
+        )
+        return Size(self.num_nodes, self.num_edges, values)
 
     @property
     def weighted(self) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.sparse import csr_array
-from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from bronx_gnn import console, storage
+from bronx_gnn.diffusion.cpu.ordering import neighbours_together
 from bronx_gnn.graph.split import NONE, SPLITS, TRAIN
 from bronx_gnn.graph.vocabulary import FeatureInfo
 from bronx_gnn.graph.whole import Features, Graph, row_blocks
@@ -32,7 +32,7 @@ def write_shards(
     parts = []
     with console.progress("Writing part", num_parts) as advance:
         for part in range(num_parts):
-            owned = _neighbours_together(graph.incoming, members[part])
+            owned = _in_kernel_order(graph.incoming, members[part])
             incoming, halo = graph.incoming[owned], finder.find(owned)
             source_parts = assignment[incoming.indices]
             tables = {
@@ -64,9 +64,9 @@ def write_shards(
     return manifest
 
 
-def _neighbours_together(incoming: csr_array, nodes: np.ndarray) -> np.ndarray:
-    """An order in which the rows that a kernel gathers one after another tend to be in the cache already."""
-    return nodes[reverse_cuthill_mckee(incoming[nodes][:, nodes], symmetric_mode=True)] if len(nodes) else nodes
+def _in_kernel_order(incoming: csr_array, nodes: np.ndarray) -> np.ndarray:
+    inside = incoming[nodes][:, nodes]
+    return nodes[neighbours_together(inside.indptr, inside.indices)]
 
 
 def _node_table(graph: Graph, nodes: np.ndarray) -> pa.Table:

@@ -1,6 +1,7 @@
 """This process and the machine under it: cores, memory and the versions that are installed."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -40,6 +41,14 @@ def use_threads(threads: int | None, local_workers: int) -> None:
     import torch
 
     torch.set_num_threads(threads or max(1, cores() // local_workers))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the blocks that a step frees. It would hand them back and fault them in again, page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        libc.mallopt(trim_threshold, 512 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
 
 
 def peak_memory() -> int:

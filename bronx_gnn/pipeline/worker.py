@@ -19,6 +19,7 @@ from bronx_gnn.pipeline.training import run_training
 
 def work(job: Job) -> Metrics:
     machine.use_threads(job.resources.threads, world.local_workers())
+    machine.keep_freed_memory()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the MLflow run is closed.
     with world.join(job.resources.device) as joined:
         return run_training(job, joined) if isinstance(job, TrainJob) else run_evaluation(job, joined)

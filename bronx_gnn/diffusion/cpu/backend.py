@@ -12,13 +12,18 @@ from bronx_gnn.diffusion.fused import FusedBackend
 from bronx_gnn.graph.adjacency import Adjacency
 
 BLOCK_WIDTH = 128
+"""A node's numbers in one block: eight AVX-512 registers. Narrower blocks fit the cache better but were never faster,
+since each pays again for every row's mispredicted end and every edge's index."""
+MOST_STATE_BYTES = 256 << 20
+"""Blocks narrow on graphs so large that one state would pass this size."""
 LOOKAHEAD = 8
 CACHED_BYTES = 1 << 20
+"""A state this small is in the level 2 cache already, and prefetching only costs."""
 
 
 class NumbaBackend(FusedBackend):
     def lanes_per_block(self, rows: int, lanes: int, channels: int) -> int:
-        most = max(1, BLOCK_WIDTH // channels)
+        most = max(1, min(BLOCK_WIDTH, MOST_STATE_BYTES // (4 * rows + 1)) // channels)
         return next(size for size in range(min(most, lanes), 0, -1) if lanes % size == 0)
 
     def normalise(self, adjacency: Adjacency, weights: Tensor, shares: Tensor) -> None:
@@ -30,18 +35,8 @@ class NumbaBackend(FusedBackend):
     def product(self, adjacency: Adjacency, shares: Tensor, state: Tensor, x: Tensor, c: float, out: Tensor) -> None:
         over_edges(kernels.product, _gathering(state), adjacency, shares, state, x, c, out)
 
-    def adjoint(
-        self,
-        by_source: Adjacency,
-        shares: Tensor,
-        grad: Tensor,
-        state: Tensor,
-        c: float,
-        grad_x: Tensor,
-        grad_shares: Tensor,
-        out: Tensor,
-    ) -> None:
-        over_edges(kernels.adjoint, _gathering(grad), by_source, shares, grad, state, c, grad_x, grad_shares, out)
+    def adjoint(self, by_source: Adjacency, shares: Tensor, grad: Tensor, state: Tensor, grad_shares: Tensor) -> None:
+        over_edges(kernels.adjoint, _gathering(state), by_source, shares, grad, state, grad_shares)
 
     def dots(self, adjacency: Adjacency, keys: Tensor, queries: Tensor, out: Tensor) -> None:
         over_edges(kernels.dots, _gathering(keys), adjacency, keys, queries, out)

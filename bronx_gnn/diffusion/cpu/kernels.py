@@ -90,10 +90,7 @@ def adjoint(lanes: int, channels: int, lookahead: int) -> Kernel:
         shares: ndarray,
         grad: ndarray,
         state: ndarray,
-        c: float,
-        grad_x: ndarray,
         grad_shares: ndarray,
-        out: ndarray,
     ) -> None:
         for thread in prange(len(bounds) - 1):
             for row in range(bounds[thread], bounds[thread + 1]):
@@ -104,9 +101,7 @@ def adjoint(lanes: int, channels: int, lookahead: int) -> Kernel:
                     other = load(grad, columns[edge], width)
                     total = total + spread(load(shares, edge, lanes), channels) * other
                     store(grad_shares, edge, load(grad_shares, edge, lanes) + fold(own * other, channels))
-                store(out, row, total)
-                if row < len(grad_x):
-                    store(grad_x, row, load(grad_x, row, width) + full(grad, c, width) * load(grad, row, width))
+                store(state, row, total)
 
     return kernel
 

@@ -1,7 +1,9 @@
 """Compiling a kernel for one shape, and running it on torch's tensors with torch's number of threads."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numba
 import numpy as np
@@ -18,13 +20,19 @@ _EDGES_FOR_A_THREAD = 2048
 """Below this, waking a thread takes longer than the work."""
 
 _compiled: dict[tuple[Any, ...], Kernel] = {}
+_patterns: WeakKeyDictionary[Adjacency, tuple[np.ndarray, np.ndarray, np.ndarray]] = WeakKeyDictionary()
+_this_thread = threading.local()
 
 
 def over_edges(factory: Callable[..., Kernel], shape: tuple[int, ...], adjacency: Adjacency, *args: Any) -> None:
     """Run `factory(*shape)` as `kernel(bounds, offsets, columns, *args)`, each thread on rows with equal work."""
-    offsets = adjacency.offsets.numpy()
-    bounds = _balance(offsets, _threads(adjacency.num_edges))
-    _run(factory, shape, bounds, offsets, adjacency.columns, *args)
+    threads, pattern = _threads(adjacency.num_edges), _patterns.get(adjacency)
+    if pattern is None or len(pattern[0]) != threads + 1:
+        offsets = adjacency.offsets.numpy()
+        work = offsets + _ROW_COST_IN_EDGES * np.arange(len(offsets))
+        bounds = np.searchsorted(work, np.arange(threads + 1) * work[-1] // threads)
+        pattern = _patterns[adjacency] = (bounds, offsets, adjacency.columns.numpy())
+    _run(factory, shape, *pattern, *args)
 
 
 def over_rows(factory: Callable[..., Kernel], shape: tuple[int, ...], rows: int, *args: Any) -> None:
@@ -38,47 +46,30 @@ def _threads(work: int) -> int:
     return threads if work >= threads * _EDGES_FOR_A_THREAD else 1
 
 
-@numba.njit(nogil=True)
-def _balance(offsets: np.ndarray, threads: int) -> np.ndarray:
-    rows = len(offsets) - 1
-    bounds = np.zeros(threads + 1, np.int64)
-    for thread in range(1, threads + 1):
-        target = (offsets[rows] + _ROW_COST_IN_EDGES * rows) * thread // threads
-        low, high = 0, rows
-        while low < high:
-            middle = (low + high) // 2
-            if offsets[middle] + _ROW_COST_IN_EDGES * middle < target:
-                low = middle + 1
-            else:
-                high = middle
-        bounds[thread] = low
-    return bounds
-
-
 def _run(factory: Callable[..., Kernel], shape: tuple[int, ...], bounds: np.ndarray, *args: Any) -> None:
-    values = [bounds, *(arg.detach().numpy() if isinstance(arg, Tensor) else arg for arg in args)]
+    values = [arg.numpy(force=True) if isinstance(arg, Tensor) else arg for arg in args]
     threads = len(bounds) - 1
-    key = (factory, shape, values[-1].dtype.name, threads > 1)
-    if threads > 1:
+    key = (factory, shape, values[-1].dtype, threads > 1)
+    if threads > 1 and threads != getattr(_this_thread, "numba_threads", 0):
         _use_threads(threads)
     if key not in _compiled:
-        _compiled[key] = _compile(*key, values)
-    _compiled[key](*values)
+        _compiled[key] = _compile(*key, [bounds, *values])
+    _compiled[key](bounds, *values)
 
 
 def _use_threads(threads: int) -> None:
     # Starting Numba's pool resets the OpenMP thread count that it shares with torch.
     torch_threads = torch.get_num_threads()
     numba.set_num_threads(threads)
-    if torch.get_num_threads() != torch_threads:
-        torch.set_num_threads(torch_threads)
+    torch.set_num_threads(torch_threads)
+    _this_thread.numba_threads = threads
 
 
-def _compile(factory: Callable[..., Kernel], shape: tuple[int, ...], dtype: str, threaded: bool, values: Any) -> Kernel:
+def _compile(factory: Callable[..., Kernel], shape: tuple[int, ...], dtype: Any, threaded: bool, values: Any) -> Kernel:
     function = factory(*shape)
     # Numba names its cache files after the function. With a name and one signature for each variant, workers that
     # compile at the same moment can only ever write the same thing to the same file.
-    variant = [factory.__name__, *map(str, shape), dtype, "threaded" if threaded else "serial"]
+    variant = [factory.__name__, *map(str, shape), dtype.name, "threaded" if threaded else "serial"]
     function.__name__ = function.__qualname__ = "_".join(variant)
     signature = tuple(_any_stride(numba.typeof(value)) for value in values)
     options = {"parallel": threaded, "nogil": True, "error_model": "numpy"}

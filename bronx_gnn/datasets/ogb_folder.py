@@ -1,0 +1,159 @@
+"""Node classification sets in the Open Graph Benchmark's layout (Hu et al. 2020), text or binary. Nothing is cached."""
+
+import contextlib
+import gzip
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from bronx_gnn.datasets import ogb_package
+from bronx_gnn.datasets.labels import encode_labels
+from bronx_gnn.datasets.npz import shape_of
+from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.split import NONE, TEST, TRAIN, VAL
+from bronx_gnn.graph.whole import Graph, Size, two_way
+
+_STRUCTURE = ("edge.csv.gz", "num-node-list.csv.gz", "num-edge-list.csv.gz")
+_FEATURES = "node-feat.csv.gz"
+_BINARY = "data.npz"
+_HETEROGENEOUS = ("triplet-type-list.csv.gz", "edge_index_dict.npz")
+
+
+def is_ogb_folder(folder: Path) -> bool:
+    return any((folder / "raw" / name).exists() for name in (*_STRUCTURE, _BINARY, *_HETEROGENEOUS))
+
+
+def name_of(folder: Path) -> str:
+    """OGB keeps `ogbn-arxiv` in `ogbn_arxiv`."""
+    name = folder.resolve().name
+    official = name.lower().replace("_", "-")
+    return official if official in ogb_package.catalogue() else name
+
+
+def check_supported(name: str) -> None:
+    facts = ogb_package.catalogue().get(name)
+    if facts and facts["is hetero"] == "True":
+        raise _heterogeneous(name)
+    if facts and facts["num tasks"] != "1":
+        raise BadInput(f"{name} is multi-label, with {facts['num tasks']} tasks. BRONX gives each node one class.")
+
+
+def size_of(folder: Path, *, with_features: bool) -> Size:
+    """From the files' first lines and headers alone."""
+    raw, name = folder / "raw", name_of(folder)
+    check_supported(name)
+    if any((raw / file).exists() for file in _HETEROGENEOUS):
+        raise _heterogeneous(name)
+    width = 0
+    if (raw / _BINARY).exists():
+        with _reading(raw / _BINARY), np.load(raw / _BINARY) as arrays:
+            nodes, edges = int(arrays["num_nodes_list"].item()), int(arrays["num_edges_list"].item())
+            if with_features and "node_feat" in arrays:
+                width = shape_of(arrays, "node_feat")[1]
+    else:
+        nodes, edges = (_one_number(raw / f"num-{kind}-list.csv.gz") for kind in ("node", "edge"))
+        if with_features and (raw / _FEATURES).exists():
+            with _reading(raw / _FEATURES), gzip.open(raw / _FEATURES) as file:
+                width = file.readline().count(b",") + 1
+    if with_features and not width:
+        where = f"node_feat in {raw / _BINARY}" if (raw / _BINARY).exists() else raw / _FEATURES
+        raise BadInput(
+            f"{name} has no features: {where} is missing. To learn from labels alone, set data.features=none."
+        )
+    return Size(nodes, 2 * edges, nodes * width)
+
+
+def read_ogb(folder: Path, *, with_features: bool) -> Graph:
+    raw, name, size = folder / "raw", name_of(folder), size_of(folder, with_features=with_features)
+    features = None
+    if (raw / _BINARY).exists():
+        with _reading(raw / _BINARY):
+            stored = ogb_package.read_raw(raw, binary=True)
+        if with_features:
+            features = stored["node_feat"].astype(np.float32, copy=False)
+        with _reading(raw / "node-label.npz"), np.load(raw / "node-label.npz") as arrays:
+            values = arrays["node_label"]
+    else:
+        # OGB's reader would hold the features three times over, so it is shown only the structure.
+        with _reading(raw / "edge.csv.gz"), tempfile.TemporaryDirectory() as view:
+            for file in _STRUCTURE:
+                Path(view, file).symlink_to((raw / file).resolve(strict=True))
+            stored = ogb_package.read_raw(Path(view), binary=False)
+        if with_features:
+            features = _read_features(raw / _FEATURES, size)
+        values = _numbers(raw / "node-label.csv.gz", np.float64)
+
+    edge_index = stored.pop("edge_index")
+    del stored
+    if edge_index.shape != (2, size.edges // 2):
+        raise BadInput(f"{raw} should have {size.edges // 2:,} edges, and has {edge_index.shape[1]:,}. Get it again.")
+    incoming = two_way(edge_index[0], edge_index[1], size.nodes)
+    labels, classes = encode_labels(values, name)
+    return Graph(name, incoming, features, labels, classes, _read_split(folder, name, size.nodes))
+
+
+def _read_features(path: Path, size: Size) -> np.ndarray:
+    features, filled = np.empty((size.nodes, size.feature_values // size.nodes), np.float32), 0
+    names = [str(column) for column in range(features.shape[1])]
+    options = pyarrow.csv.ReadOptions(column_names=names, block_size=16 << 20)
+    types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.float32()))
+    with _reading(path):
+        for batch in pyarrow.csv.open_csv(path, options, convert_options=types):
+            if filled + len(batch) <= size.nodes:
+                features[filled : filled + len(batch)] = batch.to_tensor(null_to_nan=True).to_numpy()
+            filled += len(batch)
+    if filled != size.nodes:
+        raise BadInput(f"{path} has {filled:,} rows for {size.nodes:,} nodes. Get it again.")
+    return features
+
+
+def _read_split(folder: Path, name: str, nodes: int) -> np.ndarray:
+    official = ogb_package.catalogue().get(name, {}).get("split")
+    found = [folder / "split" / official] if official else [path for path in folder.glob("split/*") if path.is_dir()]
+    if len(found) != 1:
+        raise BadInput(f"{folder / 'split'} should hold one folder, with train.csv.gz, valid.csv.gz and test.csv.gz.")
+    split = np.full(nodes, NONE, np.int8)
+    for code, file in ((TRAIN, "train"), (VAL, "valid"), (TEST, "test")):
+        path = found[0] / f"{file}.csv.gz"
+        members = _numbers(path, np.int64).ravel()
+        if np.any(stray := (members < 0) | (members >= nodes)):
+            raise BadInput(f"{path} names node {members[stray][0]}, but the nodes are numbered 0 to {nodes - 1}.")
+        if np.any(twice := split[members] != NONE):
+            raise BadInput(f"{path} names node {members[twice][0]}, which is in another split too. Remove it from one.")
+        split[members] = code
+    return split
+
+
+def _numbers(path: Path, dtype: type) -> np.ndarray:
+    with _reading(path), gzip.open(path, "rt", encoding="utf-8-sig") as file:
+        if not file.read(1):
+            return np.empty((0, 1), dtype)
+        file.seek(0)
+        return np.loadtxt(file, dtype, delimiter=",", ndmin=2)
+
+
+def _one_number(path: Path) -> int:
+    with _reading(path):
+        return int(_numbers(path, np.int64).item())
+
+
+def _heterogeneous(name: str) -> BadInput:
+    return BadInput(f"{name} is heterogeneous. BRONX takes graphs with one kind of node and one kind of edge.")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadInput:
+        raise
+    except FileNotFoundError:
+        raise BadInput(f"{path} is missing. Get the data set again.") from None
+    except (OSError, EOFError, ValueError, LookupError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
+        raise BadInput(f"{path} is damaged: {str(error).strip()[:200]}. Get the data set again.") from None
