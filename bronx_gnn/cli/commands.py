@@ -35,6 +35,7 @@ def bronx(
 def run(
     source: Annotated[str | None, Argument(metavar="[SOURCE]", help=o.SOURCE_HELP, show_default="generated")] = None,
     parts: o.Parts = None,
+    assignment: o.Assignment = None,
     out: Annotated[
         Path | None, Option(metavar="RUN", help="The run folder.", show_default="runs/<source>-<time>")
     ] = None,
@@ -42,7 +43,7 @@ def run(
     preset: o.PresetOption = o.Preset.tuned,
     config: o.Config = None,
     seed: o.Seed = None,
-    assignments: o.Set = None,
+    overrides: o.Set = None,
     workers: o.Workers = 1,
     device: o.DeviceOption = o.Device.auto,
     threads: o.Threads = None,
@@ -53,14 +54,18 @@ def run(
 ) -> None:
     """Partition a graph, train on it and evaluate."""
     choices = Choices.parse(
-        preset, config, assignments or (), {"data.source": source, "partition.parts": parts, "seed": seed}
+        preset, config, overrides or (), {"data.source": source, "partition.parts": parts, "seed": seed}
     )
     tracking = None if no_tracking else TrackingOptions.parse(experiment, run_name, tag or ())
     from bronx_gnn.pipeline import stages
 
     out = out or stages.default_out(choices.source)
     resources = Resources(workers=workers, device=device, threads=threads)
-    print_run(stages.run(stages.Request(choices, out, overwrite, tracking, resources)), out, tracked=not no_tracking)
+    print_run(
+        stages.run(assignment, stages.Request(choices, out, overwrite, tracking, resources)),
+        out,
+        tracked=not no_tracking,
+    )
 
 
 @app.command()
@@ -68,17 +73,24 @@ def partition(
     source: Annotated[str, Argument(metavar="SOURCE", help=o.SOURCE_HELP)],
     out: Annotated[Path, Option(metavar="SHARDS", help="The folder for the shards.")],
     parts: o.Parts = None,
+    assignment: o.Assignment = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the memory and disk needed, and stop.")] = False,
     overwrite: o.Overwrite = False,
     preset: o.PresetOption = o.Preset.tuned,
     config: o.Config = None,
-    assignments: o.Set = None,
+    overrides: o.Set = None,
 ) -> None:
     """Cut a graph with METIS and write it as Parquet shards."""
-    choices = Choices.parse(preset, config, assignments or (), {"data.source": source, "partition.parts": parts})
+    choices = Choices.parse(preset, config, overrides or (), {"data.source": source, "partition.parts": parts})
     from bronx_gnn.partition import report
     from bronx_gnn.pipeline import stages
 
-    print(report.describe(stages.partition(choices, out, overwrite=overwrite).manifest, each_part=False))
+    if dry_run:
+        print(stages.estimate(choices, assignment, out))
+    else:
+        print(
+            report.describe(stages.partition(choices, assignment, out, overwrite=overwrite).manifest, each_part=False)
+        )
 
 
 @app.command()
@@ -107,7 +119,7 @@ def train(
     preset: o.PresetOption = o.Preset.tuned,
     config: o.Config = None,
     seed: o.Seed = None,
-    assignments: o.Set = None,
+    overrides: o.Set = None,
     workers: o.Workers = 1,
     device: o.DeviceOption = o.Device.auto,
     threads: o.Threads = None,
@@ -117,7 +129,7 @@ def train(
     no_tracking: o.NoTracking = False,
 ) -> None:
     """Train on shards, then evaluate. It also runs under torchrun."""
-    choices = Choices.parse(preset, config, assignments or (), {"seed": seed})
+    choices = Choices.parse(preset, config, overrides or (), {"seed": seed})
     tracking = None if no_tracking else TrackingOptions.parse(experiment, run_name, tag or ())
     from bronx_gnn.pipeline import stages
 

@@ -22,11 +22,13 @@ class Preset(StrEnum):
 _SETTINGS, _RESOURCES, _TRACKING = "Settings (later wins: preset, file, flags)", "Resources", "Tracking"
 
 SOURCE_HELP = (
-    "A data set's name (generated, cora, citeseer, pubmed, coauthor-cs, amazon-photo), an .npz file, or shards."
+    "A data set's name (generated, cora, citeseer, pubmed, coauthor-cs, amazon-photo, ogbn-arxiv, ogbn-products, "
+    "ogbn-papers100M), an .npz file, an OGB folder, or shards."
 )
 
 ShardsArgument = Annotated[Path, Argument(metavar="SHARDS", help="A folder that `bronx partition` wrote.")]
 Parts = Annotated[int | None, Option(min=1, metavar="K", help="Parts to cut.", show_default="by the graph's size")]
+Assignment = Annotated[Path | None, Option(metavar="FILE", help="The part of each node, in place of METIS.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what bronx wrote in --out before.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 

@@ -1,5 +1,7 @@
 """What a backend does, and which one serves a device."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from bronx_gnn.diffusion.halo import HaloExchange
 from bronx_gnn.diffusion.reference import Reference
+from bronx_gnn.diffusion.self_check import disagreement
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.adjacency import Adjacency
 
@@ -35,12 +38,32 @@ class Backend(Protocol):
 
 
 def choose_backend(name: str, device: torch.device) -> Backend:
-    if name == "auto":
-        name = "numba" if device.type == "cpu" else "torch"
-    if name == "torch":
-        return Reference()
-    if device.type != "cpu":
-        raise BadInput(f"diffusion.backend={name} does not run on {device.type}. Set diffusion.backend=auto.")
-    from bronx_gnn.diffusion.cpu.backend import NumbaBackend
+    name = resolve_backend(name, device)
+    if name == "numba":
+        from bronx_gnn.diffusion.cpu.backend import NumbaBackend
 
-    return NumbaBackend()
+        return NumbaBackend()
+    return checked_triton(device) if name == "triton" else Reference()
+
+
+def resolve_backend(name: str, device: torch.device) -> str:
+    """What `auto` means here. It touches no device."""
+    fastest = {"cpu": "numba", "cuda": "triton"}.get(device.type, "torch")
+    if name not in ("auto", "torch", fastest):
+        raise BadInput(f"diffusion.backend={name} does not run on {device.type}. Set diffusion.backend=auto.")
+    return fastest if name == "auto" else name
+
+
+@functools.cache
+def checked_triton(device: torch.device) -> Backend:
+    """The Triton backend if it agrees with the reference on this device, and otherwise the reference."""
+    try:
+        from bronx_gnn.diffusion.gpu.backend import TritonBackend
+    except ImportError as error:
+        problem: str | None = str(error)
+    else:
+        if (problem := disagreement(backend := TritonBackend(), device)) is None:
+            return backend
+    message = f"The Triton backend cannot be used on {device}: {problem}. The slower torch backend runs in its place."
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return Reference()

@@ -8,6 +8,7 @@ Lanes never mix, so they go a block at a time, and only one block's states need 
 """
 
 import abc
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,9 +33,10 @@ class FusedBackend(Reference, abc.ABC):
     """Subclasses give the kernels. Each works on one block: edges are `[edges, lanes]`, nodes `[nodes, lanes,
     channels]`, and only the first axis may have a stride of its own."""
 
-    @abc.abstractmethod
-    def lanes_per_block(self, rows: int, lanes: int, channels: int) -> int:
-        """A divisor of `lanes`."""
+    block_width: int
+    """The most numbers that a node has in one block."""
+    most_state_bytes: int
+    """Blocks narrow on graphs so large that one state would pass this size."""
 
     @abc.abstractmethod
     def normalise(self, adjacency: Adjacency, weights: Tensor, shares: Tensor) -> None:
@@ -87,8 +89,20 @@ class FusedBackend(Reference, abc.ABC):
         return _EdgeScores.apply(keys.contiguous(), queries.contiguous(), adjacency, self)
 
     def blocks(self, rows: int, lanes: int, channels: int) -> list[slice]:
-        size = self.lanes_per_block(rows, lanes, channels)
+        """Equal blocks, so that one compiled kernel serves them all."""
+        most = max(1, min(self.block_width, self.most_state_bytes // (4 * rows + 1)) // channels)
+        size = largest_divisor(lanes, most)
         return [slice(start, start + size) for start in range(0, lanes, size)]
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return next(size for size in range(min(number, most), 0, -1) if number % size == 0)
+
+
+@functools.lru_cache(maxsize=16)
+def _on_device(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept, since a copy to a GPU waits for all the work before it."""
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 def _cut_channels(x: Tensor) -> tuple[Tensor, int]:
@@ -141,7 +155,7 @@ class _Horner:
                 self.halo.pay_back(state)
             previous = state
         first, *others = self.coefficients
-        later = torch.mv(history[:, : len(grad)].flatten(1).T, grad.new_tensor(others))
+        later = torch.mv(history[:, : len(grad)].flatten(1).T, _on_device(tuple(others), grad.dtype, grad.device))
         return shares.index_copy_(0, order, grad_shares), later.view(grad.shape).add_(grad, alpha=first)
 
     def _fill(self, state: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from bronx_gnn.diffusion.fused import largest_divisor
 from bronx_gnn.diffusion.halo import HaloExchange
 from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.graph.local import Edges, LocalGraph
@@ -46,8 +47,8 @@ def predict(network: Bronx, graph: LocalGraph, halo: HaloExchange | None, seed: 
     # Workers exchange a block's rows, so they must all cut the lanes alike.
     size = (edges.adjacency.num_columns, edges.adjacency.num_edges) if halo is None else (halo.max_rows, halo.max_edges)
     lanes = lanes_that_fit(*size, network.channels)
-    head_blocks = _ranges(network.heads, _divisor(network.heads, lanes))
-    sample_blocks = _ranges(samples, _divisor(samples, min(max(1, lanes // network.heads), 4)))
+    head_blocks = _ranges(network.heads, largest_divisor(network.heads, lanes))
+    sample_blocks = _ranges(samples, largest_divisor(samples, min(max(1, lanes // network.heads), 4)))
 
     probabilities, aleatoric = encoded.new_zeros(owned, network.classes), encoded.new_zeros(owned)
     state = encoded.new_empty(owned, len(sample_blocks[0]), network.heads, network.channels)
@@ -84,10 +85,6 @@ class _HeadBlock:
         lanes = range(first, first + len(samples) * len(self._heads))
         logits = draw_logits(self._edges.keys, self._mean, self._log_scale, noise, lanes)
         return self._network.diffuse(logits, self._start, self._edges, self._halo)
-
-
-def _divisor(number: int, most: int) -> int:
-    return next(size for size in range(min(number, most), 0, -1) if number % size == 0)
 
 
 def _ranges(total: int, size: int) -> list[range]:

@@ -10,6 +10,8 @@ Label = bool | int | str
 class FeatureInfo(BaseModel, frozen=True):
     layout: Literal["dense", "sparse"]
     width: int
+    entries: int
+    """The values stored, over the whole graph."""
     mean: list[float]
     spread: list[float]
     """Each feature's standard deviation over the whole graph."""

@@ -68,6 +68,10 @@ class Graph:
         return self.incoming.nnz
 
     @property
+    def feature_layout(self) -> str | None:
+        return None if self.features is None else "dense" if isinstance(self.features, np.ndarray) else "sparse"
+
+    @property
     def size(self) -> Size:
         values = (
             0 if self.features is None else self.features.size * (1 if isinstance(self.features, np.ndarray) else 2)

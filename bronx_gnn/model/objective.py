@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyro
+import torch
 from jaxtyping import Float
 from pyro import poutine
 from pyro.distributions import Categorical

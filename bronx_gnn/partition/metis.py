@@ -12,7 +12,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from bronx_gnn.errors import JobFailed
 from bronx_gnn.graph.split import TRAIN
@@ -24,7 +23,7 @@ BYTES_PER_EDGE = {"dgl.distributed.partition_graph": 200, "dgl.metis_partition_a
 _MOST_BYTES_FOR_PARTITION_GRAPH = 4e9
 
 
-def choose_method(num_edges: int, parts: int) -> str:
+def choose_method(num_edges: int, parts: int, memory: float) -> str:
     """`partition_graph` also builds every part as a DGL graph. Past a few GB, only the METIS step inside it runs.
 
     Both give the same assignment, so the choice may depend on the machine.
@@ -33,7 +32,7 @@ def choose_method(num_edges: int, parts: int) -> str:
         return "none"
     if importlib.util.find_spec("dgl") is None:
         return "pymetis"
-    room = min(psutil.virtual_memory().available / 2, _MOST_BYTES_FOR_PARTITION_GRAPH)
+    room = min(memory / 2, _MOST_BYTES_FOR_PARTITION_GRAPH)
     whole = "dgl.distributed.partition_graph"
     return whole if BYTES_PER_EDGE[whole] * num_edges <= room else "dgl.metis_partition_assignment"
 

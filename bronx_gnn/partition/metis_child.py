@@ -1,5 +1,6 @@
 """The script that `metis.assign` runs: it reads a graph from the current folder and writes `assignment.npy` there."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -17,12 +18,16 @@ def with_dgl(offsets: np.ndarray, columns: np.ndarray, trains: np.ndarray, parts
     structure = (torch.from_numpy(offsets).long(), torch.from_numpy(columns.astype(np.int64)), no_edge_ids)
     graph = dgl.graph(("csr", structure), num_nodes=num_nodes)
     balance = {"balance_ntypes": torch.from_numpy(trains).long(), "balance_edges": True}
-    if not whole:
+    old_numbers = None
+    if whole:
+        # It fails when it comes to build a part that has no edges. The METIS step inside it does not mind them.
+        with contextlib.suppress(IndexError):
+            old_numbers, _ = dgl.distributed.partition_graph(graph, "g", parts, "parts", return_mapping=True, **balance)
+    if old_numbers is None:
         return dgl.metis_partition_assignment(graph, parts, **balance).numpy()
 
     # DGL renumbers the nodes so that each part is a range, and gives the old number of each.
-    old_numbers, _ = dgl.distributed.partition_graph(graph, "graph", parts, "parts", return_mapping=True, **balance)
-    [ranges] = json.loads(Path("parts/graph.json").read_text())["node_map"].values()
+    [ranges] = json.loads(Path("parts/g.json").read_text())["node_map"].values()
     assignment = np.empty(num_nodes, np.int32)
     for part, (start, stop) in enumerate(ranges):
         assignment[old_numbers[start:stop].numpy()] = part

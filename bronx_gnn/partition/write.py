@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -118,5 +118,7 @@ def _describe(features: Features) -> FeatureInfo:
     else:
         stored = np.bincount(features.indices, np.square(features.data - mean[features.indices]), width)
         variance = (stored + (rows - np.bincount(features.indices, minlength=width)) * mean**2) / rows
-    layout = "dense" if isinstance(features, np.ndarray) else "sparse"
-    return FeatureInfo(layout=layout, width=width, mean=mean.tolist(), spread=np.sqrt(variance).tolist())
+    layout: Literal["dense", "sparse"] = "dense" if isinstance(features, np.ndarray) else "sparse"
+    return FeatureInfo(
+        layout=layout, width=width, entries=features.size, mean=mean.tolist(), spread=np.sqrt(variance).tolist()
+    )

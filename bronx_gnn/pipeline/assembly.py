@@ -22,11 +22,16 @@ def training_decoder(shards: Shards, settings: Settings) -> Decoder:
     return Decoder(shards, Vocabulary(classes=shards.manifest.classes, features=features), settings.data.scaling)
 
 
-def build_network(settings: Settings, vocabulary: Vocabulary, device: torch.device) -> Bronx:
-    """The first weights are drawn on the host, so they are the same for every device."""
+def build_network(settings: Settings, vocabulary: Vocabulary, world: World) -> Bronx:
+    """A collective call. The first weights are drawn on the host, so they are the same for every device."""
+    with world.checking():
+        backend = choose_backend(settings.diffusion.backend, world.device)
+    # Backends exchange halos in different pieces, so if one worker's has failed its self-check, all fall back.
+    if len(set(world.gather(type(backend).__name__))) > 1:
+        backend = choose_backend("torch", world.device)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(settings.seed)
-        return Bronx(settings, vocabulary, choose_backend(settings.diffusion.backend, device)).to(device)
+        torch.default_generator.manual_seed(settings.seed)
+        return Bronx(settings, vocabulary, backend).to(world.device)
 
 
 def exact_graph(decoder: Decoder, world: World) -> ExactFeed:
@@ -47,6 +52,6 @@ def build_trainer(decoder: Decoder, settings: Settings, world: World) -> Trainer
         feed = ExactFeed(on_host.graph.to(world.device), on_host.halo)
     else:
         feed = SampledFeed(decoder, settings, world)
-    manifest, network = decoder.shards.manifest, build_network(settings, decoder.vocabulary, world.device)
+    manifest, network = decoder.shards.manifest, build_network(settings, decoder.vocabulary, world)
     objective = Objective(network, settings.train, manifest.num_nodes, manifest.splits["train"])
     return Trainer(objective, feed, settings, world)

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import torch
 
 from bronx_gnn import storage
 from bronx_gnn.config.schema import Settings
+from bronx_gnn.datasets.catalogue import OGB_SIZES
+from bronx_gnn.datasets.ogb_package import official_accuracy
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.metrics import Tally, in_split
 from bronx_gnn.eval.predictions import prediction_table
@@ -32,18 +35,20 @@ class Evaluation:
     tallies: dict[str, Tally]
     """For the whole graph."""
 
-    @property
-    def metrics(self) -> Metrics:
-        return {name: value for split, tally in self.tallies.items() for name, value in tally.metrics(split).items()}
+    metrics: Metrics
 
 
-def evaluate(network: Bronx, exact: ExactFeed, settings: Settings, world: World) -> Evaluation:
+def evaluate(network: Bronx, exact: ExactFeed, settings: Settings, dataset: str, world: World) -> Evaluation:
     predictive = predict(network, exact.graph, exact.halo, settings.seed, settings.eval.samples)
-    tallies = {
-        name: Tally.of([in_split(predictive.probabilities, exact.graph.nodes, split)], network.classes, world)
-        for name, split in (("val", VAL), ("test", TEST))
-    }
-    return Evaluation(predictive, tallies)
+    tallies, metrics = {}, {}
+    for name, split in (("val", VAL), ("test", TEST)):
+        scored = in_split(predictive.probabilities, exact.graph.nodes, split)
+        tallies[name] = Tally.of([scored], network.classes, world)
+        metrics |= tallies[name].metrics(name)
+        if dataset in OGB_SIZES and f"{name}/accuracy" in metrics:
+            pairs = torch.cat(world.gather(torch.stack([scored.labels, scored.probabilities.argmax(1)]).cpu()), dim=1)
+            metrics[f"{name}/ogb_accuracy"] = official_accuracy(dataset, *pairs.numpy())
+    return Evaluation(predictive, tallies, metrics)
 
 
 def run_evaluation(job: EvalJob, world: World) -> Metrics:
@@ -56,14 +61,12 @@ def run_evaluation(job: EvalJob, world: World) -> Metrics:
         shards.verify(merged.parts_of(world.rank, shards.num_parts, world.size), ("nodes", "edges"))
         decoder = Decoder(shards, info.vocabulary, settings.data.scaling)
         weights = checkpoint.load(folder.best_checkpoint).tensors
-        try:
-            network = build_network(settings, info.vocabulary, world.device)
-            network.load_state_dict(weights)
-        except (RuntimeError, ValueError):
-            raise BadInput(
-                f"{folder.config} does not describe {folder.best_checkpoint}. Undo any edit to it."
-            ) from None
-    return evaluate(network, exact_graph(decoder, world), settings, world).metrics
+    network = build_network(settings, info.vocabulary, world)
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError:
+        raise BadInput(f"{folder.config} does not describe {folder.best_checkpoint}. Undo any edit to it.") from None
+    return evaluate(network, exact_graph(decoder, world), settings, shards.manifest.name, world).metrics
 
 
 def write_predictions(path: Path, predictive: Predictive, decoder: Decoder, world: World) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from bronx_gnn.errors import BadInput
 from bronx_gnn.version import __version__
 
 _PACKAGES = ("torch", "pyro-ppl", "numba", "triton", "torchdiffeq", "dgl", "pymetis", "numpy", "pyarrow", "mlflow")
@@ -33,6 +34,20 @@ def cores() -> int:
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(max(1, int(quota) // int(period)))
+    return min(limits)
+
+
+def available_memory() -> float:
+    """What this job could hold at once, within a container's limit. `BRONX_MEMORY_GB` overrides it."""
+    if given := os.environ.get("BRONX_MEMORY_GB"):
+        try:
+            return float(given) * 1e9
+        except ValueError:
+            raise BadInput(f'BRONX_MEMORY_GB should be a number, not "{given}".') from None
+    limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
     return min(limits)
 
 

@@ -3,11 +3,15 @@
 from bronx_gnn import console
 from bronx_gnn.config.resolve import Choices
 from bronx_gnn.config.schema import Settings
+from bronx_gnn.diffusion.backends import resolve_backend
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.whole import Size
 from bronx_gnn.partition.manifest import Manifest
+from bronx_gnn.pipeline import sizing
 from bronx_gnn.pipeline.defaults import settle
 from bronx_gnn.pipeline.jobs import Resources
-from bronx_gnn.pipeline.launch import leads, world_size
+from bronx_gnn.pipeline.launch import leads, under_torchrun, world_size
+from bronx_gnn.world import choose_device, local_workers
 
 
 def settings_for_shards(choices: Choices, manifest: Manifest) -> Settings:
@@ -18,11 +22,12 @@ def settings_for_shards(choices: Choices, manifest: Manifest) -> Settings:
     return settle(settings, manifest.num_edges, manifest.features and manifest.features.layout)
 
 
-def check_training(settings: Settings, resources: Resources) -> None:
-    from bronx_gnn.diffusion.backends import choose_backend
-    from bronx_gnn.world import choose_device
-
-    choose_backend(settings.diffusion.backend, choose_device(resources.device, 0, resources.workers))
+def check_training(size: Size, classes: int, settings: Settings, resources: Resources) -> None:
+    local = local_workers() if under_torchrun() else resources.workers
+    device = choose_device(resources.device, 0, local)
+    resolve_backend(settings.diffusion.backend, device)
+    needs = sizing.worker_memory(size, settings, world_size(resources), classes)
+    sizing.check_workers(needs, settings, local, on_gpu=device.type == "cuda")
     if settings.diffusion.solver == "dopri5" and settings.halo.mode == "exact" and world_size(resources) > 1:
         raise BadInput(
             "diffusion.solver=dopri5 chooses its own steps, so it cannot span workers as halo.mode=exact does. "

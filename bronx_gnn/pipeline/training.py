@@ -51,7 +51,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
             exact = exact_graph(decoder, world)
         if world.leads:
             console.say(f"Evaluating the weights of epoch {best.number} on the whole graph")
-        evaluation = evaluate(network, exact, settings, world)
+        evaluation = evaluate(network, exact, settings, shards.manifest.name, world)
         write_predictions(folder.predictions, evaluation.predictive, decoder, world)
 
         metrics = {name: value for name, value in best.metrics.items() if name.startswith("train/")}

@@ -11,20 +11,16 @@ from bronx_gnn.diffusion.cpu.launch import over_edges
 from bronx_gnn.diffusion.fused import FusedBackend
 from bronx_gnn.graph.adjacency import Adjacency
 
-BLOCK_WIDTH = 128
-"""A node's numbers in one block: eight AVX-512 registers. Narrower blocks fit the cache better but were never faster,
-since each pays again for every row's mispredicted end and every edge's index."""
-MOST_STATE_BYTES = 256 << 20
-"""Blocks narrow on graphs so large that one state would pass this size."""
 LOOKAHEAD = 8
 CACHED_BYTES = 1 << 20
 """A state this small is in the level 2 cache already, and prefetching only costs."""
 
 
 class NumbaBackend(FusedBackend):
-    def lanes_per_block(self, rows: int, lanes: int, channels: int) -> int:
-        most = max(1, min(BLOCK_WIDTH, MOST_STATE_BYTES // (4 * rows + 1)) // channels)
-        return next(size for size in range(min(most, lanes), 0, -1) if lanes % size == 0)
+    # Eight AVX-512 registers. Narrower blocks fit the cache better but are no faster, since each pays again for
+    # every edge's index and every row's mispredicted end.
+    block_width = 128
+    most_state_bytes = 256 << 20
 
     def normalise(self, adjacency: Adjacency, weights: Tensor, shares: Tensor) -> None:
         over_edges(kernels.normalise, (weights.shape[1],), adjacency, weights, shares)
