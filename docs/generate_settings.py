@@ -1,0 +1,51 @@
+"""Write `settings.md` from the settings' own definitions. `make docs` runs it."""
+
+from pathlib import Path
+
+from bronx_gnn.config.schema import Section, Settings
+
+INTRODUCTION = """\
+# Settings
+
+<!-- Generated from bronx_gnn/config/schema.py by `make docs`. -->
+
+Later sources win: the defaults below, the preset, the `--config` file, then flags and `--set key=value`.
+
+```yaml
+# bronx run cora --config my.yaml --set train.epochs=200
+model: {width: 64}
+diffusion:
+  time: 4
+```
+
+| `--preset` | Meaning |
+| --- | --- |
+| `tuned` (the default) | The data set's file in `bronx_gnn/config/presets/`, if it has one. Each says how it was chosen. |
+| `paper` | The same, without the source term, node dropout and the consistency term. |
+| `none` | The defaults alone. |
+
+A run's `config.yaml` holds every setting as resolved, so `bronx run --config RUN/config.yaml` repeats the run.
+A setting that is fixed when the shards are made overrides a file's value, with a warning, and refuses a flag's.
+
+| Key | Default | Meaning |
+| --- | --- | --- |
+"""
+
+
+def rows(section: Section, prefix: str = "") -> list[str]:
+    lines = []
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if isinstance(value, Section):
+            lines += rows(value, f"{name}.")
+        else:
+            lines.append(f"| `{prefix}{name}` | `{value}` | {' '.join(str(field.description).split())} |\n")
+    return lines
+
+
+def page() -> str:
+    return INTRODUCTION + "".join(rows(Settings()))
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("settings.md").write_text(page(), encoding="utf-8")

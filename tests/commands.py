@@ -1,0 +1,53 @@
+"""Running the product as a user does."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+BRONX = Path(sys.executable).with_name("bronx")
+QUICK = ("--set", "train.epochs=4", "--set", "eval.samples=4", "--threads", "1")
+UNTRACKED = (*QUICK, "--no-tracking")
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def refused(self, *phrases):
+        assert self.code == 2, self.err
+        assert "Traceback" not in self.err
+        assert not self.out
+        for phrase in phrases:
+            assert phrase in self.err
+
+
+def execute(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def bronx(*args, **options):
+    return execute(BRONX, *args, **options)
+
+
+def torchrun(workers, *args, **options):
+    rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    launcher = (sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *rendezvous)
+    return execute(*launcher, *args, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

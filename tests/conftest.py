@@ -1,0 +1,87 @@
+import functools
+import http.server
+import os
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.commands import Outcome
+
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+REAL_DATA = Path(os.environ["BRONX_DATA"]).absolute() if os.environ.get("BRONX_DATA") else None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sealed(tmp_path_factory):
+    """No test reaches past this machine, or touches the user's data sets or MLflow store."""
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as dead_end:
+        dead_end.bind(("127.0.0.1", 0))  # Bound and not listening, so it refuses every connection.
+        patch.setenv("BRONX_MIRROR", f"http://127.0.0.1:{dead_end.getsockname()[1]}")
+        patch.setenv("BRONX_DATA", str(tmp_path_factory.mktemp("data")))
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        for name in ("MLFLOW_TRACKING_URI", "BRONX_MEMORY_GB"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_one_thread(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def real_data(monkeypatch):
+    if REAL_DATA is None:
+        pytest.skip("set BRONX_DATA to a folder that holds the real data sets")
+    monkeypatch.setenv("BRONX_DATA", str(REAL_DATA))
+    return REAL_DATA
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """A folder that a real web server offers as `BRONX_MIRROR`, with an empty `BRONX_DATA` to download into."""
+    served = tmp_path / "served"
+    served.mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("BRONX_MIRROR", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("BRONX_DATA", str(tmp_path / "cache"))
+        yield served
+        server.shutdown()
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """`bronx` in this process, which saves the seconds that torch takes to import. A traceback fails the test."""
+    from bronx_gnn.cli.main import main
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["bronx", *map(str, args)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)

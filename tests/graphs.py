@@ -1,0 +1,86 @@
+"""Small generated graphs, and the files that hold them."""
+
+import gzip
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from bronx_gnn.config.resolve import Choices
+from bronx_gnn.datasets.generated import generate
+from bronx_gnn.partition.shards import Shards
+from bronx_gnn.partition.write import write_shards
+from bronx_gnn.pipeline.assembly import build_trainer, training_decoder
+from bronx_gnn.pipeline.planning import settings_for_shards
+from bronx_gnn.world import World
+
+
+def small_graph(nodes=200, *, sparse=False, weighted=False, one_way=False, **options):
+    graph = generate(nodes, **{"classes": 3, "features": 12, **options})
+    rng = np.random.default_rng(1)
+    if sparse:
+        graph = replace(graph, features=csr_array(np.where(graph.features > 0.5, graph.features, 0)))
+    if weighted or one_way:
+        incoming = graph.incoming.astype(np.float32)
+        incoming.data = rng.uniform(0.2, 5, incoming.nnz).astype(np.float32)
+        if one_way:
+            incoming.data[rng.random(incoming.nnz) < 0.3] = 0
+            incoming.eliminate_zeros()
+        graph = replace(graph, incoming=incoming if weighted else incoming.astype(bool))
+    return graph
+
+
+def scatter(graph, parts):
+    """The worst of cuts, with parts of unequal size."""
+    sizes = np.arange(1, parts + 1)
+    return np.random.default_rng(parts).choice(parts, graph.num_nodes, p=sizes / sizes.sum())
+
+
+def make_shards(graph, folder, parts=1, assignment=None, candidates=1.0):
+    assignment = scatter(graph, parts) if assignment is None else assignment
+    fixed = {"partition.parts": parts, "halo.candidates": candidates}
+    return Shards(Path(folder), write_shards(graph, assignment, Path(folder), fixed, {"method": "test"}))
+
+
+def make_trainer(shards, overrides=(), world=None):
+    settings = settings_for_shards(Choices.parse("none", None, overrides, {}), shards.manifest)
+    return build_trainer(training_decoder(shards, settings), settings, world or World()), settings
+
+
+def sparse_arrays(prefix, matrix):
+    matrix = csr_array(matrix)
+    return {f"{prefix}_{key}": getattr(matrix, key) for key in ("data", "indices", "indptr", "shape")}
+
+
+def save_npz(path, graph=None, **changes):
+    graph = graph or small_graph()
+    dense = isinstance(graph.features, np.ndarray)
+    features = {"attr_matrix": graph.features} if dense else sparse_arrays("attr", graph.features)
+    arrays = {**sparse_arrays("adj", graph.incoming), **features, "labels": graph.labels, **changes}
+    np.savez(path, **{key: value for key, value in arrays.items() if value is not None})
+    return Path(path)
+
+
+def save_ogb(folder, graph, *, binary=False, split="time"):
+    def csv(name, values, form="%d"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with gzip.open(folder / name, "wt") as file:
+            np.savetxt(file, values, fmt=form, delimiter=",")
+
+    folder, both = Path(folder), graph.incoming.tocoo()
+    edges = np.stack([both.row, both.col])[:, both.row < both.col]
+    for code, name in enumerate(("train", "valid", "test")):
+        csv(f"split/{split}/{name}.csv.gz", np.flatnonzero(graph.split == code))
+    if binary:
+        (folder / "raw").mkdir()
+        counts = {"num_nodes_list": [graph.num_nodes], "num_edges_list": [edges.shape[1]]}
+        np.savez(folder / "raw/data.npz", edge_index=edges, node_feat=graph.features, **counts)
+        np.savez(folder / "raw/node-label.npz", node_label=np.where(graph.labels < 0, np.nan, graph.labels)[:, None])
+    else:
+        csv("raw/edge.csv.gz", edges.T)
+        csv("raw/num-node-list.csv.gz", [graph.num_nodes])
+        csv("raw/num-edge-list.csv.gz", [edges.shape[1]])
+        csv("raw/node-feat.csv.gz", graph.features, "%.9g")
+        csv("raw/node-label.csv.gz", graph.labels)
+    return folder

@@ -1,0 +1,155 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.distributions import Normal, kl_divergence
+from torch.testing import assert_close
+
+from bronx_gnn.diffusion.noise import Noise
+from bronx_gnn.eval import predictive
+from bronx_gnn.graph.split import TRAIN
+from bronx_gnn.model.edges import EdgePosterior, EdgePrior
+from tests.graphs import make_shards, make_trainer, small_graph
+from tests.oracles import dense_diffusion, relative_error
+
+NO_DROPOUT = [f"model.{kind}_dropout=0" for kind in ("input", "node", "output")]
+
+
+def trainer_with_large_weights(graph, overrides, folder="shards"):
+    """At their starting size the edge weights hardly matter, and a mistake in them would not show."""
+    trainer, settings = make_trainer(make_shards(graph, folder), ["data.scaling=none", *overrides])
+    with torch.no_grad():
+        for weight in trainer.network.edge_parameters():
+            weight += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    return trainer, settings
+
+
+def by_the_book(graph, network, settings, noise, samples):
+    """Log probabilities `[nodes, samples, classes]` and the KL, from the paper's equations on the whole graph."""
+    w = {name: weight.double() for name, weight in network.named_parameters()}
+    nodes, heads, time, source = graph.num_nodes, 8, settings.diffusion.time, settings.diffusion.source
+    matrix = torch.tensor(graph.incoming.toarray(), dtype=torch.float64)
+    matrix = matrix / matrix[matrix > 0].mean() + torch.eye(nodes)
+    v, u = matrix.nonzero().T
+    features = graph.features if isinstance(graph.features, np.ndarray) else graph.features.toarray()
+
+    x0 = torch.tensor(features).double() @ w["encoder.weight"] + w["encoder.bias"]
+    x = (x0 - x0.mean(1, keepdim=True)) / (x0.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
+    key, to_mean, to_scale = torch.einsum("khcw,nw->knhc", w["posterior_weight"], x)
+    posterior = Normal((key[u] * to_mean[v]).sum(-1), 3 * (key[u] * to_scale[v]).sum(-1).exp())
+    of_source = (x @ w["prior_weight"].T + w["prior_bias"])[u]
+    kl = kl_divergence(posterior, Normal(of_source[:, :heads], 3 * of_source[:, heads:].exp())).sum()
+
+    log_probabilities = []
+    for sample in range(samples):
+        standard = noise.normal("edges", u * 2**32 + v, range(sample * heads, (sample + 1) * heads))
+        weights = (posterior.loc + posterior.scale * standard).sigmoid() * matrix[v, u, None]
+        state = dense_diffusion(torch.stack([u, v]), weights, x0.view(nodes, heads, -1), time, source)
+        hidden = (state.reshape(nodes, -1) / (1 + source * time)).relu()
+        log_probabilities.append((hidden @ w["output.weight"].T + w["output.bias"]).log_softmax(-1))
+    return torch.stack(log_probabilities, dim=1), kl
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("solver", ["series", "dopri5"])
+@pytest.mark.parametrize("kind", [{}, {"sparse": True, "weighted": True, "one_way": True}], ids=["plain", "awkward"])
+def test_the_elbo_loss_and_gradients_agree_with_the_equations(backend, solver, kind):
+    """The oracle uses one matrix for the whole diffusion, so this also fails if edges are drawn again on the way."""
+    graph = small_graph(15, degree=4, **kind)
+    overrides = [*NO_DROPOUT, "diffusion.tolerance=1e-6", "train.kl_weight=0.3", "train.consistency=0.7"]
+    trainer, settings = trainer_with_large_weights(
+        graph, [*overrides, f"diffusion.backend={backend}", f"diffusion.solver={solver}"]
+    )
+    found = trainer.gradients(step=3)
+
+    log_probabilities, kl = by_the_book(graph, trainer.network, settings, Noise(0, 3), samples=4)
+    train = np.flatnonzero(graph.split == TRAIN)
+    log_likelihood = log_probabilities[train, :, graph.labels[train]].mean()
+    sharpened = log_probabilities.exp().mean(1, keepdim=True).detach() ** 2
+    distance = (log_probabilities.exp() - sharpened / sharpened.sum(-1, keepdim=True)).square().sum(-1).mean()
+    loss = -log_likelihood + 0.3 * kl / len(train) + 0.7 * distance
+    assert_close(found.double(), torch.stack([loss, log_likelihood, kl / len(train)]), rtol=1e-5, atol=0)
+    weights = list(trainer.network.parameters())
+    for weight, expected in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        assert relative_error(weight.grad, expected) < 1e-4
+
+
+@pytest.mark.parametrize("solver", ["series", "dopri5"])
+def test_edges_are_drawn_once_in_a_step(solver, monkeypatch):
+    purposes, uniform = [], Noise.uniform
+    monkeypatch.setattr(
+        Noise, "uniform", lambda self, purpose, *args: purposes.append(purpose) or uniform(self, purpose, *args)
+    )
+    trainer, _ = make_trainer(make_shards(small_graph(30), "shards"), [f"diffusion.solver={solver}"])
+    generator = torch.get_rng_state()
+    trainer.gradients(0)
+    assert sorted(purposes) == ["edges", "input_dropout", "node_dropout", "output_dropout"]
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+@pytest.mark.parametrize("lanes_at_once", [1, 4, 8, 16, 1000])
+def test_the_predictive_is_the_mean_over_samples_in_blocks_of_any_size(lanes_at_once, monkeypatch):
+    graph = small_graph(15, degree=4, sparse=True)
+    trainer, settings = trainer_with_large_weights(graph, ["diffusion.tolerance=1e-6"])
+    monkeypatch.setattr(predictive, "lanes_that_fit", lambda *size: lanes_at_once)
+    monkeypatch.setattr(predictive, "_ROWS_AT_ONCE", 4)
+    local = trainer.feed.graph
+    found = predictive.predict(trainer.network, local, None, seed=0, samples=4)
+
+    each = by_the_book(graph, trainer.network, settings, Noise(0, -1), samples=4)[0].detach()[local.nodes.ids]
+    assert_close(found.probabilities, each.exp().mean(1).float())
+    assert_close(found.aleatoric, -(each.exp() * each).sum(-1).mean(1).float())
+
+
+def test_the_edge_densities_agree_with_the_closed_form_kl():
+    trainer, _ = make_trainer(make_shards(small_graph(15), "shards"))
+    graph, backend = trainer.feed.graph, trainer.network.backend
+    generator = torch.Generator().manual_seed(0)
+    of_edges, of_nodes = (0.3 * torch.randn(2, n, 8, generator=generator) for n in (graph.num_owned_edges, 15))
+    posterior, prior = EdgePosterior(graph, 500, *of_edges, Noise(0, 0), backend), EdgePrior(graph, 500, *of_nodes)
+    logits = posterior.rsample()
+    estimate = posterior.log_prob(logits) - prior.log_prob(logits)
+    assert float(estimate) == pytest.approx(float(kl_divergence(posterior, prior)), rel=0.02)
+
+
+@pytest.mark.parametrize("mode", ["exact", "sampled"])
+@pytest.mark.parametrize("inputs", ["data.features=none", "data.label_input=0.6"])
+def test_validation_and_test_labels_cannot_leak(mode, inputs):
+    def train_and_predict(graph, folder):
+        shards = make_shards(graph, folder, parts=3)
+        trainer, _ = make_trainer(shards, [inputs, f"halo.mode={mode}"])
+        for epoch in range(3):
+            trainer.epoch(epoch)
+        whole = make_trainer(shards, [inputs])[0].feed.graph
+        return predictive.predict(trainer.network, whole, None, seed=0, samples=4).probabilities
+
+    graph, trains = small_graph(), small_graph().split == TRAIN
+    shifted = (graph.labels + 1) % 3
+    honest = train_and_predict(graph, "honest")
+    assert torch.equal(
+        train_and_predict(replace(graph, labels=np.where(trains, graph.labels, shifted)), "others"), honest
+    )
+    assert not torch.allclose(
+        train_and_predict(replace(graph, labels=np.where(trains, shifted, graph.labels)), "own"), honest
+    )
+
+
+def test_a_label_that_is_fed_in_is_not_scored():
+    """With no edges and no features, only a node's own label could tell its class, so nothing can be learned."""
+    graph = small_graph(300, degree=0)
+    trainer, _ = make_trainer(make_shards(graph, "shards"), ["data.features=none", "train.consistency=0", *NO_DROPOUT])
+    log_likelihoods = [float(trainer.epoch(epoch).log_likelihood) for epoch in range(120)]
+    assert np.mean(log_likelihoods[-60:]) == pytest.approx(-math.log(3), abs=0.06)
+    nodes, encoder = trainer.feed.graph.nodes, trainer.network.encoder
+    assert not torch.equal(encoder.shown_labels(nodes, Noise(0, 0)), encoder.shown_labels(nodes, Noise(0, 1)))
+
+
+def test_extreme_edge_weights_and_no_kl_keep_the_gradients_finite():
+    trainer, _ = make_trainer(make_shards(small_graph(30), "shards"), ["train.kl_weight=0"])
+    with torch.no_grad():
+        trainer.network.posterior_weight *= 3000
+    assert trainer.gradients(0).isfinite().all()
+    assert all(weight.grad.isfinite().all() for weight in trainer.network.parameters())
+    assert not trainer.network.prior_weight.grad.any()

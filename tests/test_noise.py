@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bronx_gnn.diffusion.noise import Noise, pair_keys, uniform_in_torch
+
+KEYS = pair_keys(torch.arange(20_000) // 100, torch.arange(20_000) % 100)
+
+
+def test_a_keys_lanes_are_the_outputs_of_splitmix64():
+    """Its mixing function leaves 0 at 0, so that key gives the generator's well-known outputs for seed 0."""
+    outputs = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
+    found = uniform_in_torch(0, torch.tensor([0]), range(3))
+    assert found.tolist() == [[((output >> 41) + 0.5) / 2**23 for output in outputs]]
+
+
+@given(st.lists(st.integers(0, 2**62), max_size=20), st.integers(0, 99), st.integers(1, 40), st.integers(0, 2**40))
+def test_a_number_depends_on_its_address_alone_and_not_on_the_implementation(keys, first, count, seed):
+    keys, noise = torch.tensor(keys, dtype=torch.int64), Noise(seed, 5)
+    some = noise.uniform("edges", keys.flip(0)[::2], range(first, first + count))
+    everything = uniform_in_torch(noise.stream("edges"), keys, range(first + count))
+    assert torch.equal(some, everything.flip(0)[::2, first:])
+
+
+def test_normal_noise_is_normal():
+    assert scipy.stats.kstest(Noise(0, 0).normal("edges", KEYS, range(8)).ravel(), "norm").pvalue > 0.01
+
+
+def test_neighbouring_addresses_are_uncorrelated():
+    draws = [
+        *Noise(0, 0).normal("edges", KEYS, range(2)).T,
+        Noise(1, 0).normal("edges", KEYS),
+        Noise(0, 1).normal("edges", KEYS),
+        Noise(0, 0).normal("halo", KEYS),
+        Noise(0, 0).normal("edges", KEYS + 1),
+        Noise(0, 0).normal("edges", KEYS + (1 << 32)),
+    ]
+    correlations = np.corrcoef([draw.ravel() for draw in draws]) - np.eye(len(draws))
+    assert abs(correlations).max() < 4 / len(KEYS) ** 0.5
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    mask = Noise(0, 0).dropout("node_dropout", KEYS, 8, 0.3)
+    assert (mask == 0).float().mean() == pytest.approx(0.3, abs=0.005)
+    assert mask.mean() == pytest.approx(1, abs=0.01)

@@ -1,0 +1,74 @@
+"""Any number of real processes gives the answer of one."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bronx_gnn.graph.split import TRAIN
+from bronx_gnn.world import World
+from tests.commands import torchrun
+from tests.graphs import make_shards, small_graph
+from tests.oracles import relative_error
+from tests.worker_probe import probe
+
+
+def on_workers(workers, cases, tmp_path):
+    cases = {name: (str(shards.folder), overrides) for name, (shards, overrides) in cases.items()}
+    torchrun(
+        workers, "-m", "tests.worker_probe", json.dumps(cases), tmp_path / "out.pt", cwd=Path(__file__).parents[1]
+    ).ok()
+    return torch.load(tmp_path / "out.pt")
+
+
+def assert_same(found, expected, case):
+    assert torch.allclose(found["terms"], expected["terms"], rtol=1e-5, atol=0), case
+    for name, gradient in expected["gradients"].items():
+        assert relative_error(found["gradients"][name], gradient) < 1e-5, (case, name)
+        # DDP has rearranged its bucket between the two.
+        assert torch.equal(found["again"][name], found["gradients"][name]), (case, name)
+    assert (found["probabilities"] - expected["probabilities"]).abs().max() < 1e-3, case
+
+
+def test_exact_halos_give_the_single_process_result(tmp_path):
+    """Dropout, edge noise and the consistency term are on, as they are by default."""
+    graph, awkward = small_graph(), small_graph(sparse=True, weighted=True, one_way=True, degree=3)
+    labelled, plain = ["data.label_input=0.5", "model.readout=mlp"], []
+    expected = probe(make_shards(graph, tmp_path / "1").folder, plain, World())
+    expected_awkward = probe(make_shards(awkward, tmp_path / "a1").folder, labelled, World())
+    # Of three workers, the first has all the labels and the second only empty parts.
+    lopsided = make_shards(graph, tmp_path / "lopsided", 6, np.where(graph.split == TRAIN, 0, 5))
+
+    two = {
+        "four parts": (make_shards(graph, tmp_path / "4", 4), plain),
+        "torch backend": (make_shards(graph, tmp_path / "3", 3), ["diffusion.backend=torch"]),
+    }
+    three = {
+        "five parts": (make_shards(graph, tmp_path / "5", 5), plain),
+        "fewer parts than workers": (make_shards(graph, tmp_path / "2", 2), plain),
+        "no labels and no nodes": (lopsided, plain),
+        "awkward": (make_shards(awkward, tmp_path / "a5", 5), labelled),
+    }
+    for case, found in (on_workers(2, two, tmp_path) | on_workers(3, three, tmp_path)).items():
+        assert_same(found, expected_awkward if case == "awkward" else expected, case)
+
+
+def test_sampled_halos_give_the_same_on_one_two_and_three_workers(tmp_path):
+    graph, sampled = small_graph(sparse=True, weighted=True), "halo.mode=sampled"
+    five = make_shards(graph, tmp_path / "5", 5)
+    cases = {
+        "gaps in the schedule": (five, [sampled, "train.parts_per_step=3", "train.cache_gb=0"]),
+        "no labels and no nodes": (
+            make_shards(graph, tmp_path / "odd", 3, np.where(graph.split == TRAIN, 0, 2)),
+            [sampled],
+        ),
+        "idle workers and dopri5": (
+            make_shards(graph, tmp_path / "1"),
+            [sampled, "diffusion.solver=dopri5", "diffusion.time=1"],
+        ),
+    }
+    expected = {case: probe(shards.folder, overrides, World()) for case, (shards, overrides) in cases.items()}
+    for workers in (2, 3):
+        for case, found in on_workers(workers, cases, tmp_path).items():
+            assert_same(found, expected[case], (workers, case))

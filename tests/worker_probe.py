@@ -1,0 +1,41 @@
+"""Run by `test_workers.py` under torchrun: the first step's loss and gradients, and the predictions after training."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from bronx_gnn import world
+from bronx_gnn.eval import predictive
+from bronx_gnn.partition.shards import Shards
+from bronx_gnn.pipeline.assembly import exact_graph, training_decoder
+from tests.graphs import make_trainer
+
+
+def probe(folder, overrides, joined):
+    shards = Shards.open(Path(folder))
+    trainer, settings = make_trainer(shards, overrides, joined)
+
+    def first_step():
+        terms = joined.sum(trainer.gradients(0))
+        return terms, {name: weight.grad.clone() for name, weight in trainer.network.named_parameters()}
+
+    terms, gradients = first_step()
+    _, again = first_step()
+    for epoch in range(20):
+        trainer.epoch(epoch)
+    exact = exact_graph(training_decoder(shards, settings), joined)
+    mine = predictive.predict(trainer.network, exact.graph, exact.halo, seed=0, samples=4).probabilities
+    ids, probabilities = (torch.cat(joined.gather(local)) for local in (exact.graph.nodes.ids, mine))
+    assert sorted(ids.tolist()) == list(range(shards.manifest.num_nodes))
+    return {"terms": terms, "gradients": gradients, "again": again, "probabilities": probabilities[ids.argsort()]}
+
+
+if __name__ == "__main__":
+    # Room for a number of lanes that follows from a worker's size, so that workers would differ unless they agreed.
+    predictive.BLOCK_BYTES = 600_000
+    with world.join("cpu") as joined:
+        results = {name: probe(*case, joined) for name, case in json.loads(sys.argv[1]).items()}
+        if joined.leads:
+            torch.save(results, sys.argv[2])
