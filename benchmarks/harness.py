@@ -29,9 +29,11 @@ def hardware() -> str:
     return f"{model[1] if model else platform.processor()}, {machine.cores()} cores, {memory:.0f} GiB"
 
 
-def seconds(call: Callable[[], object], *, at_least: float = 3.0, repeats: int = 3) -> float:
-    """The median of several calls, after one to warm up."""
-    call()
+def seconds(
+    call: Callable[[], object], *, at_least: float = 3.0, repeats: int = 3, warm_up: Callable[[], object] | None = None
+) -> float:
+    """The median over at least `repeats` calls and `at_least` seconds, after one call to warm up."""
+    (warm_up or call)()
     times: list[float] = []
     while len(times) < repeats or sum(times) < at_least:
         started = time.perf_counter()

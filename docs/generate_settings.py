@@ -20,7 +20,7 @@ diffusion:
 
 | `--preset` | Meaning |
 | --- | --- |
-| `tuned` (the default) | The data set's file in `bronx_gnn/config/presets/`, if it has one. Each says how it was chosen. |
+| `tuned` (the default) | The data set's file in `bronx_gnn/config/presets/`, if any. It says how it was chosen. |
 | `paper` | The same, without the source term, node dropout and the consistency term. |
 | `none` | The defaults alone. |
 

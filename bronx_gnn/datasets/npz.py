@@ -45,7 +45,7 @@ def shape_of(arrays: NpzFile, key: str) -> tuple[int, ...]:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[NpzFile]:
     try:
-        with NpzFile(path, allow_pickle=False) as arrays:
+        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
             yield arrays
     except BadInput:
         raise

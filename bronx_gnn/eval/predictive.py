@@ -45,7 +45,9 @@ def predict(network: Bronx, graph: LocalGraph, halo: HaloExchange | None, seed: 
         encoded[rows] = network.encoder(graph.nodes.take(torch.arange(rows.start, rows.stop, device=home)).to(device))
 
     # Workers exchange a block's rows, so they must all cut the lanes alike.
-    size = (edges.adjacency.num_columns, edges.adjacency.num_edges) if halo is None else (halo.max_rows, halo.max_edges)
+    size = edges.adjacency.num_columns, edges.adjacency.num_edges
+    if halo is not None:
+        size = halo.max_rows, halo.max_edges
     lanes = lanes_that_fit(*size, network.channels)
     head_blocks = _ranges(network.heads, largest_divisor(network.heads, lanes))
     sample_blocks = _ranges(samples, largest_divisor(samples, min(max(1, lanes // network.heads), 4)))

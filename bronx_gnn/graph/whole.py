@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.split import NONE, TRAIN
 from bronx_gnn.graph.vocabulary import Label
 
-Features = np.ndarray | csr_array
+Features: TypeAlias = np.ndarray | csr_array
 
 MAX_NODES = 2**31 - 1
 """Kernels index nodes with 32 bits."""

@@ -44,7 +44,7 @@ class Decoder:
         columns = ["index", "split", "label", *(_FEATURE_COLUMNS[info.layout] if info else ())]
         tables = [self.shards.read(table, part, columns) for table, part in files]
         table = pa.concat_tables(tables or [self.shards.schema("nodes").empty_table()])
-        features = info and (self._dense if info.layout == "dense" else self._sparse)(table, info)
+        features = None if info is None else (self._dense if info.layout == "dense" else self._sparse)(table, info)
         labels, split = _positions(table["label"], self.vocabulary.classes), _positions(table["split"], SPLITS)
         return Nodes(tensor(table["index"]), features, labels.long(), split.to(torch.int8))
 

@@ -40,7 +40,8 @@ class Evaluation:
 
 def evaluate(network: Bronx, exact: ExactFeed, settings: Settings, dataset: str, world: World) -> Evaluation:
     predictive = predict(network, exact.graph, exact.halo, settings.seed, settings.eval.samples)
-    tallies, metrics = {}, {}
+    tallies: dict[str, Tally] = {}
+    metrics: Metrics = {}
     for name, split in (("val", VAL), ("test", TEST)):
         scored = in_split(predictive.probabilities, exact.graph.nodes, split)
         tallies[name] = Tally.of([scored], network.classes, world)

@@ -19,7 +19,7 @@ def settings_for_shards(choices: Choices, manifest: Manifest) -> Settings:
     for key, value in manifest.settings.items():
         if choices.file.get(key, value) != value and leads():
             console.warn(f"the settings file has {key}={choices.file[key]}, but the shards were made with {value}.")
-    return settle(settings, manifest.num_edges, manifest.features and manifest.features.layout)
+    return settle(settings, manifest.num_edges, manifest.features.layout if manifest.features else None)
 
 
 def check_training(size: Size, classes: int, settings: Settings, resources: Resources) -> None:

@@ -33,12 +33,12 @@ class TritonBackend(FusedBackend):
         coefficients: Sequence[float],
         halo: HaloExchange | None = None,
     ) -> Tensor:
-        backend = super() if x.dtype == torch.float32 else Reference()
-        return backend.series(adjacency, weights, x, coefficients, halo)
+        backend = FusedBackend if x.dtype == torch.float32 else Reference
+        return backend.series(self, adjacency, weights, x, coefficients, halo)
 
     def edge_scores(self, adjacency: Adjacency, keys: Tensor, queries: Tensor) -> Tensor:
-        backend = super() if keys.dtype == torch.float32 else Reference()
-        return backend.edge_scores(adjacency, keys, queries)
+        backend = FusedBackend if keys.dtype == torch.float32 else Reference
+        return backend.edge_scores(self, adjacency, keys, queries)
 
     def normalise(self, adjacency: Adjacency, weights: Tensor, shares: Tensor) -> None:
         self.launch(kernels.normalise, adjacency, weights.shape[1:], weights, shares, SMALLEST_TOTAL)

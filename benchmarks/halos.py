@@ -1,0 +1,56 @@
+"""ogbn-arxiv from its training labels alone: accuracy, NLL and step time against the halo's size. It resumes."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.accuracy import run
+from benchmarks.harness import hardware, table
+from bronx_gnn.tracking.options import tracking_uri
+from bronx_gnn.tracking.store import mlflow
+
+EXPERIMENT = "arxiv-halos"
+COLUMNS = ("val/accuracy", "test/ogb_accuracy", "test/nll", "speed/step_seconds")
+
+
+def measure(name: str, *overrides: str) -> dict[str, float]:
+    settings = [word for override in ("data.features=none", *overrides) for word in ("--set", override)]
+    out = Path("runs", f"halos-{name}")
+    metrics = run(out, "ogbn-arxiv", "--parts", 32, "--workers", 2, "--experiment", EXPERIMENT, *settings)
+    client = mlflow().MlflowClient(tracking_uri())
+    experiment = client.get_experiment_by_name(EXPERIMENT).experiment_id
+    [tracked] = client.search_runs([experiment], f"run_name = '{out.name}'", max_results=1)
+    steps = client.get_metric_history(tracked.info.run_id, "speed/step_seconds")
+    return metrics | {"speed/step_seconds": statistics.median(step.value for step in steps)}
+
+
+def plot(sampled: dict[float, dict[str, float]], exact: dict[str, float], path: Path) -> None:
+    figure = Figure(figsize=(9.6, 3), layout="constrained")
+    for axes, name in zip(figure.subplots(1, 3), COLUMNS[1:], strict=True):
+        axes.plot(list(sampled), [metrics[name] for metrics in sampled.values()], "o-", label="sampled, 4 parts a step")
+        axes.axhline(exact[name], color="grey", linestyle="--", label="exact, whole graph")
+        axes.set(xlabel="halo.size", title=name)
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False, loc="center right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=float, nargs="+", default=[0, 0.5, 1])
+    parser.add_argument("--exact-epochs", type=int, default=60, help="An exact epoch is one step, and a sampled one 8.")
+    parser.add_argument("--plot", type=Path, default=Path("docs/images/halos.png"))
+    args = parser.parse_args()
+    sampled = {size: measure(f"{size:g}", f"halo.size={size}") for size in args.sizes}
+    exact = measure("exact", "halo.mode=exact", f"train.epochs={args.exact_epochs}", "eval.every=20")
+    plot(sampled, exact, args.plot)
+    rows = [
+        [size, *(f"{metrics[name]:.4f}" for name in COLUMNS)] for size, metrics in (sampled | {"exact": exact}).items()
+    ]
+    print(hardware(), table(["Halo", *COLUMNS], rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

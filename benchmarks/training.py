@@ -1,0 +1,73 @@
+"""Timing BRONX's own trainer, under torchrun. `epoch` and `scale` share it and its settings."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from bronx_gnn import world
+from bronx_gnn.config.resolve import Choices
+from bronx_gnn.eval.predictive import predict
+from bronx_gnn.partition.shards import Shards
+from bronx_gnn.pipeline import assembly, machine, planning, sizing
+
+SETTINGS = (
+    "model.width=128",
+    "model.heads=8",
+    "train.samples=1",
+    "diffusion.time=4",
+    "diffusion.tolerance=1e-3",
+    "halo.size=0.5",
+)
+
+
+def measure(shards: Path, task: str, workers: int, threads: int, epochs: int = 1) -> dict[str, float]:
+    """`task` is a halo mode to train in, or `evaluate`. With several epochs, the first only warms up."""
+    rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *rendezvous]
+    command += ["-m", "benchmarks.training", str(shards), task, str(threads), str(epochs)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
+
+
+def work(folder: Path, task: str, epochs: int, joined: world.World) -> dict[str, float]:
+    shards, mode = Shards.open(folder), "exact" if task == "exact" else "sampled"
+    choices = Choices.parse("none", None, [*SETTINGS, f"halo.mode={mode}"], {})
+    settings = planning.settings_for_shards(choices, shards.manifest)
+    decoder, marks = assembly.training_decoder(shards, settings), [time.perf_counter()]
+    if task == "evaluate":
+        exact = assembly.exact_graph(decoder, joined)
+        predict(assembly.build_network(settings, decoder.vocabulary, joined), exact.graph, exact.halo, 0, epochs)
+        marks.append(time.perf_counter())
+        sent = 0.0
+    else:
+        trainer = assembly.build_trainer(decoder, settings, joined)
+        marks = [time.perf_counter()]
+        for epoch in range(epochs):
+            trainer.epoch(epoch)
+            marks.append(time.perf_counter())
+        # A ring all-reduce sends 2 (n − 1) / n of the gradients from each of n workers.
+        sent = sum(weight.nbytes for weight in trainer.network.parameters()) * 2 * (joined.size - 1) / joined.size
+        sent += trainer.feed.halo.bytes_sent / epochs if trainer.feed.halo else 0
+    durations = torch.tensor(marks, dtype=torch.float64).diff()
+    size = sizing.size_of_shards(shards.manifest, settings)
+    needs = sizing.worker_memory(size, settings, joined.size, len(shards.manifest.classes))
+    return {
+        "seconds": float(durations[min(1, len(durations) - 1) :].mean()),
+        "bytes_sent": sum(joined.gather(sent)),
+        "peak_memory": max(joined.gather(machine.peak_memory())),
+        "estimate": needs.evaluation if task == "evaluate" else needs.training,
+    }
+
+
+if __name__ == "__main__":
+    _, folder, task, threads, epochs = sys.argv
+    machine.use_threads(int(threads), 1)
+    machine.keep_freed_memory()
+    with world.join("auto") as joined:
+        result = work(Path(folder), task, int(epochs), joined)
+        assert torch.get_num_threads() == int(threads)
+        if joined.leads:
+            print(json.dumps(result))
