@@ -19,6 +19,7 @@ def test_later_wins():
     text = "diffusion: {source: 0.25}\ntrain.epochs: 7"
     assert settings().diffusion.source == 1
     assert settings("paper").diffusion.source == 0
+    assert settings("tuned", dataset="paper").diffusion.source == 1
     assert settings("paper", text).diffusion.source == 0.25
     last = settings("paper", text, ["diffusion.source=3", "diffusion.source=2"])
     assert (last.diffusion.source, last.train.epochs, last.train.consistency) == (2, 7, 0)

@@ -1,7 +1,9 @@
 """Real MLflow stores and servers."""
 
+import contextlib
 import json
 import signal
+import sqlite3
 import subprocess
 import urllib.request
 from pathlib import Path
@@ -112,10 +114,12 @@ def test_metrics_that_the_store_turned_away_are_sent_later(tmp_path, monkeypatch
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/runs.db")
     monkeypatch.setattr("bronx_gnn.tracking.tracker._SECONDS_BETWEEN_BATCHES", 0)
     tracker = MlflowTracker(TrackingOptions(), {}, {})
-    with monkeypatch.context() as outage:
-        outage.setattr(store.mlflow().MlflowClient, "log_batch", lambda *_: 1 / 0)
+    with contextlib.closing(sqlite3.connect("runs.db")) as database:
+        database.executescript("ALTER TABLE metrics RENAME TO away")
         tracker.metrics({"a": 1.0}, 1)
-        tracker._sender.submit(print).result()
+        tracker._sender.submit(lambda: None).result()
+        assert database.execute("SELECT count(*) FROM away").fetchall() == [(0,)]
+        database.executescript("ALTER TABLE away RENAME TO metrics")
     tracker.metrics({"a": 2.0}, 2)
     tracker.finish("FINISHED")
     client, [run] = runs_in(uri, "bronx")

@@ -16,6 +16,7 @@ Flat = dict[str, Any]
 
 FILE_VERSION = 1
 _MAX_FILE_BYTES = 1 << 20
+_WITHOUT_OUR_ADDITIONS = {"diffusion.source": 0, "model.node_dropout": 0, "train.consistency": 0}
 
 
 @dataclass(frozen=True)
@@ -143,13 +144,11 @@ def _parse_assignment(text: str) -> tuple[str, str]:
 
 
 def _preset(name: str, dataset: str) -> Flat:
-    """`tuned` is the data set's own file, if it has one. `paper` is that with our additions to the model turned off."""
-    files = {file.name: file for file in (resources.files("bronx_gnn.config") / "presets").iterdir()}
-    wanted = {"none": [], "tuned": [dataset], "paper": [dataset, "paper"]}[name]
     flat: Flat = {}
-    for file in filter(None, (files.get(f"{stem.lower()}.yaml") for stem in wanted)):
-        flat |= _parse_file(file.read_bytes(), file.name)
-    return flat
+    for file in (resources.files("bronx_gnn.config") / "presets").iterdir():
+        if name != "none" and file.name == f"{dataset.lower()}.yaml":
+            flat = _parse_file(file.read_bytes(), file.name)
+    return flat | _WITHOUT_OUR_ADDITIONS if name == "paper" else flat
 
 
 def _explain(error: ValidationError, flat: Mapping[str, Any]) -> str:

@@ -41,6 +41,10 @@ def announce(settings: Settings, workers: int, device: str, threads: int) -> Non
         f"Training on {console.count(parts, 'part')} with {mode} halos: "
         f"{console.count(workers, 'worker')} on {device}, {console.count(threads, 'thread')} each"
     )
+    if mode == "sampled" and settings.halo.size > settings.halo.candidates:
+        console.warn(
+            f"halos are held to the stored candidates, {settings.halo.candidates} of a part. Raise halo.candidates."
+        )
     if workers > parts:
         console.warn(f"{workers - parts} of {workers} workers have no part and will sit idle. Raise --parts.")
     elif mode == "sampled" and workers > settings.train.parts_per_step:

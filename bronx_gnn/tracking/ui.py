@@ -30,10 +30,15 @@ def open_ui(experiment: str | None, port: int, browse: bool) -> None:
         raise BadInput(f"Port {port} is in use. Choose another with --port.")
 
     # The store goes by way of the environment, since any user can read a password on a command line.
-    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ, "MLFLOW_BACKEND_STORE_URI": uri}
+    environment = {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONSAFEPATH": "1",
+        **os.environ,
+        "MLFLOW_BACKEND_STORE_URI": uri,
+    }
     command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A shell's background job starts with SIGINT ignored.
+        signal.signal(stop, signal.default_int_handler)
     with subprocess.Popen(command, env=environment, stdout=sys.stderr, start_new_session=True) as server:
         try:
             while not _listening(port) and server.poll() is None:
