@@ -53,7 +53,7 @@ def test_cora_downloads_and_matches_its_checksums(real_data, mirror):
 
 
 def test_cora_is_learned_on_two_workers(real_data):
-    """A fifth of the training of `benchmarks/accuracy.py`. Without the graph, a model gets under 0.6."""
-    short = ("--set", "train.epochs=150", "--set", "halo.mode=sampled", "--no-tracking")
+    """A short run; `benchmarks/accuracy.py` has the full ones. Without the graph, a model gets under 0.6."""
+    short = ("--preset", "none", "--set", "train.epochs=150", "--set", "halo.mode=sampled", "--no-tracking")
     bronx("run", "cora", "--parts", 4, "--workers", 2, "--out", "run", *short).ok()
     assert json.loads(Path("run/metrics.json").read_text())["val/accuracy"] > 0.79

@@ -1,6 +1,6 @@
 """How much memory and disk a job needs, worked out before it starts.
 
-The factors count the arrays that each stage holds at its peak. `benchmarks/scale.py` sets them beside measurements.
+The factors count the arrays that each stage holds at its peak. `benchmarks/scale.py` is there to check them.
 """
 
 import shutil
