@@ -126,6 +126,7 @@ def test_shards_can_be_cut_again_and_equal_contents_have_one_fingerprint(cli):
     "content",
     [
         b"1\n0\n2\n1\n",
+        b"1.0e+00\n0.0e+00\n2.0e+00\n1.0e+00\n",
         b"3 1\n0 1\n2 2\n1\t0\n",
         b"\xef\xbb\xbfnode,part\r\n0,1\r\n1,0\r\n\r\n2, 2\r\n3,1",
         "My cut\nnode;part\n0;1\n1;0\n2;2\n3;1\n;\n".encode("utf-16"),
@@ -146,6 +147,7 @@ def test_an_assignment_is_read_as_people_save_it(content):
         ("0 1\n0 1\n2 0\n3 0\n", "node 1 no part"),
         ("1\n0\nx\n1\n", "'x'"),
         ("", "lines of numbers"),
+        ("node,part\n0,\n1,\n2,\n3,\n", "nodes without their parts"),
     ],
 )
 def test_a_bad_assignment_says_where(content, phrase):

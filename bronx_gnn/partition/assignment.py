@@ -32,6 +32,9 @@ def read_assignment(path: Path, num_nodes: int) -> np.ndarray:
         row = np.argmax(stray.any(axis=1))
         raise BadInput(f"{path}, row {row + 1}: {table[stray][0]} is out of range. Number nodes and parts from 0.")
 
+    if table.shape[1] == 1 and len(np.unique(table)) == num_nodes:
+        raise BadInput(f"{path} has one column with no repeats, which reads as nodes without their parts. {_FORMS}")
+
     assignment = np.full(num_nodes, -1, np.int32)
     assignment[table[:, 0] if table.shape[1] == 2 else slice(None)] = table[:, -1]
     if np.any(missing := assignment < 0):
@@ -47,7 +50,7 @@ def _read_text(path: Path) -> np.ndarray:
     encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     lines = start.decode(encoding, errors="replace").splitlines()
     # Whatever stands above the first line of numbers is a title or a header. The count of rows is checked anyway.
-    numbers = (place for place, line in enumerate(lines) if re.fullmatch(r'[-+\d\s,;."]*\d[-+\d\s,;."]*', line))
+    numbers = (place for place, line in enumerate(lines) if re.fullmatch(r'[-+\d\s,;."]*\d[-+\d\s,;."eE]*', line))
     if (first := next(numbers, None)) is None:
         raise BadInput(f"{path} does not begin with lines of numbers. {_FORMS}")
     separator = next((mark for mark in ";," if mark in lines[first]), r"\s+")
