@@ -79,7 +79,7 @@ def measure(file: str, device: str, kind: str, tolerance: float, lanes_last: boo
         return finished(lambda: torch.autograd.grad(function(*inputs), inputs, grad), device)
 
     if not memory:
-        return seconds(step(edge_index, weights, x, grad), at_least=2, repeats=1)
+        return seconds(step(edge_index, weights, x, grad), at_least=2, repeats=3)
     # A tiny graph first, so that loading the libraries is not counted. Buffers that are kept between calls are.
     step(torch.arange(6000, device=device).view(2, -1) % 2100, weights[:3000], x[:2100], grad[:2100])()
     if device == "cpu":

@@ -53,7 +53,7 @@ def graphsage() -> float:
             nn.functional.cross_entropy(state, labels[batch]).backward()
             optimiser.step()
 
-    return seconds(epoch, at_least=0, repeats=1, warm_up=lambda: epoch(5))
+    return seconds(epoch, at_least=0, repeats=3)
 
 
 def cluster_gcn(assignment_file: str) -> float:
@@ -77,7 +77,7 @@ def cluster_gcn(assignment_file: str) -> float:
             nn.functional.cross_entropy(state, labels[nodes]).backward()
             optimiser.step()
 
-    return seconds(epoch, at_least=0, repeats=2)
+    return seconds(epoch, at_least=0, repeats=3)
 
 
 def main() -> None:
@@ -88,13 +88,13 @@ def main() -> None:
         write_shards(graph, assignment, folder, {"partition.parts": PARTS, "halo.candidates": 1.0}, {})
 
         scaling = {
-            (mode, workers): training.measure(folder, mode, workers, threads=1, epochs=3)
+            (mode, workers): training.measure(folder, mode, workers, threads=1, epochs=7)
             for mode in ("sampled", "exact")
             for workers in (1, 2)
         }
         times = {
             "BRONX, 2 workers of 1 thread": scaling["sampled", 2]["seconds"],
-            "BRONX, 1 worker of 2 threads": training.measure(folder, "sampled", 1, THREADS, epochs=3)["seconds"],
+            "BRONX, 1 worker of 2 threads": training.measure(folder, "sampled", 1, THREADS, epochs=7)["seconds"],
             "DGL GraphSAGE": apart(graphsage, threads=THREADS),
         }
         if importlib.util.find_spec("torch_geometric"):

@@ -55,7 +55,7 @@ def work(folder: Path, task: str, epochs: int, joined: world.World) -> dict[str,
     size = sizing.size_of_shards(shards.manifest, settings)
     needs = sizing.worker_memory(size, settings, joined.size, len(shards.manifest.classes))
     return {
-        "seconds": float(durations[min(1, len(durations) - 1) :].mean()),
+        "seconds": float(durations[min(1, len(durations) - 1) :].quantile(0.5)),
         "bytes_sent": sum(joined.gather(sent)),
         "peak_memory": max(joined.gather(machine.peak_memory())),
         "estimate": needs.evaluation if task == "evaluate" else needs.training,

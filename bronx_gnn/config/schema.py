@@ -59,6 +59,8 @@ class Model(Section):
     """The width of the state that diffuses. A multiple of `model.heads`."""
     heads: Count = 8
     """Each head has its own weight for every edge."""
+    edge_channels: Count = 4
+    """The length of each head's key and queries, whose dot products give an edge's mean and scale."""
     edge_scale: Annotated[Amount, Field(ge=0.01, le=20)] = 3.0
     """The spread of the edge logits when training starts."""
     input_dropout: Share = 0.5

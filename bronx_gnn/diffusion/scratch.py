@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-IDLE_BYTES = 512 << 20
+IDLE_BYTES = 2 << 30
 """The most that stays allocated between calls."""
 
 _idle: list[np.ndarray] = []

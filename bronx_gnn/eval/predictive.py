@@ -75,7 +75,8 @@ class _HeadBlock:
         self._network, self._edges, self._halo, self._heads = network, edges, halo, heads
         device, chosen = edges.keys.device, slice(heads.start, heads.stop)
         self._start = encoded.unflatten(1, (1, network.heads, network.channels))[:, :, chosen].to(device).contiguous()
-        projections = Projections(*(torch.empty_like(self._start[:, 0]) for _ in Projections._fields))
+        shape = (len(encoded), len(heads), network.settings.edge_channels)
+        projections = Projections(*(self._start.new_empty(shape) for _ in Projections._fields))
         for rows in _row_blocks(len(encoded)):
             pieces = network.project(network.normalise(encoded[rows].to(device)), chosen)
             for whole, piece in zip(projections, pieces, strict=True):

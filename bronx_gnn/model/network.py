@@ -23,7 +23,7 @@ LOWEST_LOGIT = -30.0
 
 
 class Projections(NamedTuple):
-    """`Wk x`, `Wμ x` and `Wσ x` of equation 27, each `[nodes, heads, channels]`."""
+    """`Wk x`, `Wμ x` and `Wσ x` of equation 27, each `[nodes, heads, edge_channels]`."""
 
     keys: Tensor
     mean_queries: Tensor
@@ -43,7 +43,7 @@ class Bronx(nn.Module):
         self.encoder = Encoder(features, self.classes, model.width, model.input_dropout, label_share)
         # Small and random. The paper starts them constant, which keeps all units the same for good.
         small = 0.1 / math.sqrt(model.width)
-        self.posterior_weight = nn.Parameter(small * torch.randn(3, self.heads, self.channels, model.width))
+        self.posterior_weight = nn.Parameter(small * torch.randn(3, self.heads, model.edge_channels, model.width))
         self.prior_weight = nn.Parameter(small * torch.randn(2 * self.heads, model.width))
         self.prior_bias = nn.Parameter(torch.zeros(2 * self.heads))
         hidden = [nn.LayerNorm(model.width), nn.Linear(model.width, model.width)] if model.readout == "mlp" else []

@@ -61,9 +61,9 @@ def use_threads(threads: int | None, local_workers: int) -> None:
 def keep_freed_memory() -> None:
     """Have glibc reuse the blocks that a step frees. It would hand them back and fault them in again, page by page."""
     if platform.libc_ver()[0] == "glibc":
-        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-        libc.mallopt(trim_threshold, 512 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
+        libc, trim_threshold, most_mapped_blocks = ctypes.CDLL(None), -1, -4
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(most_mapped_blocks, 0)
 
 
 def peak_memory() -> int:
