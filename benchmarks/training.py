@@ -13,6 +13,7 @@ from bronx_gnn.config.resolve import Choices
 from bronx_gnn.eval.predictive import predict
 from bronx_gnn.partition.shards import Shards
 from bronx_gnn.pipeline import assembly, machine, planning, sizing
+from bronx_gnn.pipeline.launch import ON_ONE_MACHINE
 
 SETTINGS = (
     "model.width=128",
@@ -26,8 +27,7 @@ SETTINGS = (
 
 def measure(shards: Path, task: str, workers: int, threads: int, epochs: int = 1) -> dict[str, float]:
     """`task` is a halo mode to train in, or `evaluate`. With several epochs, the first only warms up."""
-    rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *rendezvous]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *ON_ONE_MACHINE]
     command += ["-m", "benchmarks.training", str(shards), task, str(threads), str(epochs)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
 
@@ -45,8 +45,10 @@ def work(folder: Path, task: str, epochs: int, joined: world.World) -> dict[str,
     else:
         trainer = assembly.build_trainer(decoder, settings, joined)
         marks = [time.perf_counter()]
+        steps = trainer.feed.steps_per_epoch
         for epoch in range(epochs):
-            trainer.epoch(epoch)
+            for step in range(steps):
+                trainer.step(epoch * steps + step)
             marks.append(time.perf_counter())
         # A ring all-reduce sends 2 (n − 1) / n of the gradients from each of n workers.
         sent = sum(weight.nbytes for weight in trainer.network.parameters()) * 2 * (joined.size - 1) / joined.size
@@ -66,7 +68,7 @@ if __name__ == "__main__":
     _, folder, task, threads, epochs = sys.argv
     machine.use_threads(int(threads), 1)
     machine.keep_freed_memory()
-    with world.join("auto") as joined:
+    with world.join("auto", 120, print) as joined:
         result = work(Path(folder), task, int(epochs), joined)
         assert torch.get_num_threads() == int(threads)
         if joined.leads:

@@ -12,6 +12,24 @@ class JobFailed(RuntimeError):
     """A failure that is not the input's fault, and whose message says all that is known. Exit code 1."""
 
 
+class PeerLost(JobFailed):
+    """Another worker has gone. Its own failure, where that is known, is the better news."""
+
+
+class Interrupted(BaseException):
+    """A signal has stopped the job. The exit code is 128 plus its number."""
+
+    def __init__(self, signal_number: int, message: str = "") -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def exit_code(error: BadInput | JobFailed | Interrupted) -> int:
+    if isinstance(error, Interrupted):
+        return 128 + error.signal_number
+    return 2 if isinstance(error, BadInput) else 1
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known name, or all of them when none is near."""
     names = sorted(known)

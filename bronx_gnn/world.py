@@ -2,17 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bronx_gnn.errors import BadInput
+from bronx_gnn.errors import BadInput, JobFailed, PeerLost
+from bronx_gnn.watchdog import Watchdog
 
 T = TypeVar("T")
+
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Read error|Write error|Timed out|Broken pipe|NCCL error")
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+    last_words: list[Callable[[], None]] = field(default_factory=list)
+    """Called if a peer falls silent. The process then ends without unwinding, since it is stuck in a call to it."""
 
     @property
     def leads(self) -> bool:
@@ -43,6 +49,31 @@ class World:
             dist.all_gather_object(values, local)
         return values
 
+    def from_leader(self, make: Callable[[], T]) -> T:
+        """What `make` gives on the leader, on every worker. So only the leader needs to see the run folder."""
+        box: list[Any] = [None]
+        with self.checking():
+            if self.leads:
+                box[0] = make()
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def on_leader(self, act: Callable[[], object]) -> None:
+        """The others wait, and share in any failure."""
+        with self.checking():
+            if self.leads:
+                act()
+
+    def agree(self, facts: Mapping[str, object]) -> None:
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, start=1):
+            for name in (name for name in {**first, **theirs} if first.get(name) != theirs.get(name)):
+                raise BadInput(
+                    f"Workers differ in {name}: worker 0 has {first.get(name)} and worker {rank} has {theirs.get(name)}. "
+                    "Give every machine the same shards, settings and version."
+                )
+
     def send_to_leader(self, value: object) -> None:
         """Pairs with the leader's `receive`."""
         dist.send_object_list([value], dst=0)
@@ -54,17 +85,17 @@ class World:
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
-        """If any worker meets bad input in this block, all raise it, and none is left waiting for the others.
+        """If any worker meets bad input or a known failure in this block, all raise it, and none is left waiting.
 
         The block itself must make no collective call.
         """
-        message = None
+        problem: tuple[type[Exception], str] | None = None
         try:
             yield
-        except BadInput as error:
-            message = str(error)
-        for first in filter(None, self.gather(message)):
-            raise BadInput(first)
+        except (BadInput, JobFailed) as error:
+            problem = (BadInput if isinstance(error, BadInput) else JobFailed, str(error))
+        for kind, message in filter(None, self.gather(problem)):
+            raise kind(message)
 
 
 def choose_device(name: str, local_rank: int, local_workers: int) -> torch.device:
@@ -79,8 +110,11 @@ def choose_device(name: str, local_rank: int, local_workers: int) -> torch.devic
 
 
 @contextlib.contextmanager
-def join(device_name: str) -> Iterator[World]:
-    """Join the workers that torchrun started, if it did: over NCCL with a GPU each, or else over gloo."""
+def join(device_name: str, peer_timeout: float, report: Callable[[JobFailed], None]) -> Iterator[World]:
+    """Join the workers that torchrun started, if it did: over NCCL with a GPU each, or else over gloo.
+
+    If one of them is silent for `peer_timeout` seconds, `report` gets the cause and the process ends.
+    """
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)), local_workers())
     on_gpu = device.type == "cuda"
@@ -89,8 +123,34 @@ def join(device_name: str) -> Iterator[World]:
     if size == 1:
         yield World(device=device)
         return
-    dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
-    yield World(rank, size, device)
+    joined = World(rank, size, device)
+
+    def give_up(cause: str) -> None:
+        try:
+            report(JobFailed(f"{cause}. Training continues with --resume."))
+            for call in joined.last_words:
+                call()
+        finally:
+            os._exit(1)
+
+    try:
+        store, *_ = next(dist.rendezvous("env://"))
+        # After a restart by torchrun, the store still holds the addresses of the workers before.
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        with Watchdog(store.clone(), rank, size, peer_timeout, give_up).watching():
+            backend = "nccl" if on_gpu else "gloo"
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=size, device_id=device if on_gpu else None
+            )
+            yield joined
+            joined.gather(None)  # No machine may report success while the leader can still fail.
+    except RuntimeError as error:
+        if isinstance(error, JobFailed) or not (isinstance(error, dist.DistError) or _LOST_PEER.search(str(error))):
+            raise
+        detail = re.sub(r"\[\S*\.(cc|h):\d+\] |\. This is typically.*", "", str(error).splitlines()[0])
+        raise PeerLost(
+            f"Worker {rank} lost contact with another ({detail}). Training continues with --resume."
+        ) from None
     # Not on the way out of a failure: closing a group can wait for peers that are stuck in a call to us.
     dist.destroy_process_group()
 

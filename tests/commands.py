@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from bronx_gnn.pipeline.launch import ON_ONE_MACHINE
+
 BRONX = Path(sys.executable).with_name("bronx")
 QUICK = ("--set", "train.epochs=4", "--set", "eval.samples=4", "--threads", "1")
 UNTRACKED = (*QUICK, "--no-tracking")
@@ -38,8 +40,7 @@ def bronx(*args, **options):
 
 
 def torchrun(workers, *args, **options):
-    rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    launcher = (sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *rendezvous)
+    launcher = (sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *ON_ONE_MACHINE)
     return execute(*launcher, *args, **options)
 
 

@@ -1,7 +1,6 @@
 import functools
 import http.server
 import os
-import signal
 import socket
 import sys
 import threading
@@ -12,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.commands import Outcome
+from tests.services import S3_KEYS
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -37,6 +37,12 @@ def _sealed(tmp_path_factory):
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        patch.setenv("KUBECONFIG", str(tmp_path_factory.mktemp("kube") / "none"))
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        aws = {"AWS_ENDPOINT_URL": os.environ["BRONX_MIRROR"], "AWS_EC2_METADATA_DISABLED": "true", **S3_KEYS}
+        for name, value in aws.items():
+            patch.setenv(name, value)
         for name in ("MLFLOW_TRACKING_URI", "BRONX_MEMORY_GB"):
             patch.delenv(name, raising=False)
         yield
@@ -82,6 +88,4 @@ def cli(capsys, monkeypatch):
             main()
         return Outcome(stop.value.code, *capsys.readouterr())
 
-    handler = signal.getsignal(signal.SIGTERM)
-    yield run
-    signal.signal(signal.SIGTERM, handler)
+    return run

@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from scipy.sparse import csr_array
 
 from bronx_gnn.config.resolve import Choices
 from bronx_gnn.datasets.generated import generate
+from bronx_gnn.model.objective import Terms
 from bronx_gnn.partition.shards import Shards
 from bronx_gnn.partition.write import write_shards
 from bronx_gnn.pipeline.assembly import build_trainer, training_decoder
@@ -46,6 +48,11 @@ def make_shards(graph, folder, parts=1, assignment=None, candidates=1.0):
 def make_trainer(shards, overrides=(), world=None):
     settings = settings_for_shards(Choices.parse("none", None, overrides, {}), shards.manifest)
     return build_trainer(training_decoder(shards, settings), settings, world or World()), settings
+
+
+def train_epoch(trainer, epoch):
+    steps = trainer.feed.steps_per_epoch
+    return Terms(*sum(torch.stack(trainer.step(epoch * steps + step)) for step in range(steps)))
 
 
 def sparse_arrays(prefix, matrix):

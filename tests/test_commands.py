@@ -17,13 +17,10 @@ import scipy.stats
 import torch
 
 from bronx_gnn.runs import checkpoint
-from bronx_gnn.train import loop
+from bronx_gnn.train.loop import Loop
 from tests.commands import BRONX, UNTRACKED, bronx, contents, execute, torchrun
 from tests.graphs import make_shards, make_trainer, save_npz, small_graph, sparse_arrays
-
-
-def metrics_of(run):
-    return json.loads(Path(run, "metrics.json").read_text())
+from tests.runs import metrics_of
 
 
 def flip_a_bit(path, at):
@@ -201,7 +198,7 @@ def test_a_checkpoint_that_fails_halfway_leaves_the_one_before(monkeypatch):
 @pytest.mark.parametrize("monitor", ["val/nll", "val/accuracy"])
 def test_training_stops_when_patience_runs_out(monitor):
     overrides = ["eval.every=2", "train.patience=6", "train.learning_rate=0.2", f"train.monitor={monitor}"]
-    history = list(loop.epochs(*make_trainer(make_shards(small_graph(), "shards"), overrides)))
+    history = list(Loop(*make_trainer(make_shards(small_graph(), "shards"), overrides)).steps())
     validated = [epoch for epoch in history if epoch.validated]
     best = (min if monitor == "val/nll" else max)(validated, key=lambda epoch: epoch.metrics[monitor])
     assert [epoch for epoch in history if epoch.is_best][-1] is best
@@ -214,13 +211,6 @@ def test_without_validation_nodes_the_last_weights_are_kept(cli):
     outcome = cli("train", "shards", "--out", "run", "--set", "eval.every=1", *UNTRACKED).ok()
     assert "no validation or test nodes" in outcome.out
     assert metrics_of("run")["train/best_epoch"] == 4
-
-
-def test_training_that_diverges_is_exit_1_with_its_cause(cli, shards):
-    outcome = cli("train", shards, "--out", "run", "--set", "train.learning_rate=1e30", *UNTRACKED)
-    assert outcome.code == 1
-    assert "diverged" in outcome.err
-    assert not Path("run/metrics.json").exists()
 
 
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_log(cli, shards):

@@ -11,7 +11,7 @@ from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.eval import predictive
 from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.model.edges import EdgePosterior, EdgePrior
-from tests.graphs import make_shards, make_trainer, small_graph
+from tests.graphs import make_shards, make_trainer, small_graph, train_epoch
 from tests.oracles import dense_diffusion, relative_error
 
 NO_DROPOUT = [f"model.{kind}_dropout=0" for kind in ("input", "node", "output")]
@@ -121,7 +121,7 @@ def test_validation_and_test_labels_cannot_leak(mode, inputs):
         shards = make_shards(graph, folder, parts=3)
         trainer, _ = make_trainer(shards, [inputs, f"halo.mode={mode}"])
         for epoch in range(3):
-            trainer.epoch(epoch)
+            train_epoch(trainer, epoch)
         whole = make_trainer(shards, [inputs])[0].feed.graph
         return predictive.predict(trainer.network, whole, None, seed=0, samples=4).probabilities
 
@@ -140,7 +140,7 @@ def test_a_label_that_is_fed_in_is_not_scored():
     """With no edges and no features, only a node's own label could tell its class, so nothing can be learned."""
     graph = small_graph(300, degree=0)
     trainer, _ = make_trainer(make_shards(graph, "shards"), ["data.features=none", "train.consistency=0", *NO_DROPOUT])
-    log_likelihoods = [float(trainer.epoch(epoch).log_likelihood) for epoch in range(120)]
+    log_likelihoods = [float(train_epoch(trainer, epoch).log_likelihood) for epoch in range(120)]
     assert np.mean(log_likelihoods[-60:]) == pytest.approx(-math.log(3), abs=0.06)
     nodes, encoder = trainer.feed.graph.nodes, trainer.network.encoder
     assert not torch.equal(encoder.shown_labels(nodes, Noise(0, 0)), encoder.shown_labels(nodes, Noise(0, 1)))

@@ -1,9 +1,7 @@
 """Real MLflow stores and servers."""
 
-import contextlib
 import json
 import signal
-import sqlite3
 import subprocess
 import urllib.request
 from pathlib import Path
@@ -11,16 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bronx_gnn.tracking import store
-from bronx_gnn.tracking.options import TrackingOptions
-from bronx_gnn.tracking.tracker import MlflowTracker
 from tests.commands import BRONX, QUICK, bronx, free_port
 from tests.graphs import make_shards, small_graph
-
-
-def runs_in(uri, experiment):
-    client = store.mlflow().MlflowClient(uri)
-    return client, client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+from tests.runs import ENDLESS, Job, latest_step, metrics_of, runs_in, steps_of
+from tests.services import mlflow_server
 
 
 def test_two_workers_make_one_run_and_the_ui_serves_it(tmp_path, cli):
@@ -44,21 +36,27 @@ def test_two_workers_make_one_run_and_the_ui_serves_it(tmp_path, cli):
     assert all(line.startswith(("Training", "Epoch", "Stopped", "Evaluating")) for line in outcome.err.splitlines())
 
     client, [run] = runs_in(f"sqlite:///{tmp_path}/mlflow.db", "it's <b>")
-    metrics = json.loads(Path("run/metrics.json").read_text())
+    metrics = metrics_of("run")
     assert (run.info.status, run.info.run_name, run.data.tags["colour"]) == ("FINISHED", "first", "a=b")
     assert run.data.params["shards.fingerprint"] == shards.manifest.fingerprint
     assert (run.data.params["halo.mode"], run.data.params["workers"]) == ("exact", "2")
     assert "version.torch" in run.data.tags
     assert {name: run.data.metrics[name] for name in metrics} == pytest.approx(metrics)
     assert run.data.metrics["memory/peak_gb"] > 0.1
-    assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"config.yaml", "reliability.png"}
+    assert {file.path for file in client.list_artifacts(run.info.run_id)} == {
+        "checkpoints",
+        "config.yaml",
+        "metrics.json",
+        "report",
+        "run.json",
+    }
 
     def curve(name):
         return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, name))
 
     last = int(metrics["train/best_epoch"]) + 8
     assert [step for step, _ in curve("speed/step_seconds")] == list(range(1, last + 1))
-    assert [step for step, _ in curve("train/elbo")] == list(range(1, last + 2))
+    assert [step for step, _ in curve("train/elbo")] == list(range(1, last + 1))
     assert [step for step, _ in curve("val/ece")] == [*range(2, last + 1, 2), last + 1]
     assert min(curve("val/nll")[:-1], key=lambda point: point[1])[0] == metrics["train/best_epoch"]
     # The weights that were scored are the best ones and not the last.
@@ -83,44 +81,61 @@ def test_two_workers_make_one_run_and_the_ui_serves_it(tmp_path, cli):
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
 
 
-def test_failed_and_stopped_jobs_are_marked_so(cli, tmp_path, monkeypatch):
+def test_failed_stopped_and_killed_jobs_are_marked_so(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/runs.db")
     make_shards(small_graph(), "shards", parts=2)
     assert cli("train", "shards", "--out", "failed", "--set", "train.learning_rate=1e30", *QUICK).code == 1
-
-    endless = ("--set", "train.epochs=100000", "--set", "train.patience=0", "--workers", "2", "--device", "cpu")
-    with subprocess.Popen(
-        [BRONX, "train", "shards", "--out", "stopped", *endless], stderr=subprocess.PIPE, text=True
-    ) as job:
-        next(line for line in job.stderr if line.startswith("Epoch"))
-        job.terminate()
-        assert "Traceback" not in job.stderr.read()
-    assert job.returncode == 130
-    assert {run.info.run_name: run.info.status for run in runs_in(uri, "bronx")[1]} == {
-        "failed": "FAILED",
-        "stopped": "KILLED",
-    }
+    for name in ("terminate", "kill"):
+        with Job("train", "shards", "--out", name, *ENDLESS) as job:
+            job.until(lambda name=name: any(name == run.info.run_name for run in runs_in(uri)[1]), "MLflow", pause=0.5)
+            getattr(job.process, name)()
+            assert "Traceback" not in job.outcome().err
+    found = {run.info.run_name: run.info.status for run in runs_in(uri)[1]}
+    assert found == {"failed": "FAILED", "terminate": "KILLED", "kill": "KILLED"}
 
 
-def test_a_store_that_is_down_at_the_start_is_refused_without_its_password(cli, monkeypatch):
+def test_a_run_outlasts_an_outage_and_is_extended_with_each_step_once(cli, tmp_path, monkeypatch):
+    make_shards(small_graph(), "shards")
+    port, store = free_port(), f"sqlite:///{tmp_path}/server/mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+
+    def latest_sent():
+        client, runs = runs_in(store)
+        return max((step for run in runs for step in steps_of(client, run, "train/kl")), default=0)
+
+    with Job("train", "shards", "--out", "run", *ENDLESS, "--set", "train.checkpoint_seconds=1") as job:
+        with mlflow_server(tmp_path / "server", port):
+            job.until(latest_sent, "the first metrics", pause=1)
+        warnings, step = job.log().count("cannot be used"), latest_step("run")
+        job.until(lambda: job.log().count("cannot be used") > warnings, "a warning")
+        job.until(lambda: latest_step("run") > step, "training to go on")
+        with mlflow_server(tmp_path / "server", port):
+            step = latest_step("run")
+            job.until(lambda: latest_sent() >= step, "the metrics from the outage", pause=1)
+            job.process.terminate()
+            assert job.outcome().code == 143
+            last = latest_step("run") + 3
+            cli("train", "shards", "--out", "run", "--resume", "--set", f"train.epochs={last}").ok()
+
+    client, [run] = runs_in(store)
+    assert steps_of(client, run, "train/kl") == list(range(1, last + 1))
+    assert (run.data.params["train.epochs"], run.data.tags["resumed.train.epochs"]) == ("1000000", str(last))
+    assert run.info.status == "FINISHED"
+
+
+def test_a_store_that_is_down_to_the_end_gets_the_run_later(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{free_port()}")
-    outcome = cli("train", make_shards(small_graph(), "shards").folder, "--out", "run", *QUICK)
-    outcome.refused("cannot be used", "--no-tracking")
-    assert "secret" not in outcome.err
-    assert not Path("run").exists()
+    outcome = bronx("train", make_shards(small_graph(), "shards").folder, "--out", "run", *QUICK).ok()
+    assert "bronx sync run" in outcome.err
+    assert "secret" not in outcome.err + outcome.out
+    cli("sync", "run").refused("cannot be used")
 
-
-def test_metrics_that_the_store_turned_away_are_sent_later(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/runs.db")
-    monkeypatch.setattr("bronx_gnn.tracking.tracker._SECONDS_BETWEEN_BATCHES", 0)
-    tracker = MlflowTracker(TrackingOptions(), {}, {})
-    with contextlib.closing(sqlite3.connect("runs.db")) as database:
-        database.executescript("ALTER TABLE metrics RENAME TO away")
-        tracker.metrics({"a": 1.0}, 1)
-        tracker._sender.submit(lambda: None).result()
-        assert database.execute("SELECT count(*) FROM away").fetchall() == [(0,)]
-        database.executescript("ALTER TABLE away RENAME TO metrics")
-    tracker.metrics({"a": 2.0}, 2)
-    tracker.finish("FINISHED")
-    client, [run] = runs_in(uri, "bronx")
-    assert sorted(point.value for point in client.get_metric_history(run.info.run_id, "a")) == [1, 2]
+    assert cli("sync", "run").ok().out == cli("sync", "run").ok().out
+    client, [run] = runs_in(uri)
+    assert (run.info.status, steps_of(client, run, "train/loss")) == ("FINISHED", [1, 2, 3, 4])
+    assert {name: run.data.metrics[name] for name in metrics_of("run")} == pytest.approx(metrics_of("run"))
+    assert (
+        Path(client.download_artifacts(run.info.run_id, "config.yaml")).read_text()
+        == Path("run/config.yaml").read_text()
+    )

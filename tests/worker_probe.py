@@ -10,7 +10,7 @@ from bronx_gnn import world
 from bronx_gnn.eval import predictive
 from bronx_gnn.partition.shards import Shards
 from bronx_gnn.pipeline.assembly import exact_graph, training_decoder
-from tests.graphs import make_trainer
+from tests.graphs import make_trainer, train_epoch
 
 
 def probe(folder, overrides, joined):
@@ -24,7 +24,7 @@ def probe(folder, overrides, joined):
     terms, gradients = first_step()
     _, again = first_step()
     for epoch in range(20):
-        trainer.epoch(epoch)
+        train_epoch(trainer, epoch)
     exact = exact_graph(training_decoder(shards, settings), joined)
     mine = predictive.predict(trainer.network, exact.graph, exact.halo, seed=0, samples=4).probabilities
     ids, probabilities = (torch.cat(joined.gather(local)) for local in (exact.graph.nodes.ids, mine))
@@ -35,7 +35,7 @@ def probe(folder, overrides, joined):
 if __name__ == "__main__":
     # Room for a number of lanes that follows from a worker's size, so that workers would differ unless they agreed.
     predictive.BLOCK_BYTES = 600_000
-    with world.join("cpu") as joined:
+    with world.join("cpu", 120, print) as joined:
         results = {name: probe(*case, joined) for name, case in json.loads(sys.argv[1]).items()}
         if joined.leads:
             torch.save(results, sys.argv[2])

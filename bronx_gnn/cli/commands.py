@@ -1,21 +1,25 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
 from bronx_gnn import console
+from bronx_gnn.cli import k8s
 from bronx_gnn.cli import options as o
 from bronx_gnn.cli.printing import print_metrics, print_run
 from bronx_gnn.config.resolve import Choices
-from bronx_gnn.pipeline.jobs import EvalJob, Resources
+from bronx_gnn.errors import BadInput
+from bronx_gnn.pipeline.jobs import DEFAULT_PEER_TIMEOUT, EvalJob, Resources, TrainJob
 from bronx_gnn.pipeline.launch import launch, leads
+from bronx_gnn.runs.folder import RunFolder
+from bronx_gnn.storage.location import locate
 from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions
 from bronx_gnn.version import __version__
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(k8s.app, name="k8s")
 
 
 def _print_version(asked: bool) -> None:
@@ -37,16 +41,18 @@ def run(
     parts: o.Parts = None,
     assignment: o.Assignment = None,
     out: Annotated[
-        Path | None, Option(metavar="RUN", help="The run folder.", show_default="runs/<source>-<time>")
+        str | None, Option(metavar="RUN", help="The run folder.", show_default="runs/<source>-<time>")
     ] = None,
     overwrite: o.Overwrite = False,
-    preset: o.PresetOption = o.Preset.tuned,
+    resume: o.Resume = False,
+    preset: o.PresetOption = None,
     config: o.Config = None,
     seed: o.Seed = None,
     overrides: o.Set = None,
     workers: o.Workers = 1,
     device: o.DeviceOption = o.Device.auto,
     threads: o.Threads = None,
+    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
     experiment: o.Experiment = DEFAULT_EXPERIMENT,
     run_name: o.RunName = None,
     tag: o.Tag = None,
@@ -56,27 +62,34 @@ def run(
     choices = Choices.parse(
         preset, config, overrides or (), {"data.source": source, "partition.parts": parts, "seed": seed}
     )
-    tracking = None if no_tracking else TrackingOptions.parse(experiment, run_name, tag or ())
+    o.check_not_both(resume=resume, overwrite=overwrite)
+    tracking = TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
     from bronx_gnn.pipeline import stages
 
-    out = out or stages.default_out(choices.source)
-    resources = Resources(workers=workers, device=device, threads=threads)
-    print_run(
-        stages.run(assignment, stages.Request(choices, out, overwrite, tracking, resources)),
-        out,
-        tracked=not no_tracking,
+    if resume and out is None:
+        raise BadInput("--resume needs --out, the run to continue.")
+    folder = locate(out) if out else stages.default_out(choices.source)
+    job = TrainJob(
+        shards=RunFolder(folder).own_shards,
+        out=folder,
+        choices=choices,
+        overwrite=overwrite,
+        resume=resume,
+        tracking=tracking,
+        resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
     )
+    print_run(stages.run(job, locate(assignment) if assignment else None), job)
 
 
 @app.command()
 def partition(
     source: Annotated[str, Argument(metavar="SOURCE", help=o.SOURCE_HELP)],
-    out: Annotated[Path, Option(metavar="SHARDS", help="The folder for the shards.")],
+    out: Annotated[str, Option(metavar="SHARDS", help="The folder for the shards.")],
     parts: o.Parts = None,
     assignment: o.Assignment = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the memory and disk needed, and stop.")] = False,
     overwrite: o.Overwrite = False,
-    preset: o.PresetOption = o.Preset.tuned,
+    preset: o.PresetOption = None,
     config: o.Config = None,
     overrides: o.Set = None,
 ) -> None:
@@ -85,12 +98,12 @@ def partition(
     from bronx_gnn.partition import report
     from bronx_gnn.pipeline import stages
 
+    given = locate(assignment) if assignment else None
     if dry_run:
-        print(stages.estimate(choices, assignment, out))
+        print(stages.estimate(choices, given, locate(out)))
     else:
-        print(
-            report.describe(stages.partition(choices, assignment, out, overwrite=overwrite).manifest, each_part=False)
-        )
+        shards = stages.partition(choices, given, locate(out), overwrite=overwrite)
+        print(report.describe(shards.manifest, each_part=False))
 
 
 @app.command()
@@ -103,7 +116,7 @@ def inspect(
     from bronx_gnn.partition import report
     from bronx_gnn.partition.shards import Shards
 
-    opened = Shards.open(shards)
+    opened = Shards.open(locate(shards))
     opened.verify(range(opened.num_parts), contents=verify)
     if verify:
         console.say("Every file matches its checksum.")
@@ -114,15 +127,17 @@ def inspect(
 @app.command()
 def train(
     shards: o.ShardsArgument,
-    out: Annotated[Path, Option(metavar="RUN", help="The run folder.")],
+    out: Annotated[str, Option(metavar="RUN", help="The run folder.")],
     overwrite: o.Overwrite = False,
-    preset: o.PresetOption = o.Preset.tuned,
+    resume: o.Resume = False,
+    preset: o.PresetOption = None,
     config: o.Config = None,
     seed: o.Seed = None,
     overrides: o.Set = None,
     workers: o.Workers = 1,
     device: o.DeviceOption = o.Device.auto,
     threads: o.Threads = None,
+    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
     experiment: o.Experiment = DEFAULT_EXPERIMENT,
     run_name: o.RunName = None,
     tag: o.Tag = None,
@@ -130,32 +145,57 @@ def train(
 ) -> None:
     """Train on shards, then evaluate. It also runs under torchrun."""
     choices = Choices.parse(preset, config, overrides or (), {"seed": seed})
-    tracking = None if no_tracking else TrackingOptions.parse(experiment, run_name, tag or ())
-    from bronx_gnn.pipeline import stages
-
-    resources = Resources(workers=workers, device=device, threads=threads)
-    metrics = stages.train(shards, stages.Request(choices, out, overwrite, tracking, resources))
+    o.check_not_both(resume=resume, overwrite=overwrite)
+    tracking = TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
+    job = TrainJob(
+        shards=locate(shards),
+        out=locate(out),
+        choices=choices,
+        overwrite=overwrite,
+        resume=resume,
+        tracking=tracking,
+        resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
+    )
+    metrics = launch(job)
     if leads():
-        print_run(metrics, out, tracked=not no_tracking)
+        print_run(metrics, job)
 
 
 @app.command("eval")
 def evaluate(
-    run: Annotated[Path, Argument(metavar="RUN", help="A folder that `bronx run` or `bronx train` wrote.")],
+    run: o.RunArgument,
     shards: Annotated[
-        Path | None, Option("--shards", metavar="SHARDS", help="Shards to score.", show_default="the run's own")
+        str | None, Option("--shards", metavar="SHARDS", help="Shards to score.", show_default="the run's own")
     ] = None,
     as_json: o.Json = False,
     workers: o.Workers = 1,
     device: o.DeviceOption = o.Device.auto,
     threads: o.Threads = None,
+    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
 ) -> None:
     """Score a run's best weights on the whole graph. It also runs under torchrun."""
     metrics = launch(
-        EvalJob(run=run, shards=shards, resources=Resources(workers=workers, device=device, threads=threads))
+        EvalJob(
+            run=run,
+            shards=locate(shards) if shards else None,
+            resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
+        )
     )
     if leads():
         print(json.dumps(metrics, indent=1)) if as_json else print_metrics(metrics)
+
+
+@app.command()
+def sync(
+    run: o.RunArgument,
+    experiment: Annotated[
+        str | None, Option(metavar="NAME", help="The MLflow experiment.", show_default="the run's own")
+    ] = None,
+) -> None:
+    """Send MLflow whatever it lacks of a run, as after an outage or --no-tracking."""
+    from bronx_gnn.pipeline import recording
+
+    print(recording.sync(RunFolder(locate(run)), experiment))
 
 
 @app.command()

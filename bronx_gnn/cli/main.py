@@ -4,12 +4,17 @@ import sys
 
 from bronx_gnn import console
 from bronx_gnn.cli.commands import app
-from bronx_gnn.errors import BadInput, JobFailed
+from bronx_gnn.errors import BadInput, Interrupted, JobFailed, exit_code
+from bronx_gnn.pipeline.launch import leads
 
 
 def main() -> None:
     try:
         app(prog_name="bronx")
+    except Interrupted as stop:
+        if str(stop) and leads():
+            console.say(str(stop))
+        sys.exit(exit_code(stop))
     except (BadInput, JobFailed) as error:
         console.say(f"Error: {error}")
-        sys.exit(2 if isinstance(error, BadInput) else 1)
+        sys.exit(exit_code(error))

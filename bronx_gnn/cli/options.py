@@ -1,10 +1,11 @@
 """The options that commands share."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from bronx_gnn.errors import BadInput
 
 
 class Device(StrEnum):
@@ -26,14 +27,20 @@ SOURCE_HELP = (
     "ogbn-papers100M), an .npz file, an OGB folder, or shards."
 )
 
-ShardsArgument = Annotated[Path, Argument(metavar="SHARDS", help="A folder that `bronx partition` wrote.")]
+ShardsArgument = Annotated[str, Argument(metavar="SHARDS", help="A folder that `bronx partition` wrote.")]
 Parts = Annotated[int | None, Option(min=1, metavar="K", help="Parts to cut.", show_default="by the graph's size")]
-Assignment = Annotated[Path | None, Option(metavar="FILE", help="The part of each node, in place of METIS.")]
+Assignment = Annotated[str | None, Option(metavar="FILE", help="The part of each node, in place of METIS.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what bronx wrote in --out before.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Continue from the last checkpoint in --out, or start if it has none.")
+]
+RunArgument = Annotated[str, Argument(metavar="RUN", help="A folder that `bronx run` or `bronx train` wrote.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
-PresetOption = Annotated[Preset, Option(help="Settings for the data set.", rich_help_panel=_SETTINGS)]
-Config = Annotated[Path | None, Option(metavar="FILE.yaml", help="A file of settings.", rich_help_panel=_SETTINGS)]
+PresetOption = Annotated[
+    Preset | None, Option(help="Settings for the data set.", show_default="tuned", rich_help_panel=_SETTINGS)
+]
+Config = Annotated[str | None, Option(metavar="FILE.yaml", help="A file of settings.", rich_help_panel=_SETTINGS)]
 Seed = Annotated[int | None, Option(metavar="S", help="Seeds the weights and the noise.", rich_help_panel=_SETTINGS)]
 Set = Annotated[
     list[str] | None,
@@ -52,6 +59,16 @@ Threads = Annotated[
         rich_help_panel=_RESOURCES,
     ),
 ]
+PeerTimeout = Annotated[
+    float,
+    Option(
+        min=1,
+        metavar="SECONDS",
+        envvar="BRONX_PEER_TIMEOUT",
+        help="Give up when another worker has been silent this long.",
+        rich_help_panel=_RESOURCES,
+    ),
+]
 
 Experiment = Annotated[str, Option(metavar="NAME", help="The MLflow experiment.", rich_help_panel=_TRACKING)]
 RunName = Annotated[
@@ -62,3 +79,8 @@ Tag = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="An MLflow tag. Repeat it for more.", rich_help_panel=_TRACKING)
 ]
 NoTracking = Annotated[bool, Option("--no-tracking", help="Leave MLflow out.", rich_help_panel=_TRACKING)]
+
+
+def check_not_both(*, resume: bool, overwrite: bool) -> None:
+    if resume and overwrite:
+        raise BadInput("--resume continues a run and --overwrite replaces it. Give one of them.")

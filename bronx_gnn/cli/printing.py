@@ -1,8 +1,8 @@
 """Results, on standard output."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
+from bronx_gnn.pipeline.jobs import TrainJob
 from bronx_gnn.tracking.options import tracking_uri, without_password
 
 
@@ -19,8 +19,8 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
         print(name.ljust(width) + "".join(" " * 9 if value is None else f"{value:9.4f}" for value in values))
 
 
-def print_run(metrics: Mapping[str, float], out: Path, *, tracked: bool) -> None:
+def print_run(metrics: Mapping[str, float], job: TrainJob) -> None:
     print_metrics(metrics)
-    print(f"\nThe run and its predictions are in {out}")
-    if tracked:
+    print(f"\nThe run and its predictions are in {job.out}")
+    if job.tracking.enabled:
         print(f"To see it in MLflow ({without_password(tracking_uri())}): bronx ui")

@@ -3,19 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
 from bronx_gnn.config.schema import Settings
+from bronx_gnn.config.yaml_file import read_yaml
 from bronx_gnn.errors import BadInput, suggest
+from bronx_gnn.storage.location import Location, locate
 
 Flat = dict[str, Any]
 
 FILE_VERSION = 1
-_MAX_FILE_BYTES = 1 << 20
 _WITHOUT_OUR_ADDITIONS = {"diffusion.source": 0, "model.node_dropout": 0, "train.consistency": 0}
 
 
@@ -23,22 +23,29 @@ _WITHOUT_OUR_ADDITIONS = {"diffusion.source": 0, "model.node_dropout": 0, "train
 class Choices:
     """What the user asked for. Later wins: defaults, preset, file, flags."""
 
-    preset: str = "tuned"
+    preset: str | None = None
+    """Unless one is named it is `tuned`, or for a resumed run whatever that had."""
     file: Flat = field(default_factory=dict)
     flags: Flat = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, preset: str, file: Path | None, assignments: Sequence[str], named: Mapping[str, Any]) -> "Choices":
+    def parse(
+        cls, preset: str | None, file: str | None, assignments: Sequence[str], named: Mapping[str, Any]
+    ) -> "Choices":
         """`named` holds the settings that have flags of their own, with None for those not given."""
         flags = {key: value for key, value in named.items() if value is not None}
         flags.update(map(_parse_assignment, assignments))
-        choices = cls(preset, read_file(file) if file else {}, flags)
+        choices = cls(preset, read_file(locate(file)) if file else {}, flags)
         choices.settings(choices.source)
         return choices
 
     @property
     def source(self) -> str:
         return str((self.file | self.flags).get("data.source", Settings().data.source))
+
+    @property
+    def names_source(self) -> bool:
+        return "data.source" in self.file | self.flags
 
     def without_source(self) -> "Choices":
         """For when SOURCE is shards, which know their own."""
@@ -47,10 +54,17 @@ class Choices:
         )
         return Choices(self.preset, file, flags)
 
-    def settings(self, dataset: str, fixed: Mapping[str, Any] | None = None) -> Settings:
-        """`fixed` holds what existing shards have settled. It overrides a file, and flags may not contradict it."""
-        fixed = fixed or {}
-        settings = build({**_preset(self.preset, dataset), **self.file, **fixed, **self.flags})
+    def settings(
+        self, dataset: str, fixed: Mapping[str, Any] | None = None, before: Settings | None = None
+    ) -> Settings:
+        """`fixed` holds what existing shards have settled. It overrides a file, and flags may not contradict it.
+
+        `before` is what a run that is resumed had. It takes the place of the defaults.
+        """
+        fixed, base = fixed or {}, flatten(before) if before else {}
+        preset = _preset(self.preset or ("none" if before else "tuned"), dataset)
+        flags = {key: value for key, value in self.flags.items() if not (key in fixed and value == "auto")}
+        settings = build({**base, **preset, **self.file, **fixed, **flags})
         for key, value in flatten(settings).items():
             if key in fixed and value != fixed[key]:
                 raise BadInput(
@@ -88,36 +102,11 @@ def to_yaml(settings: Settings) -> str:
     return yaml.safe_dump({"version": FILE_VERSION, **settings.model_dump()}, sort_keys=False, allow_unicode=True)
 
 
-def read_file(path: Path) -> Flat:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    if len(content) > _MAX_FILE_BYTES:
-        raise BadInput(f"{path} is over a megabyte, which no settings file is. Check the path.")
-    return _parse_file(content, str(path))
+def read_file(path: Location) -> Flat:
+    return _flat_settings(read_yaml(path), str(path))
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        # YAML lets the second of two equal keys win, which would drop a whole section without a word.
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f'"{key.value}" appears twice', problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse_file(content: bytes, name: str) -> Flat:
-    try:
-        nested = yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise BadInput(f"{name}, line {line}: {error.problem}. Correct the YAML.") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise BadInput(f"{name} is not YAML text. Save it as UTF-8.") from None
+def _flat_settings(nested: Any, name: str) -> Flat:
     if not isinstance(nested, dict | None):
         raise BadInput(f'{name} should hold keys and values, such as "train: {{epochs: 100}}".')
     flat = _flatten(nested or {})
@@ -147,7 +136,7 @@ def _preset(name: str, dataset: str) -> Flat:
     flat: Flat = {}
     for file in (resources.files("bronx_gnn.config") / "presets").iterdir():
         if name != "none" and file.name == f"{dataset.lower()}.yaml":
-            flat = _parse_file(file.read_bytes(), file.name)
+            flat = _flat_settings(yaml.safe_load(file.read_bytes()), file.name)
     return flat | _WITHOUT_OUR_ADDITIONS if name == "paper" else flat
 
 

@@ -115,6 +115,8 @@ class Train(Section):
     """The metric that picks the best weights and stops training."""
     patience: Whole = 200
     """Stop after this many epochs without a better `train.monitor`. 0 never stops early."""
+    checkpoint_seconds: Amount = 60.0
+    """The time between checkpoints. One is also written at the end, and when a signal stops the job."""
     cache_gb: Amount = 1.0
     """With sampled halos, the memory in which each worker keeps parts that it has read."""
 

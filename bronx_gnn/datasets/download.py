@@ -13,7 +13,7 @@ import pooch
 from bronx_gnn import console
 from bronx_gnn.datasets.catalogue import Remote
 from bronx_gnn.errors import BadInput
-from bronx_gnn.storage import atomic_file
+from bronx_gnn.storage.files import atomic_file
 
 _TIMEOUT_SECONDS = 30
 

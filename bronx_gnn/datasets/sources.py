@@ -11,28 +11,30 @@ from bronx_gnn.datasets.generated import generate
 from bronx_gnn.datasets.planetoid import read_planetoid
 from bronx_gnn.errors import BadInput, suggest
 from bronx_gnn.graph.whole import Graph, Size
+from bronx_gnn.storage.location import Downloads, locate
 
 NAMES = ("generated", *PLANETOID, *BENCHMARK, *OGB_SIZES)
 
 
-def name_of(source: str) -> str:
+def name_of(source: str, downloads: Downloads) -> str:
     """What the graph is called, and so which preset is its own."""
     if source.lower() in NAMES:
         return source.lower()
-    return ogb_folder.name_of(Path(source)) if Path(source).is_dir() else Path(source).name
+    path = downloads.local(locate(source))
+    return ogb_folder.name_of(path) if path.is_dir() else path.name
 
 
 def absolute(source: str) -> str:
     """The same source, written so that it means the same from any folder."""
     if source.lower() in NAMES:
         return source.lower()
-    path = Path(source).expanduser()
+    path = locate(source)
     return str(path.resolve()) if path.exists() else source
 
 
-def size_of(data: Data) -> Size | None:
-    """An upper bound, without loading or downloading the graph. None for the small named sets."""
-    name, path, with_features = data.source.lower(), Path(data.source), data.features != "none"
+def size_of(data: Data, downloads: Downloads) -> Size | None:
+    """An upper bound, without loading the graph or downloading a named one. None for the small named sets."""
+    name, path, with_features = data.source.lower(), downloads.local(locate(data.source)), data.features != "none"
     if name in OGB_SIZES:
         path = data_folder() / _ogb_folder_name(name)
         if not ogb_folder.is_ogb_folder(path):
@@ -44,8 +46,9 @@ def size_of(data: Data) -> Size | None:
     return npz.size_of(path, with_features=with_features) if _is_npz(path) else None
 
 
-def load(data: Data) -> Graph:
-    graph = _read(data)
+def load(data: Data, downloads: Downloads | None = None) -> Graph:
+    downloads = downloads or Downloads()
+    graph = _read(data, downloads.local(locate(data.source)))
     if data.features == "none":
         return graph if graph.features is None else replace(graph, features=None)
     if graph.features is None:
@@ -53,8 +56,8 @@ def load(data: Data) -> Graph:
     return graph
 
 
-def _read(data: Data) -> Graph:
-    name, path, with_features = data.source.lower(), Path(data.source), data.features != "none"
+def _read(data: Data, path: Path) -> Graph:
+    name, with_features = data.source.lower(), data.features != "none"
     if name == "generated":
         return generate(split_seed=data.split_seed)
     if name in PLANETOID:

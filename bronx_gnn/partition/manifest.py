@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from bronx_gnn.graph.vocabulary import FeatureInfo, Label
-from bronx_gnn.storage import Layout
+from bronx_gnn.storage.layout import Layout
 
 TABLES = ("nodes", "edges", "halo_nodes", "halo_edges")
 SHARDS = Layout("shards", format="bronx-shards", version=1, marker="manifest.json", entries=TABLES)

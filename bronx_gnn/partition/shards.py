@@ -2,24 +2,27 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bronx_gnn import storage
 from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest, table_path
+from bronx_gnn.storage import files
+from bronx_gnn.storage.location import Downloads, Location, size_of
 
 
 @dataclass(frozen=True)
 class Shards:
-    folder: Path
+    """Those in S3 are fetched a file at a time, when one is first wanted."""
+
+    folder: Location
     manifest: Manifest
+    _downloads: Downloads = field(default_factory=Downloads, repr=False, compare=False)
 
     @classmethod
-    def open(cls, folder: Path) -> "Shards":
+    def open(cls, folder: Location) -> "Shards":
         return cls(folder, SHARDS.read(folder, Manifest))
 
     @property
@@ -32,37 +35,37 @@ class Shards:
             for table in tables:
                 path, expected = self._file(table, part)
                 try:
-                    if (found := path.stat().st_size) != expected.bytes:
+                    if (found := size_of(path)) != expected.bytes:
                         raise damaged(path, f"it has {found:,} bytes and should have {expected.bytes:,}")
-                    if contents and storage.sha256(path) != expected.sha256:
+                    if contents and files.sha256(self._downloads.local(path)) != expected.sha256:
                         raise damaged(path, "its checksum is wrong")
                 except OSError as error:
                     raise damaged(path, str(error.strerror)) from None
 
     def schema(self, table: str) -> pa.Schema:
-        with _opened(self._file(table, 0)[0]) as file:
+        smallest = min(range(self.num_parts), key=lambda part: self._file(table, part)[1].bytes)
+        with self._opened(self._file(table, smallest)[0]) as file:
             return file.schema_arrow
 
     def read(self, table: str, part: int, columns: Sequence[str] | None = None) -> pa.Table:
         path, expected = self._file(table, part)
-        with _opened(path) as file:
+        with self._opened(path) as file:
             content = file.read(columns, use_threads=False)
         if len(content) != expected.rows:
             raise damaged(path, f"it has {len(content):,} rows and should have {expected.rows:,}")
         return content
 
-    def _file(self, table: str, part: int) -> tuple[Path, FileInfo]:
+    def _file(self, table: str, part: int) -> tuple[Location, FileInfo]:
         return self.folder / table_path(table, part), getattr(self.manifest.parts[part], table)
 
+    @contextlib.contextmanager
+    def _opened(self, path: Location) -> Iterator[pq.ParquetFile]:
+        try:
+            with pq.ParquetFile(self._downloads.local(path), page_checksum_verification=True) as file:
+                yield file
+        except (OSError, pa.ArrowException) as error:
+            raise damaged(path, str(error).splitlines()[0]) from None
 
-def damaged(path: Path, reason: str) -> BadInput:
+
+def damaged(path: Location, reason: str) -> BadInput:
     return BadInput(f"{path} is damaged: {reason}. Copy the shards again, or partition again.")
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            yield file
-    except (OSError, pa.ArrowException) as error:
-        raise damaged(path, str(error).splitlines()[0]) from None

@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.sparse import csr_array
 
-from bronx_gnn import console, storage
+from bronx_gnn import console
 from bronx_gnn.diffusion.cpu.ordering import neighbours_together
 from bronx_gnn.graph.split import NONE, SPLITS, TRAIN
 from bronx_gnn.graph.vocabulary import FeatureInfo
 from bronx_gnn.graph.whole import Features, Graph, row_blocks
 from bronx_gnn.partition.candidates import CandidateFinder
 from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest, PartInfo, table_path
+from bronx_gnn.storage import files
 
 
 def write_shards(
@@ -42,10 +43,10 @@ def write_shards(
                 "halo_edges": _edge_table(halo.incoming, halo.nodes),
             }
             outside = incoming.indices[source_parts != part]
-            files = {name: _write(table, folder / table_path(name, part)) for name, table in tables.items()}
+            written = {name: _write(table, folder / table_path(name, part)) for name, table in tables.items()}
             train_nodes = int(np.sum(graph.split[owned] == TRAIN))
             parts.append(
-                PartInfo(train_nodes=train_nodes, cut_edges=len(outside), neighbours=len(np.unique(outside)), **files)
+                PartInfo(train_nodes=train_nodes, cut_edges=len(outside), neighbours=len(np.unique(outside)), **written)
             )
             advance(part + 1, "")
 
@@ -60,7 +61,7 @@ def write_shards(
         made_with=dict(made_with),
         parts=parts,
     )
-    storage.write_text(folder / SHARDS.marker, manifest.model_dump_json(indent=1) + "\n")
+    files.write(folder / SHARDS.marker, manifest.model_dump_json(indent=1) + "\n")
     return manifest
 
 
@@ -105,8 +106,8 @@ def _write(table: pa.Table, path: Path) -> FileInfo:
     repetitive = [name for name in ("split", "label", "source_part") if name in table.column_names]
     deltas = {name: "DELTA_BINARY_PACKED" for name in ("index", "source", "destination") if name in table.column_names}
     pq.write_table(table, path, use_dictionary=repetitive, column_encoding=deltas, write_page_checksum=True)
-    storage.flush(path)
-    return FileInfo(rows=len(table), bytes=path.stat().st_size, sha256=storage.sha256(path))
+    files.flush(path)
+    return FileInfo(rows=len(table), bytes=path.stat().st_size, sha256=files.sha256(path))
 
 
 def _describe(features: Features) -> FeatureInfo:

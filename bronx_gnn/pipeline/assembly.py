@@ -13,6 +13,7 @@ from bronx_gnn.partition import merged
 from bronx_gnn.partition.decode import Decoder
 from bronx_gnn.partition.shards import Shards
 from bronx_gnn.train.feeds import ExactFeed, Feed, SampledFeed
+from bronx_gnn.train.schedule import Schedule
 from bronx_gnn.train.trainer import Trainer
 from bronx_gnn.world import World
 
@@ -20,6 +21,15 @@ from bronx_gnn.world import World
 def training_decoder(shards: Shards, settings: Settings) -> Decoder:
     features = None if settings.data.features == "none" else shards.manifest.features
     return Decoder(shards, Vocabulary(classes=shards.manifest.classes, features=features), settings.data.scaling)
+
+
+def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -> None:
+    """Check, and so fetch, the files that this worker will read, to train with `settings` or only to predict."""
+    shards.verify(range(world.rank, shards.num_parts, world.size), contents=False)
+    shards.verify(merged.parts_of(world.rank, shards.num_parts, world.size), ("nodes", "edges"))
+    if settings is not None and settings.halo.mode == "sampled":
+        schedule = Schedule(shards.num_parts, settings.train.parts_per_step, settings.seed)
+        shards.verify(schedule.all_parts_of(world.rank, world.size))
 
 
 def build_network(settings: Settings, vocabulary: Vocabulary, world: World) -> Bronx:

@@ -2,12 +2,10 @@
 
 import contextlib
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
 
-from bronx_gnn import storage
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets.catalogue import OGB_SIZES
 from bronx_gnn.datasets.ogb_package import official_accuracy
@@ -20,10 +18,12 @@ from bronx_gnn.model.network import Bronx
 from bronx_gnn.partition import merged
 from bronx_gnn.partition.decode import Decoder
 from bronx_gnn.partition.shards import Shards
-from bronx_gnn.pipeline.assembly import build_network, exact_graph
+from bronx_gnn.pipeline.assembly import build_network, exact_graph, verify_own_shards
 from bronx_gnn.pipeline.jobs import EvalJob, Metrics
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.folder import RunFolder
+from bronx_gnn.storage import files
+from bronx_gnn.storage.location import Location, locate
 from bronx_gnn.train.feeds import ExactFeed
 from bronx_gnn.world import World
 
@@ -53,15 +53,17 @@ def evaluate(network: Bronx, exact: ExactFeed, settings: Settings, dataset: str,
 
 
 def run_evaluation(job: EvalJob, world: World) -> Metrics:
+    folder = RunFolder(locate(job.run))
+    info, settings, weights = world.from_leader(
+        lambda: (folder.info(), folder.settings(), checkpoint.load(folder.best_checkpoint).tensors)
+    )
     with world.checking():
-        folder = RunFolder(job.run)
-        info, settings = folder.info(), folder.settings()
-        shards = Shards.open(job.shards or folder.path / info.shards)
+        shards = Shards.open(job.shards or folder.shards_of(info))
         if job.shards is None and shards.manifest.fingerprint != info.fingerprint:
             raise BadInput(f"{shards.folder} has changed since the run. To score it as it is, name it with --shards.")
-        shards.verify(merged.parts_of(world.rank, shards.num_parts, world.size), ("nodes", "edges"))
+        verify_own_shards(shards, None, world)
         decoder = Decoder(shards, info.vocabulary, settings.data.scaling)
-        weights = checkpoint.load(folder.best_checkpoint).tensors
+    world.agree({"the shards": shards.manifest.fingerprint})
     network = build_network(settings, info.vocabulary, world)
     try:
         network.load_state_dict(weights)
@@ -70,7 +72,7 @@ def run_evaluation(job: EvalJob, world: World) -> Metrics:
     return evaluate(network, exact_graph(decoder, world), settings, shards.manifest.name, world).metrics
 
 
-def write_predictions(path: Path, predictive: Predictive, decoder: Decoder, world: World) -> None:
+def write_predictions(path: Location, predictive: Predictive, decoder: Decoder, world: World) -> None:
     """One file, with rows in the order of the parts on any number of workers. The leader holds one part at a time."""
     shards, first_row = decoder.shards, 0
     with contextlib.ExitStack() as stack:
@@ -89,7 +91,7 @@ def write_predictions(path: Path, predictive: Predictive, decoder: Decoder, worl
                 table = world.receive(owner)
             if world.leads:
                 if writer is None:
-                    partial = stack.enter_context(storage.atomic_file(path))
+                    partial = stack.enter_context(files.atomic_file(path))
                     writer = stack.enter_context(
                         pq.ParquetWriter(partial, table.schema, use_dictionary=["split", "label", "prediction"])
                     )

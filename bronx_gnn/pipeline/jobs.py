@@ -1,12 +1,14 @@
 """What workers are asked to do. A job is plain data, so that it can be handed to other processes."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from bronx_gnn.config.schema import Settings
+from bronx_gnn.config.resolve import Choices
+from bronx_gnn.storage.location import Location
 from bronx_gnn.tracking.options import TrackingOptions
+
+DEFAULT_PEER_TIMEOUT = 120.0
 
 
 class Resources(BaseModel, frozen=True):
@@ -15,22 +17,26 @@ class Resources(BaseModel, frozen=True):
     device: str = "auto"
     threads: int | None = None
     """For each worker."""
+    peer_timeout: float = DEFAULT_PEER_TIMEOUT
+    own_process: bool = True
+    """Whether the allocator may be tuned for the job. Not in a caller's interpreter."""
 
 
 class TrainJob(BaseModel, frozen=True):
     kind: Literal["train"] = "train"
-    shards: Path
-    out: Path
-    settings: Settings
+    shards: Location
+    out: Location
+    choices: Choices
     overwrite: bool = False
-    tracking: TrackingOptions | None = None
+    resume: bool = False
+    tracking: TrackingOptions = TrackingOptions()
     resources: Resources = Resources()
 
 
 class EvalJob(BaseModel, frozen=True):
     kind: Literal["eval"] = "eval"
-    run: Path
-    shards: Path | None = None
+    run: str
+    shards: Location | None = None
     resources: Resources = Resources()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -64,6 +65,13 @@ def keep_freed_memory() -> None:
         libc, trim_threshold, most_mapped_blocks = ctypes.CDLL(None), -1, -4
         libc.mallopt(trim_threshold, -1)
         libc.mallopt(most_mapped_blocks, 0)
+
+
+def release_freed_memory() -> None:
+    """Between stages, whose blocks differ in size."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory() -> int:

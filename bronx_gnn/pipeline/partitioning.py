@@ -1,7 +1,6 @@
 """The first stage: from SOURCE to shards."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from bronx_gnn.partition.whole import read_whole
 from bronx_gnn.partition.write import write_shards
 from bronx_gnn.pipeline import machine, sizing
 from bronx_gnn.pipeline.defaults import settle
+from bronx_gnn.storage.location import Downloads, Location, locate
 
 _FIXED_BY_THE_GRAPH = ("data.source", "data.split_seed")
 _FIXED_BY_THE_CUT = ("partition.parts", "halo.candidates")
@@ -34,27 +34,28 @@ class Source:
     size: Size | None
     """An upper bound, where that can be had without loading."""
     shards: Shards | None
-    assignment: Path | None
+    assignment: Location | None
+    downloads: Downloads
 
     @classmethod
-    def find(cls, choices: Choices, assignment: Path | None) -> "Source":
+    def find(cls, choices: Choices, assignment: Location | None) -> "Source":
+        downloads = Downloads()
         if is_shards(choices.source):
-            shards = Shards.open(Path(choices.source))
+            shards = Shards.open(locate(choices.source))
             fixed = {key: value for key, value in shards.manifest.settings.items() if key not in _FIXED_BY_THE_CUT}
             settings = choices.without_source().settings(shards.manifest.name, fixed)
-            return cls(
-                shards.manifest.name, settings, sizing.size_of_shards(shards.manifest, settings), shards, assignment
-            )
-        name = sources.name_of(choices.source)
+            size = sizing.size_of_shards(shards.manifest, settings)
+            return cls(shards.manifest.name, settings, size, shards, assignment, downloads)
+        name = sources.name_of(choices.source, downloads)
         settings = resolve.changed(choices.settings(name), {"data.source": sources.absolute(choices.source)})
-        return cls(name, settings, sources.size_of(settings.data), None, assignment)
+        return cls(name, settings, sources.size_of(settings.data, downloads), None, assignment, downloads)
 
     def plan(self, size: Size) -> tuple[Settings, str]:
         """The settings and the method of cutting that a graph of this size would get."""
         settings = settle(self.settings, size.edges, "dense" if size.feature_values else None)
         return settings, self._method(size, settings)
 
-    def load(self, out: Path) -> "Loaded":
+    def load(self, out: Location) -> "Loaded":
         if self.size is not None:
             # A file that already has every edge both ways has half the bound, so only that much is certain.
             least = self.size if self.shards else self.size._replace(edges=self.size.edges // 2)
@@ -63,7 +64,7 @@ class Source:
         if self.assignment is not None:
             from bronx_gnn.partition.assignment import read_assignment
 
-            assignment = read_assignment(self.assignment, graph.num_nodes)
+            assignment = read_assignment(self.downloads.local(self.assignment), graph.num_nodes)
             if settings.partition.parts == "auto":
                 settings = resolve.changed(settings, {"partition.parts": int(assignment.max()) + 1})
             elif assignment.max() >= settings.partition.parts:
@@ -80,7 +81,7 @@ class Source:
 
     def graph(self) -> Graph:
         if self.shards is None:
-            return sources.load(self.settings.data)
+            return sources.load(self.settings.data, self.downloads)
         return read_whole(self.shards, with_features=self.settings.data.features != "none")
 
     def _method(self, size: Size, settings: Settings) -> str:
@@ -98,7 +99,7 @@ class Loaded:
     method: str
     assignment: np.ndarray | None
 
-    def partition(self, out: Path) -> Shards:
+    def partition(self, out: Location) -> Shards:
         graph, parts, given = self.graph, int(self.settings.partition.parts), resolve.flatten(self.settings)
         fixed = {key: given[key] for key in (*_FIXED_BY_THE_GRAPH, *_FIXED_BY_THE_CUT)}
         if graph.features is None:
@@ -113,4 +114,4 @@ class Loaded:
 
 
 def is_shards(source: str) -> bool:
-    return source.lower() not in sources.NAMES and (Path(source) / SHARDS.marker).exists()
+    return source.lower() not in sources.NAMES and (locate(source) / SHARDS.marker).exists()

@@ -1,4 +1,6 @@
-"""What can be decided, and refused, before any worker starts."""
+"""What can be decided, and refused, before training starts."""
+
+import torch
 
 from bronx_gnn import console
 from bronx_gnn.config.resolve import Choices
@@ -9,26 +11,24 @@ from bronx_gnn.graph.whole import Size
 from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.pipeline import sizing
 from bronx_gnn.pipeline.defaults import settle
-from bronx_gnn.pipeline.jobs import Resources
-from bronx_gnn.pipeline.launch import leads, under_torchrun, world_size
-from bronx_gnn.world import choose_device, local_workers
+from bronx_gnn.pipeline.launch import leads
 
 
-def settings_for_shards(choices: Choices, manifest: Manifest) -> Settings:
-    settings = choices.settings(manifest.name, manifest.settings)
+def settings_for_shards(choices: Choices, manifest: Manifest, before: Settings | None = None) -> Settings:
+    settings = choices.settings(manifest.name, manifest.settings, before)
     for key, value in manifest.settings.items():
-        if choices.file.get(key, value) != value and leads():
+        if choices.file.get(key, value) not in (value, "auto") and leads():
             console.warn(f"the settings file has {key}={choices.file[key]}, but the shards were made with {value}.")
     return settle(settings, manifest.num_edges, manifest.features.layout if manifest.features else None)
 
 
-def check_training(size: Size, classes: int, settings: Settings, resources: Resources) -> None:
-    local = local_workers() if under_torchrun() else resources.workers
-    device = choose_device(resources.device, 0, local)
+def check_training(
+    size: Size, classes: int, settings: Settings, device: torch.device, local_workers: int, workers: int
+) -> None:
     resolve_backend(settings.diffusion.backend, device)
-    needs = sizing.worker_memory(size, settings, world_size(resources), classes)
-    sizing.check_workers(needs, settings, local, on_gpu=device.type == "cuda")
-    if settings.diffusion.solver == "dopri5" and settings.halo.mode == "exact" and world_size(resources) > 1:
+    needs = sizing.worker_memory(size, settings, workers, classes)
+    sizing.check_workers(needs, settings, local_workers, on_gpu=device.type == "cuda")
+    if settings.diffusion.solver == "dopri5" and settings.halo.mode == "exact" and workers > 1:
         raise BadInput(
             "diffusion.solver=dopri5 chooses its own steps, so it cannot span workers as halo.mode=exact does. "
             "Use one worker, halo.mode=sampled or diffusion.solver=series."

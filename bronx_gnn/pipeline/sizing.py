@@ -3,8 +3,6 @@
 The factors count the arrays that each stage holds at its peak. `benchmarks/scale.py` is there to check them.
 """
 
-import shutil
-from pathlib import Path
 from typing import NamedTuple
 
 from bronx_gnn import console
@@ -17,6 +15,8 @@ from bronx_gnn.graph.whole import Size
 from bronx_gnn.partition import metis
 from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.pipeline import machine
+from bronx_gnn.storage import files
+from bronx_gnn.storage.location import Location
 
 _PROCESS_BYTES = 600e6
 """Python and the libraries."""
@@ -85,12 +85,12 @@ def _step(nodes: float, rows: float, edges: float, feature_values: float, settin
     return history + 4 * (of_nodes + of_edges + 2 * feature_values)
 
 
-def check_partition(name: str, size: Size, settings: Settings, method: str, out: Path) -> None:
+def check_partition(name: str, size: Size, settings: Settings, method: str, out: Location) -> None:
     cure = "Use a larger machine" + (
         ", or cut it elsewhere and pass --assignment" if method in metis.BYTES_PER_EDGE else ""
     )
     _check_memory(f"Partitioning {name}", partition_memory(size, method), cure)
-    if (needed := partition_disk(size, settings)) > (free := free_disk(out)):
+    if (needed := partition_disk(size, settings)) > (free := files.free_bytes(out)):
         raise BadInput(
             f"The shards need about {console.size(needed)}, and {out} has {console.size(free)} free. "
             "Choose another --out, or lower halo.candidates."
@@ -102,10 +102,6 @@ def check_workers(needs: Needs, settings: Settings, local_workers: int, *, on_gp
     if not on_gpu:
         _check_memory("Training", needs.training * local_workers, smaller)
     _check_memory("The final evaluation", needs.evaluation * local_workers, "Spread the workers over more machines")
-
-
-def free_disk(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
 
 
 def _check_memory(stage: str, needed: float, cure: str) -> None:

@@ -1,50 +1,43 @@
 """The stages, strung together as the commands need them."""
 
 import itertools
-import os
 import time
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bronx_gnn import console
 from bronx_gnn.config.resolve import Choices
-from bronx_gnn.config.schema import Settings
+from bronx_gnn.datasets import sources
 from bronx_gnn.errors import BadInput
 from bronx_gnn.partition import report
 from bronx_gnn.partition.manifest import SHARDS
 from bronx_gnn.partition.shards import Shards
 from bronx_gnn.pipeline import machine, planning, sizing
-from bronx_gnn.pipeline.jobs import Metrics, Resources, TrainJob
-from bronx_gnn.pipeline.launch import launch, under_torchrun
+from bronx_gnn.pipeline.jobs import Metrics, TrainJob
+from bronx_gnn.pipeline.launch import launch, one_of_many
 from bronx_gnn.pipeline.partitioning import Source, is_shards
 from bronx_gnn.runs.folder import RunFolder
-from bronx_gnn.tracking.options import TrackingOptions
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asked of `run` or `train`."""
-
-    choices: Choices
-    out: Path
-    overwrite: bool
-    tracking: TrackingOptions | None
-    resources: Resources
+from bronx_gnn.storage import files
+from bronx_gnn.storage.layout import check_writable
+from bronx_gnn.storage.lease import Lease
+from bronx_gnn.storage.location import Location, locate
+from bronx_gnn.world import choose_device
 
 
 def default_out(source: str) -> Path:
-    stem = f"{Path(source).resolve().stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = f"{Path(locate(source).resolve().name).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
-def partition(choices: Choices, assignment: Path | None, out: Path, *, overwrite: bool) -> Shards:
-    _refuse_torchrun("partition")
-    SHARDS.check_free(out, overwrite=overwrite)
-    return Source.find(choices, assignment).load(out).partition(out)
+def partition(choices: Choices, assignment: Location | None, out: Location, *, overwrite: bool) -> Shards:
+    _refuse_many("partition")
+    check_writable(out)
+    with Lease(out).held():
+        SHARDS.check_free(out, overwrite=overwrite)
+        return Source.find(choices, assignment).load(out).partition(out)
 
 
-def estimate(choices: Choices, assignment: Path | None, out: Path) -> str:
+def estimate(choices: Choices, assignment: Location | None, out: Location) -> str:
     """What partitioning, and then training, would need. Nothing is written."""
     source = Source.find(choices, assignment)
     size = source.size or source.graph().size
@@ -55,7 +48,7 @@ def estimate(choices: Choices, assignment: Path | None, out: Path) -> str:
         f"partitioning  about {console.size(sizing.partition_memory(size, method))} of memory "
         f"({console.size(machine.available_memory())} available)",
         f"shards        about {console.size(sizing.partition_disk(size, settings))} of disk "
-        f"({console.size(sizing.free_disk(out))} free)",
+        f"({console.size(files.free_bytes(out))} free)",
         "",
         "memory for each worker:  workers   training   final evaluation",
     ]
@@ -65,46 +58,40 @@ def estimate(choices: Choices, assignment: Path | None, out: Path) -> str:
     return "\n".join(lines)
 
 
-def train(shards: Path, request: Request) -> Metrics:
-    manifest = Shards.open(shards).manifest
-    settings = planning.settings_for_shards(request.choices, manifest)
-    size = sizing.size_of_shards(manifest, settings)
-    planning.check_training(size, len(manifest.classes), settings, request.resources)
-    if not under_torchrun():  # There the leader looks, since a late rank would find the folder that it has just made.
-        RunFolder(request.out).check_free(overwrite=request.overwrite)
-    return _launch(shards, settings, request)
+def run(job: TrainJob, assignment: Location | None) -> Metrics:
+    """Train on SOURCE if it is shards. Otherwise cut it into `job.shards` first, unless a resumed job has done so."""
+    _refuse_many("run")
+    choices = job.choices
+    if is_shards(choices.source) and assignment is None:
+        job = job.model_copy(update={"shards": locate(choices.source)})
+    elif job.resume and (RunFolder(job.out).has_run() or SHARDS.holds(job.shards)):
+        job = job.model_copy(update={"shards": _shards_made_before(job)})
+    else:
+        _cut_for(job, assignment)
+        machine.release_freed_memory()
+    return launch(job.model_copy(update={"choices": choices.without_source()}))
 
 
-def run(assignment: Path | None, request: Request) -> Metrics:
-    _refuse_torchrun("run")
-    if is_shards(request.choices.source) and assignment is None:
-        return train(Path(request.choices.source), replace(request, choices=request.choices.without_source()))
-    folder = RunFolder(request.out)
-    folder.check_free(overwrite=request.overwrite)
-    SHARDS.check_free(folder.own_shards, overwrite=request.overwrite)
-    loaded = Source.find(request.choices, assignment).load(request.out)
-    settings = loaded.settings
-    planning.check_training(loaded.graph.size, len(loaded.graph.classes), settings, request.resources)
-    console.say(report.describe(loaded.partition(folder.own_shards).manifest, each_part=False))
-    del loaded  # The workers need the memory.
-    return _launch(folder.own_shards, settings, request)
+def _shards_made_before(job: TrainJob) -> Location:
+    folder = RunFolder(job.out)
+    shards = Shards.open(folder.shards_of(folder.info()) if folder.has_run() else job.shards)
+    made_from = shards.manifest.settings.get("data.source")
+    if job.choices.names_source and sources.absolute(job.choices.source) != made_from:
+        raise BadInput(f"{job.out} is a run on {made_from}, not on {job.choices.source}. Choose another --out.")
+    return shards.folder
 
 
-def _launch(shards: Path, settings: Settings, request: Request) -> Metrics:
-    return launch(
-        TrainJob(
-            shards=shards,
-            out=request.out,
-            settings=settings,
-            overwrite=request.overwrite,
-            tracking=request.tracking,
-            resources=request.resources,
-        )
-    )
+def _cut_for(job: TrainJob, assignment: Location | None) -> None:
+    check_writable(job.out)
+    with Lease(job.out).held():
+        RunFolder(job.out).check_free(overwrite=job.overwrite)
+        SHARDS.check_free(job.shards, overwrite=job.overwrite or job.resume)
+        loaded, workers = Source.find(job.choices, assignment).load(job.out), job.resources.workers
+        device = choose_device(job.resources.device, 0, workers)
+        planning.check_training(loaded.graph.size, len(loaded.graph.classes), loaded.settings, device, workers, workers)
+        console.say(report.describe(loaded.partition(job.shards).manifest, each_part=False))
 
 
-def _refuse_torchrun(command: str) -> None:
-    if under_torchrun() and os.environ["WORLD_SIZE"] != "1":
-        raise BadInput(
-            f"`{command}` cuts the graph in one process. Run `bronx partition`, then `train` under torchrun."
-        )
+def _refuse_many(command: str) -> None:
+    if one_of_many():
+        raise BadInput(f"`{command}` cuts the graph in one process. Run `bronx partition`, then `train` on them all.")

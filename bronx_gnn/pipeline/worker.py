@@ -1,50 +1,44 @@
 """Each worker's main."""
 
-import json
+import functools
 import os
-import signal
 import sys
-import traceback
+from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
-from bronx_gnn import storage, world
-from bronx_gnn.errors import BadInput, JobFailed
-from bronx_gnn.pipeline import machine
+from bronx_gnn import world
+from bronx_gnn.errors import Interrupted, JobFailed
+from bronx_gnn.pipeline import machine, signals
 from bronx_gnn.pipeline.evaluation import run_evaluation
 from bronx_gnn.pipeline.jobs import Job, Metrics, TrainJob
+from bronx_gnn.pipeline.mailbox import Mailbox
 from bronx_gnn.pipeline.training import run_training
+from bronx_gnn.version import __version__
 
 
-def work(job: Job) -> Metrics:
-    machine.use_threads(job.resources.threads, world.local_workers())
-    machine.keep_freed_memory()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the MLflow run is closed.
-    with world.join(job.resources.device) as joined:
+def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
+    """`report` gets a failure that cannot be raised, just before the process ends."""
+    resources = job.resources
+    machine.use_threads(resources.threads, world.local_workers())
+    if resources.own_process or world.local_workers() > 1:
+        machine.keep_freed_memory()
+    with signals.stopping_at_once(), world.join(resources.device, resources.peer_timeout, report) as joined:
+        joined.agree(
+            {"the version of bronx-gnn": __version__, "the command": job.kind, "the device": joined.device.type}
+        )
         return run_training(job, joined) if isinstance(job, TrainJob) else run_evaluation(job, joined)
 
 
-def main(mailbox: Path) -> int:
+def main(mailbox: Mailbox) -> int:
     """The other end of `launch`."""
-    rank = os.environ["RANK"]
+    report = functools.partial(mailbox.post_failure, int(os.environ["RANK"]))
     try:
-        metrics = work(TypeAdapter(Job).validate_json((mailbox / "job.json").read_bytes()))
-    except KeyboardInterrupt:
-        return 130
-    except BadInput as error:
-        storage.write_text(mailbox / f"bad-input-{rank}", str(error))
-        return 2
-    except JobFailed as error:
-        storage.write_text(mailbox / f"failed-{rank}", str(error))
+        mailbox.post_metrics(work(mailbox.job(), report))
+    except (Exception, Interrupted) as error:
+        report(error)
         return 1
-    except Exception:
-        storage.write_text(mailbox / f"crash-{rank}", traceback.format_exc())
-        return 1
-    if rank == "0":
-        storage.write_text(mailbox / "metrics.json", json.dumps(metrics))
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Mailbox(Path(sys.argv[1]))))

@@ -3,15 +3,16 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from bronx_gnn import storage
 from bronx_gnn.errors import BadInput
+from bronx_gnn.storage import files
+from bronx_gnn.storage.layout import check_version
+from bronx_gnn.storage.location import Downloads, Location
 
 VERSION = 1
 
@@ -21,27 +22,34 @@ class Checkpoint(NamedTuple):
     facts: Mapping[str, Any]
 
 
-def save(path: Path, checkpoint: Checkpoint) -> None:
+class Damaged(BadInput):
+    def __init__(self, path: Location, reason: object) -> None:
+        self.finding = f"{path} is damaged: {reason}."
+        super().__init__(f"{self.finding} Restore it from a copy, or train again.")
+
+
+def save(path: Location, checkpoint: Checkpoint) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in checkpoint.tensors.items()}
     facts = json.dumps(checkpoint.facts)
     metadata = {"version": str(VERSION), "facts": facts, "sha256": _checksum(tensors, facts)}
-    with storage.atomic_file(path) as partial:
-        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+    files.write(path, safetensors.torch.save(tensors, metadata))
 
 
-def load(path: Path) -> Checkpoint:
+def load(path: Location) -> Checkpoint:
     if not path.exists():
-        raise BadInput(f"{path} does not exist: the run ended before its first checkpoint. Train it again.")
+        raise BadInput(f"{path} does not exist: the run ended before its first validation. Continue it with --resume.")
+    downloads = Downloads()
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
+        with safetensors.safe_open(downloads.local(path), framework="pt") as file:
             metadata = file.metadata() or {}
-            version = metadata.get("version", "")
-            storage.check_version(path, int(version) if version.isdecimal() else version, VERSION)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
     except (OSError, safetensors.SafetensorError) as error:
-        raise BadInput(f"{path} is damaged: {error}. Restore it from a copy, or train again.") from None
+        raise Damaged(path, error) from None
+    if not (version := metadata.get("version", "")).isdecimal():
+        raise Damaged(path, "it has no format version")
+    check_version(path, int(version), VERSION)
     if metadata.get("sha256") != _checksum(tensors, metadata.get("facts", "")):
-        raise BadInput(f"{path} is damaged: its checksum is wrong. Restore it from a copy, or train again.")
+        raise Damaged(path, "its checksum is wrong")
     return Checkpoint(tensors, json.loads(metadata["facts"]))
 
 

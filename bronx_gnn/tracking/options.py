@@ -13,12 +13,15 @@ DEFAULT_EXPERIMENT = "bronx"
 
 
 class TrackingOptions(BaseModel, frozen=True):
+    enabled: bool = True
     experiment: str = DEFAULT_EXPERIMENT
     run_name: str | None = None
     tags: dict[str, str] = {}
 
     @classmethod
-    def parse(cls, experiment: str, run_name: str | None, tags: Sequence[str]) -> "TrackingOptions":
+    def parse(
+        cls, experiment: str, run_name: str | None, tags: Sequence[str], enabled: bool = True
+    ) -> "TrackingOptions":
         if not 0 < len(experiment.strip()) <= 256:
             raise BadInput("--experiment takes a name of 1 to 256 characters.")
         pairs = {}
@@ -27,7 +30,7 @@ class TrackingOptions(BaseModel, frozen=True):
             if not equals or not re.fullmatch(r"\w[\w\-. /]{0,249}", key):
                 raise BadInput(f'--tag takes key=value, with a key of letters, digits and "_-./", not "{tag}".')
             pairs[key] = value
-        return cls(experiment=experiment, run_name=run_name, tags=pairs)
+        return cls(enabled=enabled, experiment=experiment, run_name=run_name, tags=pairs)
 
 
 def tracking_uri() -> str:

@@ -1,6 +1,7 @@
 """Opening the MLflow store. This is the one place that imports MLflow."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -14,31 +15,41 @@ from bronx_gnn.tracking.options import tracking_uri, without_password
 
 def mlflow() -> Any:
     # Left alone, MLflow retries a dead server for four minutes in every call, and reports its use to its makers.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     import mlflow
 
     logging.getLogger("alembic").setLevel(logging.WARNING)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
     return mlflow
 
 
+def client() -> Any:
+    return _client(tracking_uri(), os.getcwd())  # noqa: PTH109 (only a key)
+
+
+@functools.cache
+def _client(uri: str, _folder: str) -> Any:
+    with _lock(uri):
+        opened = mlflow().MlflowClient(uri)
+        opened.search_experiments(max_results=1)
+    return opened
+
+
 @contextlib.contextmanager
-def connecting() -> Iterator[Any]:
-    """A client, for the first calls to the store. What goes wrong in them is the user's to put right."""
-    uri = tracking_uri()
+def reporting_failure() -> Iterator[None]:
     try:
-        with _lock(uri):
-            yield mlflow().MlflowClient(uri)
+        yield
     except BadInput:
         raise
     except Exception as error:  # MLflow lets through whatever its database or HTTP library raises.
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
-        message = f"MLflow at {uri} cannot be used: {reason}\nCheck MLFLOW_TRACKING_URI, or pass --no-tracking."
-        raise BadInput(without_password(message)) from None
+        reason = (without_password(str(error)).strip().splitlines() or [type(error).__name__])[0][:300]
+        raise BadInput(f"MLflow at {without_password(tracking_uri())} cannot be used: {reason}") from None
 
 
 def _lock(uri: str) -> contextlib.AbstractContextManager[Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput, JobFailed
 from bronx_gnn.tracking.options import DEFAULT_URI, tracking_uri, without_password
-from bronx_gnn.tracking.store import connecting
+from bronx_gnn.tracking.store import client, reporting_failure
 
 _HOST = "127.0.0.1"
 """MLflow has no authentication, so it is served to this machine alone."""
@@ -53,12 +53,12 @@ def open_ui(experiment: str | None, port: int, browse: bool) -> None:
 
 def _runs_page(experiment: str | None) -> str:
     """MLflow would otherwise open on its view for language models, which shows no runs."""
-    with connecting() as client:
+    with reporting_failure():
         if experiment is None:
-            everything = [found.experiment_id for found in client.search_experiments(max_results=100)]
-            latest = client.search_runs(everything, max_results=1)
+            everything = [found.experiment_id for found in client().search_experiments(max_results=100)]
+            latest = client().search_runs(everything, max_results=1)
             number = latest[0].info.experiment_id if latest else "0"
-        elif (found := client.get_experiment_by_name(experiment)) is not None:
+        elif (found := client().get_experiment_by_name(experiment)) is not None:
             number = found.experiment_id
         else:
             raise BadInput(f'The store has no experiment "{experiment}". Leave out --experiment to see the latest.')

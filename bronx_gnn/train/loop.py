@@ -1,16 +1,20 @@
-"""Epochs, validation and early stopping."""
+"""Steps, epochs, validation and early stopping, which can be taken up again after any step."""
 
 import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pydantic import BaseModel
+from torch import Tensor
+
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import JobFailed
 from bronx_gnn.eval.metrics import Tally, in_split
 from bronx_gnn.eval.predictive import predict
 from bronx_gnn.graph.split import VAL
-from bronx_gnn.train.trainer import Trainer
+from bronx_gnn.runs.checkpoint import Checkpoint
+from bronx_gnn.train.trainer import Trainer, under
 
 _LOWER_IS_BETTER = ("val/nll", "val/brier")
 
@@ -24,47 +28,91 @@ class Epoch(NamedTuple):
     """Whether the network now holds the best weights so far. With no validation nodes, those are the latest."""
 
 
-def epochs(trainer: Trainer, settings: Settings) -> Iterator[Epoch]:
-    """Train, and give each epoch as it ends. All workers see the same sums, so they all stop at the same one."""
-    train = settings.train
-    best_score, best_epoch = -math.inf, 0
-    for number in range(1, train.epochs + 1):
-        metrics = _train(trainer, number)
-        if number % settings.eval.every and number < train.epochs:
-            yield Epoch(number, metrics, validated=False, is_best=False)
-            continue
-        metrics |= _validate(trainer, settings)
+class Progress(BaseModel):
+    """All workers see the same sums, so all hold the same progress and stop at the same step."""
+
+    steps: int = 0
+    epochs: int = 0
+    """Those that are complete."""
+    validated_epoch: int = 0
+    best_epoch: int = 0
+    best_score: float = -math.inf
+    train_metrics: dict[str, float] = {}
+    """Of the last complete epoch."""
+    steps_per_epoch: int
+    terms: list[tuple[float, float, float]] = []
+    """The loss, log likelihood and KL of each step of the epoch under way."""
+    seconds: float = 0.0
+    """What those steps took."""
+
+
+class Loop:
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+        self.trainer, self._settings = trainer, settings
+        self.progress = Progress(steps_per_epoch=trainer.feed.steps_per_epoch)
+        self.best_weights: dict[str, Tensor] = {}
+
+    @property
+    def finished(self) -> bool:
+        train, progress = self._settings.train, self.progress
+        return progress.epochs >= train.epochs or 0 < train.patience <= progress.validated_epoch - progress.best_epoch
+
+    def steps(self) -> Iterator[Epoch | None]:
+        """Train, and yield after each step: the epoch, if the step has ended one."""
+        progress = self.progress
+        while not self.finished:
+            started = time.perf_counter()
+            number = progress.epochs * progress.steps_per_epoch + len(progress.terms)
+            loss, log_likelihood, kl = map(float, self.trainer.step(number))
+            if not math.isfinite(loss) or not all(each.isfinite().all() for each in self.trainer.network.parameters()):
+                raise JobFailed(
+                    f"Training diverged in epoch {progress.epochs + 1}: the loss or the weights are no longer finite. "
+                    "The checkpoints from before are kept. Lower train.learning_rate, or check data.scaling."
+                )
+            progress.steps += 1
+            progress.terms.append((loss, log_likelihood, kl))
+            progress.seconds += time.perf_counter() - started
+            yield self._end_epoch() if len(progress.terms) == progress.steps_per_epoch else None
+
+    def state_dict(self) -> Checkpoint:
+        best = {f"best.{name}": tensor for name, tensor in self.best_weights.items()}
+        return Checkpoint(self.trainer.state_dict() | best, self.progress.model_dump())
+
+    def load_state_dict(self, state: Checkpoint) -> None:
+        self.trainer.load_state_dict(state.tensors)
+        self.best_weights, self.progress = under("best.", state.tensors), Progress.model_validate(state.facts)
+        if self.progress.steps_per_epoch != (steps := self.trainer.feed.steps_per_epoch):
+            # The parts are dealt another way now, so the epoch under way starts again.
+            self.progress = self.progress.model_copy(update={"steps_per_epoch": steps, "terms": [], "seconds": 0.0})
+
+    def _end_epoch(self) -> Epoch:
+        progress, train = self.progress, self._settings.train
+        loss, log_likelihood, kl = map(sum, zip(*progress.terms, strict=True))
+        progress.train_metrics = {
+            "train/loss": loss,
+            "train/elbo": log_likelihood - kl,
+            "train/kl": kl,
+            "train/log_likelihood": log_likelihood,
+        }
+        metrics = progress.train_metrics | {"speed/step_seconds": progress.seconds / progress.steps_per_epoch}
+        progress.epochs, progress.terms, progress.seconds = (number := progress.epochs + 1), [], 0.0
+        if number % self._settings.eval.every and number < train.epochs:
+            return Epoch(number, metrics, validated=False, is_best=False)
+
+        metrics |= self._validate()
         score = metrics.get(train.monitor, number)
         if train.monitor in metrics and train.monitor in _LOWER_IS_BETTER:
             score = -score
-        if score > best_score:
-            best_score, best_epoch = score, number
-        yield Epoch(number, metrics, validated=True, is_best=best_epoch == number)
-        if train.patience and number - best_epoch >= train.patience:
-            return
+        progress.validated_epoch = number
+        if score > progress.best_score or not self.best_weights:
+            progress.best_score, progress.best_epoch = max(-math.inf, score), number
+            self.best_weights = {name: tensor.clone() for name, tensor in self.trainer.network.state_dict().items()}
+        return Epoch(number, metrics, validated=True, is_best=progress.best_epoch == number)
 
-
-def _train(trainer: Trainer, number: int) -> dict[str, float]:
-    started = time.perf_counter()
-    loss, log_likelihood, kl = map(float, trainer.epoch(number - 1))
-    if not math.isfinite(loss) or not all(weight.isfinite().all() for weight in trainer.network.parameters()):
-        raise JobFailed(
-            f"Training diverged in epoch {number}: the loss or the weights are no longer finite. "
-            "Lower train.learning_rate, or check data.scaling."
+    def _validate(self) -> dict[str, float]:
+        network, feed, samples = self.trainer.network, self.trainer.feed, self._settings.eval.validation_samples
+        batches = (
+            in_split(predict(network, graph, feed.halo, self._settings.seed, samples).probabilities, graph.nodes, VAL)
+            for graph in feed.validation_graphs()
         )
-    return {
-        "train/loss": loss,
-        "train/elbo": log_likelihood - kl,
-        "train/kl": kl,
-        "train/log_likelihood": log_likelihood,
-        "speed/step_seconds": (time.perf_counter() - started) / trainer.feed.steps_per_epoch,
-    }
-
-
-def _validate(trainer: Trainer, settings: Settings) -> dict[str, float]:
-    network, feed, samples = trainer.network, trainer.feed, settings.eval.validation_samples
-    batches = (
-        in_split(predict(network, graph, feed.halo, settings.seed, samples).probabilities, graph.nodes, VAL)
-        for graph in feed.validation_graphs()
-    )
-    return Tally.of(batches, network.classes, trainer.world).metrics("val")
+        return Tally.of(batches, network.classes, self.trainer.world).metrics("val")

@@ -1,6 +1,7 @@
 """One optimiser step, the same on any number of workers."""
 
 import contextlib
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -44,18 +45,33 @@ class Trainer:
             local_terms += torch.stack(tuple(terms)).detach()
         return local_terms
 
-    def epoch(self, epoch: int) -> Terms:
-        """Each part is in one step of an epoch, so the shares of all steps add up to the whole graph's terms."""
-        local_terms = torch.zeros(len(Terms._fields), dtype=torch.float64, device=self.world.device)
-        for step in range(epoch * self.feed.steps_per_epoch, (epoch + 1) * self.feed.steps_per_epoch):
-            local_terms += self.gradients(step)
-            self.optimiser.step()
-        return Terms(*self.world.sum(local_terms).cpu())
+    def step(self, number: int) -> Terms:
+        """The terms of all workers. Each part is in one step of an epoch, so an epoch's add up to the whole graph's."""
+        local_terms = self.gradients(number)
+        self.optimiser.step()
+        return Terms(*self.world.sum(local_terms.double()).cpu())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """There is no generator's state to keep, since noise is addressed by the step."""
+        tensors = {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()}
+        for name, weight in self.network.named_parameters():
+            tensors |= {f"adam.{name}/{key}": value for key, value in self.optimiser.state.get(weight, {}).items()}
+        return tensors
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        self.network.load_state_dict(under("network.", tensors))
+        for name, weight in self.network.named_parameters():
+            state = under(f"adam.{name}/", tensors)
+            self.optimiser.state[weight] = {key: value.to(weight.device) for key, value in state.items()}
 
     def _exchanging_gradients(self, exchange: bool) -> contextlib.AbstractContextManager[None]:
         if exchange or not isinstance(self._objective, DistributedDataParallel):
             return contextlib.nullcontext()
         return self._objective.no_sync()
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _add_shares(places: dict[Tensor, int], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

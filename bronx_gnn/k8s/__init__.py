@@ -1,0 +1,1 @@
+"""Running any `bronx` command as a Kubernetes Job."""

@@ -1,0 +1,137 @@
+"""What the user asks of Kubernetes, checked before anything is created."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bronx_gnn.config.schema import Train
+from bronx_gnn.errors import BadInput, suggest
+from bronx_gnn.tracking.options import without_password
+
+ON_MANY_MACHINES = ("train", "eval", "predict")
+_WITH_WORKERS = (*ON_MANY_MACHINES, "run")
+_RESUMABLE = ("train", "run")
+_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_QUANTITY = r"(\d+\.?\d*|\.\d+)(m|[kMGTPE]|[KMGTPE]i)?"
+_LONGEST_HOSTNAME = 63
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    name: str
+    image: str
+    command: Sequence[str]
+    """What follows `bronx`."""
+    namespace: str | None = None
+    machines: int = 1
+    gpus: int = 0
+    """For each machine, as are `workers`, `cpu` and `memory`."""
+    workers: int | None = None
+    cpu: str | None = None
+    memory: str | None = None
+    volume_claim: str | None = None
+    secrets: Sequence[str] = ()
+    service_account: str | None = None
+    node_selector: dict[str, str] = field(default_factory=dict)
+    tolerations: Sequence[dict[str, str]] = ()
+    tracking_uri: str | None = None
+    restarts: int = 10
+    patch: Any = None
+
+    def check(self, commands: Sequence[str]) -> None:
+        """`commands` are those that `bronx` has."""
+        check_name(self.name, self.machines)
+        if self.namespace is not None:
+            _check("--namespace", self.namespace, _LABEL, 63)
+        named = [("--volume-claim", self.volume_claim), ("--service-account", self.service_account)]
+        for option, value in (*named, *(("--secret", secret) for secret in self.secrets)):
+            if value is not None:
+                _check(option, value, rf"{_LABEL}(\.{_LABEL})*", 253)
+        for option, value in (("--cpu", self.cpu), ("--memory", self.memory)):
+            if value is not None and not re.fullmatch(_QUANTITY, value):
+                raise BadInput(f'{option} takes a Kubernetes quantity, such as 4, 500m or 16Gi, not "{value}".')
+        if not re.fullmatch(r"\S+", self.image):
+            raise BadInput(f'--image takes a name such as registry.example/bronx:1, not "{self.image}".')
+        if self.tracking_uri and self.tracking_uri != without_password(self.tracking_uri):
+            raise BadInput("--tracking-uri would show its password in the Job. Put MLFLOW_TRACKING_URI in a --secret.")
+        if not isinstance(self.patch, dict | None):
+            raise BadInput('--patch should hold part of a Job, such as "spec: {ttlSecondsAfterFinished: 600}".')
+        self._check_command(commands)
+
+    def _check_command(self, commands: Sequence[str]) -> None:
+        if not self.command:
+            raise BadInput('Give the command after "--", as in: -- train SHARDS --out RUN')
+        verb = self.command[0]
+        if verb not in commands:
+            raise BadInput(f'There is no command "{verb}" to run in a Job. {suggest(verb, commands)}')
+        if self.machines > 1 and verb not in ON_MANY_MACHINES:
+            raise BadInput(f"`{verb}` runs on one machine. Leave out --machines.")
+        if verb in _RESUMABLE and self._value_of("--out") is None:
+            raise BadInput(f"`{verb}` needs --out, on the volume or in S3, so that a pod which restarts can resume.")
+        if verb in _RESUMABLE and "--overwrite" in self.command:
+            raise BadInput("With --overwrite, every restart would lose the run. Choose another --out.")
+        if self.gpus and self.workers_on_a_machine > self.gpus:
+            raise BadInput(f"{self.workers_on_a_machine} workers need a GPU each. Raise --gpus.")
+
+    @property
+    def workers_on_a_machine(self) -> int:
+        given = self._value_of("--workers") or ""
+        return int(given) if given.isdecimal() and int(given) else self.workers or max(1, self.gpus)
+
+    def arguments(self) -> list[str]:
+        """The command, with what a Job needs put in front of the user's own options, which therefore win."""
+        (verb, *rest), added = self.command, []
+        if verb in _RESUMABLE and "--resume" not in rest:
+            added.append("--resume")
+        if verb in _WITH_WORKERS and self._value_of("--workers") is None:
+            added += ["--workers", str(self.workers_on_a_machine)]
+        if verb in _RESUMABLE and not any("train.parts_per_step" in word for word in rest):
+            workers = self.machines * self.workers_on_a_machine
+            added += ["--set", f"train.parts_per_step={workers * math.ceil(Train().parts_per_step / workers)}"]
+        return [verb, *added, *rest]
+
+    def warnings(self) -> list[str]:
+        found, out = [], self._value_of("--out")
+        if self.command[0] in _RESUMABLE and self.tracking_uri is None and "--no-tracking" not in self.command:
+            found.append(
+                "there is no --tracking-uri. Unless a --secret sets MLFLOW_TRACKING_URI, no MLflow server will see "
+                "this run until you send it with `bronx sync`."
+            )
+        if out and not out.startswith("s3://") and self.volume_claim is None and self.patch is None:
+            found.append(f"{out} will vanish with its pod. Give --volume-claim, or an s3:// URI.")
+        return found
+
+    def _value_of(self, option: str) -> str | None:
+        words = [part for word in self.command for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        return next((words[place + 1] for place in reversed(range(len(words) - 1)) if words[place] == option), None)
+
+
+def check_name(name: str, machines: int = 1) -> None:
+    """It names a Service, which must start with a letter, and with an index added, each pod's host."""
+    _check("The job's name", name, rf"(?=[a-z]){_LABEL}", _LONGEST_HOSTNAME - len(f"-{machines - 1}"))
+
+
+def parse_selectors(texts: Sequence[str]) -> dict[str, str]:
+    if stray := [text for text in texts if not re.fullmatch(r"[\w./-]+=[\w.-]*", text)]:
+        raise BadInput(f'--node-selector takes label=value, not "{stray[0]}".')
+    return dict(text.split("=") for text in texts)
+
+
+def parse_toleration(text: str) -> dict[str, str]:
+    """As `kubectl taint` writes a taint."""
+    if not (found := re.fullmatch(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", text)):
+        raise BadInput(f'--toleration takes key[=value][:effect], such as gpu=true:NoSchedule, not "{text}".')
+    key, value, effect = found.groups()
+    match = {"operator": "Exists"} if value is None else {"operator": "Equal", "value": value}
+    return {"key": key, **match, **({"effect": effect} if effect else {})}
+
+
+def _check(what: str, value: str, pattern: str, longest: int) -> None:
+    if len(value) > longest or not re.fullmatch(pattern, value):
+        start = "a letter" if pattern.startswith("(?=") else "a letter or digit"
+        raise BadInput(
+            f'{what} cannot be "{value}". Use up to {longest} lower-case letters, digits and hyphens, starting with '
+            f"{start} and not ending with a hyphen."
+        )

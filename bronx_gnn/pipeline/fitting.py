@@ -1,0 +1,75 @@
+"""Driving the training loop: its progress, its checkpoints, and stopping when a signal asks."""
+
+import functools
+import math
+import signal
+import time
+
+import torch
+
+from bronx_gnn import console
+from bronx_gnn.config.schema import Train
+from bronx_gnn.errors import Interrupted
+from bronx_gnn.pipeline import machine, signals
+from bronx_gnn.pipeline.jobs import Metrics
+from bronx_gnn.pipeline.recording import Recorder
+from bronx_gnn.runs import checkpoint
+from bronx_gnn.runs.series import CheckpointSeries
+from bronx_gnn.train.loop import Epoch, Loop
+from bronx_gnn.world import World
+
+_LEAST_SECONDS = 2.0
+"""Better weights are saved sooner than the next checkpoint is due, but no more often than this."""
+
+
+def fit(loop: Loop, settings: Train, recorder: Recorder | None) -> None:
+    """Train to the end, and leave the network with its best weights. Only the leader has a `recorder`."""
+    world, progress, remark, saved_at = loop.trainer.world, loop.progress, "", -math.inf
+    save = functools.partial(_save, loop, recorder)
+    with signals.deferred() as received, console.progress("Epoch", settings.epochs, show=world.leads) as advance:
+        for epoch in loop.steps():
+            if epoch is not None:
+                metrics = epoch.metrics | (peak_memory(world) if epoch.validated else {})
+                if recorder is not None:
+                    recorder.metrics(metrics, epoch.number)
+                remark = _remark(epoch, settings.monitor) or remark
+                advance(epoch.number, f"loss {metrics['train/loss']:.3f}  {remark}")
+
+            # A signal reaches one worker, and clocks differ, so the workers vote.
+            waited = time.monotonic() - saved_at
+            due = waited >= settings.checkpoint_seconds or bool(epoch and epoch.is_best and waited >= _LEAST_SECONDS)
+            stopping, saving = world.sum(torch.tensor([bool(received), due], dtype=torch.int32)).tolist()
+            if stopping or saving or loop.finished:
+                world.on_leader(save)
+                saved_at = time.monotonic()
+            if stopping:
+                message = f"Stopped after step {progress.steps}, with a checkpoint. Training continues with --resume."
+                raise Interrupted(received[0] if received else signal.SIGTERM, message)
+    if world.leads and progress.epochs < settings.epochs:
+        console.say(f"Stopped after epoch {progress.epochs}: no better {settings.monitor} since {progress.best_epoch}")
+    loop.trainer.network.load_state_dict(loop.best_weights)
+
+
+def _remark(epoch: Epoch, monitor: str) -> str:
+    shown = dict.fromkeys(name for name in ("val/accuracy", monitor) if name in epoch.metrics)
+    return "  ".join(f"{name} {epoch.metrics[name]:.3f}" for name in shown)
+
+
+def _save(loop: Loop, recorder: Recorder) -> None:
+    """The checkpoint comes last, so that whatever it speaks of is there."""
+    recorder.save()
+    folder, progress = recorder.folder, loop.progress
+    if loop.best_weights:
+        checkpoint.save(
+            folder.best_checkpoint, checkpoint.Checkpoint(loop.best_weights, {"epoch": progress.best_epoch})
+        )
+    CheckpointSeries(folder.checkpoints).add(progress.steps, loop.state_dict())
+
+
+def peak_memory(world: World) -> Metrics:
+    """Of the worker that has used the most."""
+    peaks = {"memory/peak_gb": machine.peak_memory()}
+    if world.device.type == "cuda":
+        peaks["memory/gpu_peak_gb"] = torch.cuda.max_memory_allocated()
+    everyone = world.gather(peaks)
+    return {name: max(each[name] for each in everyone) / 1e9 for name in peaks}

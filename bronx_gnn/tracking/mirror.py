@@ -1,0 +1,96 @@
+"""Bringing MLflow up to date with a run. Doing so twice, or after a failure halfway, doubles nothing."""
+
+import posixpath
+from typing import Any
+
+from bronx_gnn.errors import BadInput
+from bronx_gnn.storage.location import Downloads
+from bronx_gnn.tracking.record import Identity, News, Point
+from bronx_gnn.tracking.store import client, mlflow, reporting_failure
+
+_KEY_TAG = "bronx.key"
+_METRICS_IN_A_BATCH = 1000
+_OTHERS_IN_A_BATCH = 100
+"""Both are the most that MLflow takes."""
+
+
+class Mirror:
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+        self._points: list[Point] = []
+        self._artifacts: list[str] = []
+        self.status: str | None = None
+        self.run_id: str | None = None
+        self._held: set[tuple[str, int]] | None = None
+        """The names and steps that MLflow has. Unknown after a failure, since a request may arrive unanswered."""
+
+    def add(self, news: News) -> None:
+        self._points += news.points
+        self._artifacts += news.artifacts
+        self.status = news.status or self.status
+
+    def push(self) -> None:
+        """Send what is waiting. Whatever goes wrong is raised as `BadInput`, and what is unsent stays."""
+        held, self._held = self._held, None
+        with reporting_failure():
+            held = self._open() if held is None else held
+            self._send_points(held)
+            while self._artifacts:
+                name, downloads = self._artifacts[0], Downloads()
+                file = downloads.local(self._identity.folder / name)
+                client().log_artifact(self.run_id, str(file), posixpath.dirname(name) or None)
+                del self._artifacts[0]
+            if self.status is not None:
+                client().set_terminated(self.run_id, self.status)
+        self._held = held
+
+    def mark_killed(self) -> None:
+        """No metrics go with it, since a resumed job may be sending the same ones already."""
+        if self.run_id is not None:
+            with reporting_failure():
+                client().set_terminated(self.run_id, "KILLED")
+
+    def _send_points(self, held: set[tuple[str, int]]) -> None:
+        # A resumed job repeats the steps since its checkpoint, and MLflow may have had those before.
+        fresh = [point for point in self._points if point[:2] not in held]
+        metrics = [mlflow().entities.Metric(name, value, time, step) for name, step, value, time in fresh]
+        for batch in _batches(metrics, _METRICS_IN_A_BATCH):
+            client().log_batch(self.run_id, metrics=batch)
+        held.update(point[:2] for point in fresh)
+        self._points = []
+
+    def _open(self) -> set[tuple[str, int]]:
+        identity, entities = self._identity, mlflow().entities
+        experiment = experiment_id(identity.experiment)
+        found = client().search_runs([experiment], f"tags.`{_KEY_TAG}` = '{identity.key}'", max_results=1)
+        run = found[0] if found else client().create_run(experiment, None, {_KEY_TAG: identity.key}, identity.name)
+        self.run_id = run.info.run_id
+        if found and self.status is None:
+            client().update_run(self.run_id, "RUNNING")
+
+        # A parameter cannot change, so what a resumed job has changed goes in a tag.
+        first = identity.parameters | run.data.params
+        changed = {f"resumed.{key}": value for key, value in identity.parameters.items() if value != first[key]}
+        params = [entities.Param(*pair) for pair in identity.parameters.items() if pair[0] not in run.data.params]
+        for batch in _batches(params, _OTHERS_IN_A_BATCH):
+            client().log_batch(self.run_id, params=batch)
+        for batch in _batches([entities.RunTag(*tag) for tag in (identity.tags | changed).items()], _OTHERS_IN_A_BATCH):
+            client().log_batch(self.run_id, tags=batch)
+        curves = (client().get_metric_history(self.run_id, name) for name in run.data.metrics)
+        return {(point.key, point.step) for curve in curves for point in curve}
+
+
+def experiment_id(name: str) -> str:
+    if (found := client().get_experiment_by_name(name)) is None:
+        try:
+            return client().create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
+        except mlflow().MlflowException:  # Another job may have got there first.
+            if (found := client().get_experiment_by_name(name)) is None:
+                raise
+    if found.lifecycle_stage == "deleted":
+        raise BadInput(f'The MLflow experiment "{name}" was deleted. Restore it, or choose another --experiment.')
+    return found.experiment_id
+
+
+def _batches(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,20 @@
+# From the repository's root: docker build -f k8s/Dockerfile -t bronx-gnn .
+# The base needs python3, 3.11 or later, with venv.
+ARG BASE_IMAGE=python:3.11-slim
+FROM ${BASE_IMAGE}
+
+# PyPI's torch for Linux brings its own CUDA. For a small image without it, name a CPU wheel or index here.
+ARG PIP_OPTIONS=""
+ENV PATH=/opt/bronx/bin:${PATH} PYTHONUNBUFFERED=1
+
+COPY pyproject.toml constraints.txt README.md /src/
+COPY bronx_gnn /src/bronx_gnn
+RUN python3 -m venv /opt/bronx \
+    && pip install --no-cache-dir ${PIP_OPTIONS} --constraint /src/constraints.txt /src \
+    && rm -r /src \
+    && useradd --uid 10001 --user-group --create-home bronx
+
+USER 10001:10001
+WORKDIR /home/bronx
+ENTRYPOINT ["bronx"]
+CMD ["--help"]

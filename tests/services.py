@@ -1,0 +1,173 @@
+"""Real servers for tests to start (MLflow, S3, a Kubernetes control plane), and machines to start them on."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.commands import execute, free_port
+
+S3_KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_REGION": "us-east-1"}
+
+
+def need(met, reason):
+    if not met:
+        (pytest.fail if os.environ.get("BRONX_REQUIRE_SERVICES") else pytest.skip)(reason)
+
+
+def program(name):
+    need(shutil.which(name), f"{name} is not installed; .ci/run shows where it comes from")
+    return name
+
+
+def wait_for(condition, what, seconds=180, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(pause)
+    return found
+
+
+@contextlib.contextmanager
+def running(command, log, **options):
+    with Path(log).open("ab") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=output, stderr=output, start_new_session=True, **options
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def await_answer(server, url, *options, inside=()):
+    def answers():
+        assert server.poll() is None, f"{server.args} has ended"
+        return execute(*inside, program("curl"), "--silent", "--fail", "--max-time", 5, *options, url).code == 0
+
+    wait_for(answers, url, pause=0.3)
+
+
+@contextlib.contextmanager
+def mlflow_server(folder, port=None, host="127.0.0.1", inside=()):
+    """It serves `folder/mlflow.db`."""
+    folder.mkdir(exist_ok=True)
+    port = port or free_port()
+    command = [*inside, sys.executable, "-m", "mlflow", "server", "--host", host, "--port", port, "--workers", 1]
+    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
+    with running(
+        command, folder / "log", cwd=folder, env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    ) as server:
+        await_answer(server, f"http://{host}:{port}/health", inside=inside)
+        yield f"http://{host}:{port}"
+
+
+@contextlib.contextmanager
+def s3_server(folder, host="127.0.0.1", inside=()):
+    """SeaweedFS, with one empty bucket named `bucket`. It gives the variables that lead to it."""
+    folder.mkdir()
+    key = {"accessKey": S3_KEYS["AWS_ACCESS_KEY_ID"], "secretKey": S3_KEYS["AWS_SECRET_ACCESS_KEY"]}
+    identity = {"name": "test", "credentials": [key], "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = {
+        f"{name}.port{kind}": free_port() for name in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    command = [*inside, program("weed"), "server", f"-dir={folder}", f"-ip={host}", f"-ip.bind={host}", "-s3"]
+    command += ["-s3.config=s3.json", "-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=30"]
+    command += ["-s3.port.iceberg=0", *(f"-{name}={port}" for name, port in ports.items())]
+    url = f"http://{host}:{ports['s3.port']}"
+    signed = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", ":".join(key.values()), "--request", "PUT")
+    with running(command, folder / "log", cwd=folder) as server:
+        await_answer(server, f"{url}/bucket", *signed, inside=inside)
+        await_answer(server, f"{url}/bucket/ready", *signed, "--data", "", inside=inside)
+        yield {"AWS_ENDPOINT_URL": url, **S3_KEYS}
+
+
+@contextlib.contextmanager
+def control_plane(folder):
+    """etcd, the API server and the Job controller, with no kubelet. It gives a kubeconfig for the namespace `team`."""
+    store, peers, api = free_port(), free_port(), free_port()
+    token, kubeconfig, key = secrets.token_hex(16), folder / "kubeconfig", folder / "accounts.key"
+    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    execute(program("openssl"), "genrsa", "-out", key, 2048).ok()
+    cluster = {"server": f"https://127.0.0.1:{api}", "certificate-authority": str(folder / "apiserver.crt")}
+    contexts = {"team": {"namespace": "team"}, "plain": {}}
+    configuration = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "c", "cluster": cluster}],
+        "users": [{"name": "u", "user": {"token": token}}],
+        "contexts": [
+            {"name": name, "context": {"cluster": "c", "user": "u", **more}} for name, more in contexts.items()
+        ],
+        "current-context": "team",
+    }
+    kubeconfig.write_text(json.dumps(configuration))
+    of_store = [f"--{side}-client-urls=http://127.0.0.1:{store}" for side in ("listen", "advertise")]
+    of_store += [f"--listen-peer-urls=http://127.0.0.1:{peers}", f"--data-dir={folder}/etcd", "--unsafe-no-fsync"]
+    of_api = [
+        f"--etcd-servers=http://127.0.0.1:{store}",
+        f"--secure-port={api}",
+        f"--cert-dir={folder}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        f"--token-auth-file={folder}/tokens.csv",
+        f"--service-account-key-file={key}",
+        f"--service-account-signing-key-file={key}",
+        "--service-account-issuer=https://127.0.0.1",
+        "--service-cluster-ip-range=10.0.0.0/24",
+        "--kubelet-preferred-address-types=InternalIP",
+    ]
+    of_controllers = [f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0"]
+    of_controllers.append("--controllers=job,serviceaccount,garbagecollector,resourcequota")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(running([program("etcd"), *of_store], folder / "etcd.log"))
+        server = stack.enter_context(running([program("kube-apiserver"), *of_api], folder / "api.log"))
+        await_answer(server, f"{cluster['server']}/readyz", "--insecure", "--header", f"Authorization: Bearer {token}")
+        stack.enter_context(running([program("kube-controller-manager"), *of_controllers], folder / "controllers.log"))
+        kubectl = (program("kubectl"), "--kubeconfig", kubeconfig, "--cache-dir", folder / "cache")
+        execute(*kubectl, "create", "namespace", "team").ok()
+        # Pods that fall short of the strictest standard are refused.
+        execute(*kubectl, "label", "namespace", "team", "pod-security.kubernetes.io/enforce=restricted").ok()
+        wait_for(lambda: execute(*kubectl, "get", "serviceaccount", "default").code == 0, "the controllers", pause=0.3)
+        yield kubeconfig
+
+
+class Machines:
+    """Two network namespaces, joined to each other and to nothing else."""
+
+    addresses = ("10.77.0.1", "10.77.0.2")
+    interface = "link"
+
+    def __enter__(self):
+        self._names = [f"bronx-{secrets.token_hex(4)}" for _ in self.addresses]
+        need(execute(program("ip"), "netns", "add", self._names[0]).code == 0, "network namespaces need root")
+        execute("ip", "netns", "add", self._names[1]).ok()
+        ends = [("name", self.interface, "netns", name) for name in self._names]
+        execute("ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1]).ok()
+        for name, address in zip(self._names, self.addresses, strict=True):
+            execute("ip", "-n", name, "address", "add", f"{address}/24", "dev", self.interface).ok()
+            for device in (self.interface, "lo"):
+                execute("ip", "-n", name, "link", "set", "dev", device, "up").ok()
+        return self
+
+    def __exit__(self, *_):
+        for name in self._names:
+            execute("ip", "netns", "delete", name)
+
+    def inside(self, machine):
+        return ("ip", "netns", "exec", self._names[machine])
+
+    def cut(self):
+        execute("ip", "-n", self._names[1], "link", "set", "dev", self.interface, "down").ok()

@@ -1,0 +1,82 @@
+"""Peers that die or freeze, disks that fill, and losses that overflow."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+
+from bronx_gnn.runs import checkpoint
+from tests.commands import UNTRACKED, bronx, contents, execute
+from tests.graphs import make_shards, small_graph
+from tests.runs import ENDLESS, Job, assert_same_state, checkpoints_of, latest_step
+from tests.services import need, wait_for
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("suspend", "Worker 1 has been silent for 8 s"), ("kill", "Worker 1 was ended by SIGKILL")]
+)
+def test_a_frozen_or_dead_worker_ends_the_job_with_the_cause(fault, cause):
+    make_shards(small_graph(), "shards", parts=2)
+    with Job("train", "shards", "--out", "run", "--workers", 2, "--peer-timeout", 8, "--no-tracking", *ENDLESS) as job:
+        job.until(lambda: checkpoints_of("run"), "the first checkpoint")
+        getattr(job.workers()[1], fault)()
+        outcome = job.outcome()
+    assert outcome.code == 1
+    assert cause in outcome.err
+    assert "Traceback" not in outcome.err
+    assert json.loads(Path("run/history.json").read_text())["status"] == "FAILED"
+
+
+def test_a_loss_that_is_not_finite_stops_all_workers_and_keeps_the_last_good_checkpoint(cli):
+    make_shards(small_graph(), "shards", parts=2)
+    cli("train", "shards", "--out", "run", *UNTRACKED).ok()
+    resume = ("train", "shards", "--out", "run", "--resume", *UNTRACKED, "--set", "train.epochs=50")
+    outcome = bronx(*resume, "--workers", 2, "--device", "cpu", "--set", "train.learning_rate=1e30")
+    assert outcome.code == 1
+    assert outcome.err.count("diverged") == 1
+    assert 4 in [checkpoint.load(path).facts["steps"] for path in checkpoints_of("run")]
+    for path in Path("run/checkpoints").iterdir():
+        assert all(tensor.isfinite().all() for tensor in checkpoint.load(path).tensors.values())
+    assert not Path("run/metrics.json").exists()
+    cli(*resume, "--set", "train.learning_rate=0.01").ok()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    need(execute("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk).code == 0, "mounting a tmpfs needs root")
+    yield disk
+    execute("umount", "--lazy", disk).ok()
+
+
+def fill(disk):
+    with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as filler:
+        while True:
+            filler.write(bytes(4096))
+
+
+def test_a_full_disk_damages_nothing(cli, small_disk, monkeypatch):
+    make_shards(small_graph(), "shards", parts=2)
+    run = small_disk / "run"
+    command = ("train", "shards", "--no-tracking", *ENDLESS, "--set", "train.checkpoint_seconds=0.2")
+    with Job(*command, "--out", run) as job:
+        job.until(lambda: latest_step(run) > 1, "a second checkpoint")
+        wait_for(lambda: fill(small_disk) or job.process.poll() is not None, "the job to fail")
+        outcome = job.outcome()
+    assert outcome.code == 1
+    assert "No space left on device" in outcome.err
+    assert "Traceback" not in outcome.err
+    assert not list(run.rglob(".partial-*"))
+
+    fill(small_disk)
+    before = contents(small_disk)
+    assert "No space left" in cli(*command, "--out", run, "--resume").err
+    assert "No space left" in cli("partition", "generated", "--out", small_disk / "shards").err
+    assert contents(small_disk) == before
+
+    (small_disk / "filler").unlink()
+    more = ("--set", f"train.epochs={latest_step(run) + 5}")
+    cli(*command, *more, "--out", run, "--resume").ok()
+    cli(*command, *more, "--out", "whole").ok()
+    assert_same_state(run, "whole")
