@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-_DONE = b"done"
+_STARTING, _DONE = b"starting", b"done"
+_SECONDS_TO_START = 600
+"""Importing torch from a cold shared volume can take minutes."""
 
 
 class Watchdog:
@@ -39,7 +41,7 @@ class Watchdog:
         last: dict[int, tuple[bytes, float]] = {}
         try:
             for key in self._keys:
-                self._store.compare_set(key, "", "starting")
+                self._store.compare_set(key, "", _STARTING.decode())
             while True:
                 self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
                 values, now = self._store.multi_get(self._keys), time.monotonic()
@@ -47,8 +49,8 @@ class Watchdog:
                 for rank, value in enumerate(values):
                     if rank not in last or last[rank][0] != value or value == _DONE:
                         last[rank] = (value, now)
-                    elif now - last[rank][1] > self._timeout:
-                        self._lose(f"Worker {rank} has been silent for {self._timeout:g} s: it is frozen or cut off")
+                    elif now - last[rank][1] > (limit := _SECONDS_TO_START if value == _STARTING else self._timeout):
+                        self._lose(f"Worker {rank} has been silent for {limit:g} s: it is frozen or cut off")
                 if self._stopped.wait(self._period):
                     self._store.set(self._keys[self._rank], _DONE.decode())
                     return

@@ -169,5 +169,10 @@ class Machines:
     def inside(self, machine):
         return ("ip", "netns", "exec", self._names[machine])
 
+    def refused_connections(self, machine):
+        lines = execute(*self.inside(machine), "cat", "/proc/net/snmp").ok().out.splitlines()
+        names, values = (line.split() for line in lines if line.startswith("Tcp:"))
+        return int(values[names.index("AttemptFails")])
+
     def cut(self):
         execute("ip", "-n", self._names[1], "link", "set", "dev", self.interface, "down").ok()

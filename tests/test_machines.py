@@ -52,10 +52,12 @@ def test_two_agents_with_s3_and_mlflow_give_the_single_process_result(cli, machi
         def train(machine):
             static = ("--nnodes=2", f"--node-rank={machine}", f"--master-addr={FIRST}", "--master-port=29500")
             command = ("-m", "bronx_gnn", "train", "s3://bucket/shards", "--out", "run", *settings)
-            return start(machines, machine, *TORCHRUN, *static, *command, env=env | {"TORCH_CPP_LOG_LEVEL": "INFO"})
+            return start(machines, machine, *TORCHRUN, *static, *command, env=env)
 
         early = train(1)
-        early.until(lambda: "try to connect" in early.log(), "the second machine to be waiting for the first")
+        early.until(
+            lambda: machines.refused_connections(1), "the second machine to be waiting for the first", pause=0.3
+        )
         for outcome in outcomes(early, train(0)):
             outcome.ok()
 

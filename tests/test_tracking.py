@@ -1,5 +1,6 @@
 """Real MLflow stores and servers."""
 
+import contextlib
 import json
 import signal
 import subprocess
@@ -103,11 +104,14 @@ def test_a_run_outlasts_an_outage_and_is_extended_with_each_step_once(cli, tmp_p
         client, runs = runs_in(store)
         return max((step for run in runs for step in steps_of(client, run, "train/kl")), default=0)
 
-    with Job("train", "shards", "--out", "run", *ENDLESS, "--set", "train.checkpoint_seconds=1") as job:
+    with contextlib.ExitStack() as stack:
         with mlflow_server(tmp_path / "server", port):
+            job = stack.enter_context(
+                Job("train", "shards", "--out", "run", *ENDLESS, "--set", "train.checkpoint_seconds=1")
+            )
             job.until(latest_sent, "the first metrics", pause=1)
-        warnings, step = job.log().count("cannot be used"), latest_step("run")
-        job.until(lambda: job.log().count("cannot be used") > warnings, "a warning")
+        job.until(lambda: "cannot be used" in job.log(), "a warning")
+        step = latest_step("run")
         job.until(lambda: latest_step("run") > step, "training to go on")
         with mlflow_server(tmp_path / "server", port):
             step = latest_step("run")
