@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import kubernetes
+import pydantic
 import urllib3
 import yaml
 
@@ -131,6 +132,9 @@ class Cluster:
                 raise BadInput(f"Kubernetes refused: {message}. Delete it first, or choose another --name.") from None
             kind = _Missing if error.status == 404 else BadInput if 400 <= error.status < 500 else JobFailed
             raise kind(f"Kubernetes refused: {message}") from None
+        except pydantic.ValidationError as error:  # Newer clients check a body before they send it.
+            first = error.errors()[0]
+            raise BadInput(f"{'.'.join(map(str, first['loc'][1:]))}: {first['msg']}. Check --patch.") from None
         except urllib3.exceptions.HTTPError as error:
             raise JobFailed(f"The cluster at {self._host} cannot be reached: {error}") from None
 
