@@ -4,6 +4,7 @@ import functools
 import math
 import signal
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -15,7 +16,7 @@ from bronx_gnn.pipeline.jobs import Metrics
 from bronx_gnn.pipeline.recording import Recorder
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.series import CheckpointSeries
-from bronx_gnn.train.loop import Epoch, Loop
+from bronx_gnn.train.loop import Diverged, Epoch, Loop
 from bronx_gnn.world import World
 
 _LEAST_SECONDS = 2.0
@@ -27,7 +28,7 @@ def fit(loop: Loop, settings: Train, recorder: Recorder | None) -> None:
     world, progress, remark, saved_at = loop.trainer.world, loop.progress, "", -math.inf
     save = functools.partial(_save, loop, recorder)
     with signals.deferred() as received, console.progress("Epoch", settings.epochs, show=world.leads) as advance:
-        for epoch in loop.steps():
+        for epoch in _steps(loop, recorder):
             if epoch is not None:
                 metrics = epoch.metrics | (peak_memory(world) if epoch.validated else {})
                 if recorder is not None:
@@ -48,6 +49,16 @@ def fit(loop: Loop, settings: Train, recorder: Recorder | None) -> None:
     if world.leads and progress.epochs < settings.epochs:
         console.say(f"Stopped after epoch {progress.epochs}: no better {settings.monitor} since {progress.best_epoch}")
     loop.trainer.network.load_state_dict(loop.best_weights)
+
+
+def _steps(loop: Loop, recorder: Recorder | None) -> Iterator[Epoch | None]:
+    try:
+        yield from loop.steps()
+    except Diverged:
+        if recorder is not None:  # Weights that led straight to it are no place to continue from, finite or not.
+            CheckpointSeries(recorder.folder.checkpoints).discard(loop.progress.steps)
+        loop.trainer.world.gather(None)
+        raise
 
 
 def _remark(epoch: Epoch, monitor: str) -> str:

@@ -25,6 +25,9 @@ class CheckpointSeries:
         for each in set(steps) - set(kept):
             files.remove(self._path(each))
 
+    def discard(self, step: int) -> None:
+        files.remove(self._path(step))
+
     def latest(self) -> Checkpoint | None:
         """The newest that is whole."""
         steps = self._steps()

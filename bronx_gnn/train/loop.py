@@ -19,6 +19,10 @@ from bronx_gnn.train.trainer import Trainer, under
 _LOWER_IS_BETTER = ("val/nll", "val/brier")
 
 
+class Diverged(JobFailed):
+    pass
+
+
 class Epoch(NamedTuple):
     number: int
     """Counted from 1."""
@@ -65,7 +69,7 @@ class Loop:
             number = progress.epochs * progress.steps_per_epoch + len(progress.terms)
             loss, log_likelihood, kl = map(float, self.trainer.step(number))
             if not math.isfinite(loss) or not all(each.isfinite().all() for each in self.trainer.network.parameters()):
-                raise JobFailed(
+                raise Diverged(
                     f"Training diverged in epoch {progress.epochs + 1}: the loss or the weights are no longer finite. "
                     "The checkpoints from before are kept. Lower train.learning_rate, or check data.scaling."
                 )
