@@ -55,7 +55,7 @@ def work(folder: Path, task: str, epochs: int, joined: world.World) -> dict[str,
         sent += trainer.feed.halo.bytes_sent / epochs if trainer.feed.halo else 0
     durations = torch.tensor(marks, dtype=torch.float64).diff()
     size = sizing.size_of_shards(shards.manifest, settings)
-    needs = sizing.worker_memory(size, settings, joined.size, len(shards.manifest.classes))
+    needs = sizing.worker_memory(size, settings, joined.size, len(shards.manifest.labels.classes))
     return {
         "seconds": float(durations[min(1, len(durations) - 1) :].quantile(0.5)),
         "bytes_sent": sum(joined.gather(sent)),

@@ -1,7 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -9,7 +9,8 @@ from bronx_gnn import console
 from bronx_gnn.cli import k8s
 from bronx_gnn.cli import options as o
 from bronx_gnn.cli.printing import print_metrics, print_run
-from bronx_gnn.config.resolve import Choices
+from bronx_gnn.cli.tables import with_table_options
+from bronx_gnn.config.resolve import Choices, eval_changes
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.jobs import DEFAULT_PEER_TIMEOUT, EvalJob, Resources, TrainJob
 from bronx_gnn.pipeline.launch import launch, leads
@@ -36,7 +37,9 @@ def bronx(
 
 
 @app.command()
+@with_table_options
 def run(
+    tables: dict[str, Any],
     source: Annotated[str | None, Argument(metavar="[SOURCE]", help=o.SOURCE_HELP, show_default="generated")] = None,
     parts: o.Parts = None,
     assignment: o.Assignment = None,
@@ -45,6 +48,7 @@ def run(
     ] = None,
     overwrite: o.Overwrite = False,
     resume: o.Resume = False,
+    allow_import: o.AllowImport = False,
     preset: o.PresetOption = None,
     config: o.Config = None,
     seed: o.Seed = None,
@@ -60,7 +64,7 @@ def run(
 ) -> None:
     """Partition a graph, train on it and evaluate."""
     choices = Choices.parse(
-        preset, config, overrides or (), {"data.source": source, "partition.parts": parts, "seed": seed}
+        preset, config, overrides or (), {**tables, "data.source": source, "partition.parts": parts, "seed": seed}
     )
     o.check_not_both(resume=resume, overwrite=overwrite)
     tracking = TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
@@ -68,23 +72,29 @@ def run(
 
     if resume and out is None:
         raise BadInput("--resume needs --out, the run to continue.")
-    folder = locate(out) if out else stages.default_out(choices.source)
+    folder = locate(out) if out else stages.default_out(choices)
     job = TrainJob(
         shards=RunFolder(folder).own_shards,
         out=folder,
         choices=choices,
         overwrite=overwrite,
         resume=resume,
+        allow_import=allow_import,
         tracking=tracking,
         resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
     )
-    print_run(stages.run(job, locate(assignment) if assignment else None), job)
+    print_run(stages.run(job, stages.Inputs(locate(assignment) if assignment else None)), job)
 
 
 @app.command()
+@with_table_options
 def partition(
-    source: Annotated[str, Argument(metavar="SOURCE", help=o.SOURCE_HELP)],
+    tables: dict[str, Any],
     out: Annotated[str, Option(metavar="SHARDS", help="The folder for the shards.")],
+    source: Annotated[str | None, Argument(metavar="[SOURCE]", help=o.SOURCE_HELP, show_default=False)] = None,
+    like: Annotated[
+        str | None, Option(metavar="RUN", help="Read the graph as this run did, to predict on it. Labels are optional.")
+    ] = None,
     parts: o.Parts = None,
     assignment: o.Assignment = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the memory and disk needed, and stop.")] = False,
@@ -94,11 +104,15 @@ def partition(
     overrides: o.Set = None,
 ) -> None:
     """Cut a graph with METIS and write it as Parquet shards."""
-    choices = Choices.parse(preset, config, overrides or (), {"data.source": source, "partition.parts": parts})
+    choices = Choices.parse(
+        preset, config, overrides or (), {**tables, "data.source": source, "partition.parts": parts}
+    )
+    if "data.source" not in choices.file | choices.flags:
+        raise BadInput("Give a SOURCE, or tables with --edges and --nodes.")
     from bronx_gnn.partition import report
     from bronx_gnn.pipeline import stages
 
-    given = locate(assignment) if assignment else None
+    given = stages.Inputs(locate(assignment) if assignment else None, like)
     if dry_run:
         print(stages.estimate(choices, given, locate(out)))
     else:
@@ -130,6 +144,7 @@ def train(
     out: Annotated[str, Option(metavar="RUN", help="The run folder.")],
     overwrite: o.Overwrite = False,
     resume: o.Resume = False,
+    allow_import: o.AllowImport = False,
     preset: o.PresetOption = None,
     config: o.Config = None,
     seed: o.Seed = None,
@@ -153,6 +168,7 @@ def train(
         choices=choices,
         overwrite=overwrite,
         resume=resume,
+        allow_import=allow_import,
         tracking=tracking,
         resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
     )
@@ -163,26 +179,60 @@ def train(
 
 @app.command("eval")
 def evaluate(
-    run: o.RunArgument,
-    shards: Annotated[
-        str | None, Option("--shards", metavar="SHARDS", help="Shards to score.", show_default="the run's own")
-    ] = None,
+    run: o.TrainedRun,
+    shards: o.OtherShards = None,
     as_json: o.Json = False,
+    overrides: o.SetEval = None,
+    allow_import: o.AllowImport = False,
     workers: o.Workers = 1,
     device: o.DeviceOption = o.Device.auto,
     threads: o.Threads = None,
     peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
 ) -> None:
     """Score a run's best weights on the whole graph. It also runs under torchrun."""
-    metrics = launch(
-        EvalJob(
-            run=run,
-            shards=locate(shards) if shards else None,
-            resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
-        )
+    job = EvalJob(
+        run=run,
+        shards=locate(shards) if shards else None,
+        changes=eval_changes(Choices.parse(None, None, overrides or (), {}).flags),
+        allow_import=allow_import,
+        resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
     )
+    metrics = launch(job)
     if leads():
         print(json.dumps(metrics, indent=1)) if as_json else print_metrics(metrics)
+
+
+@app.command()
+def predict(
+    run: o.TrainedRun,
+    out: Annotated[str, Option(metavar="FILE", help="A row for each node, as .parquet or .csv.")],
+    edges_out: Annotated[str | None, Option(metavar="FILE", help="A row for each edge, with its posterior.")] = None,
+    shards: o.OtherShards = None,
+    coverage: Annotated[
+        float | None, Option(metavar="SHARE", help="Of the conformal sets.", show_default="the run's eval.coverage")
+    ] = None,
+    overrides: o.SetEval = None,
+    overwrite: o.Overwrite = False,
+    allow_import: o.AllowImport = False,
+    workers: o.Workers = 1,
+    device: o.DeviceOption = o.Device.auto,
+    threads: o.Threads = None,
+    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
+) -> None:
+    """Write each node's calibrated prediction and how far to trust it. It also runs under torchrun."""
+    job = EvalJob(
+        run=run,
+        shards=locate(shards) if shards else None,
+        changes=eval_changes(Choices.parse(None, None, overrides or (), {"eval.coverage": coverage}).flags),
+        out=locate(out),
+        edges_out=locate(edges_out) if edges_out else None,
+        overwrite=overwrite,
+        allow_import=allow_import,
+        resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
+    )
+    launch(job)
+    if leads():
+        print(f"The predictions are in {out}" + (f", and the edges in {edges_out}" if edges_out else ""))
 
 
 @app.command()

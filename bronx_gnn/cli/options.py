@@ -35,6 +35,14 @@ Resume = Annotated[
     bool, Option("--resume", help="Continue from the last checkpoint in --out, or start if it has none.")
 ]
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A folder that `bronx run` or `bronx train` wrote.")]
+TrainedRun = Annotated[str, Argument(metavar="RUN", help="A run's folder, or runs:/<id> for one in MLflow.")]
+OtherShards = Annotated[
+    str | None, Option("--shards", metavar="SHARDS", help="The graph to score.", show_default="the run's own")
+]
+SetEval = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An eval.* setting. Repeatable.")]
+AllowImport = Annotated[
+    bool, Option("--allow-import", help="Import and run the class that a file or a run names in model.kind.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 PresetOption = Annotated[

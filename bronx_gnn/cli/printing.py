@@ -7,7 +7,7 @@ from bronx_gnn.tracking.options import tracking_uri, without_password
 
 
 def print_metrics(metrics: Mapping[str, float]) -> None:
-    splits = [split for split in ("val", "test") if f"{split}/accuracy" in metrics]
+    splits = [split for split in ("val", "test") if f"{split}/nll" in metrics]
     if not splits:
         print("The graph has no validation or test nodes, so there are no metrics.")
         return

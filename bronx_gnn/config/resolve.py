@@ -16,6 +16,22 @@ from bronx_gnn.storage.location import Location, locate
 Flat = dict[str, Any]
 
 FILE_VERSION = 1
+TABLES = "tables"
+"""The SOURCE of a graph that the `tables.*` settings describe."""
+PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.feature_file")
+"""The settings that say where the graph is."""
+MANY_LABELS = {
+    "model.width": 64,
+    "model.input_dropout": 0.2,
+    "model.node_dropout": 0.0,
+    "diffusion.time": 2.0,
+    "train.samples": 1,
+    "train.consistency": 0.0,
+    "train.weight_decay": 1e-5,
+    "train.patience": 100,
+}
+"""The defaults that differ where labels are plenty, and what guards against too few of them only does harm."""
+_OPEN_AFTER_TRAINING = ("eval.coverage", "eval.conformal", "eval.samples", "diffusion.backend")
 _WITHOUT_OUR_ADDITIONS = {"diffusion.source": 0, "model.node_dropout": 0, "train.consistency": 0}
 
 
@@ -35,7 +51,18 @@ class Choices:
         """`named` holds the settings that have flags of their own, with None for those not given."""
         flags = {key: value for key, value in named.items() if value is not None}
         flags.update(map(_parse_assignment, assignments))
-        choices = cls(preset, read_file(locate(file)) if file else {}, flags)
+        return cls.checked(preset, read_file(locate(file)) if file else {}, flags)
+
+    @classmethod
+    def checked(cls, preset: str | None, file: Flat, flags: Flat) -> "Choices":
+        if preset not in (None, "tuned", "paper", "none"):
+            raise BadInput(f'There is no preset "{preset}". Choose from: tuned, paper, none.')
+        for given in (flags, file):
+            if given.get("tables.edges") or given.get("tables.nodes"):
+                if given.get("data.source", TABLES) != TABLES:
+                    raise BadInput(f"Give either the SOURCE {given['data.source']} or tables, and not both.")
+                given["data.source"] = TABLES
+        choices = cls(preset, file, flags)
         choices.settings(choices.source)
         return choices
 
@@ -43,25 +70,31 @@ class Choices:
     def source(self) -> str:
         return str((self.file | self.flags).get("data.source", Settings().data.source))
 
-    @property
-    def names_source(self) -> bool:
-        return "data.source" in self.file | self.flags
-
     def without_source(self) -> "Choices":
         """For when SOURCE is shards, which know their own."""
         file, flags = (
-            {key: value for key, value in given.items() if key != "data.source"} for given in (self.file, self.flags)
+            {key: value for key, value in given.items() if key not in PATHS} for given in (self.file, self.flags)
         )
         return Choices(self.preset, file, flags)
 
+    @property
+    def names_model(self) -> bool:
+        """Whether the user has typed `model.kind`, as against a file having it."""
+        return "model.kind" in self.flags
+
     def settings(
-        self, dataset: str, fixed: Mapping[str, Any] | None = None, before: Settings | None = None
+        self,
+        dataset: str,
+        fixed: Mapping[str, Any] | None = None,
+        before: Settings | None = None,
+        *,
+        many_labels: bool = False,
     ) -> Settings:
         """`fixed` holds what existing shards have settled. It overrides a file, and flags may not contradict it.
 
         `before` is what a run that is resumed had. It takes the place of the defaults.
         """
-        fixed, base = fixed or {}, flatten(before) if before else {}
+        fixed, base = fixed or {}, flatten(before) if before else MANY_LABELS if many_labels else {}
         preset = _preset(self.preset or ("none" if before else "tuned"), dataset)
         flags = {key: value for key, value in self.flags.items() if not (key in fixed and value == "auto")}
         settings = build({**base, **preset, **self.file, **fixed, **flags})
@@ -96,6 +129,14 @@ def build(flat: Mapping[str, Any]) -> Settings:
 
 def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return build({**flatten(settings), **changes})
+
+
+def eval_changes(changes: Flat) -> Flat:
+    """Refuse what cannot change once a run is trained."""
+    if stray := [key for key in changes if key not in _OPEN_AFTER_TRAINING]:
+        raise BadInput(f"{stray[0]} is settled in training. What can change: {', '.join(_OPEN_AFTER_TRAINING)}.")
+    build(changes)
+    return changes
 
 
 def to_yaml(settings: Settings) -> str:

@@ -1,8 +1,10 @@
 """Every setting, with its range and meaning. `docs/settings.md` is generated from this file."""
 
+import datetime
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _no_truth_value(value: Any) -> Any:
@@ -11,6 +13,37 @@ def _no_truth_value(value: Any) -> Any:
     return value
 
 
+def _text(value: Any) -> Any:
+    """YAML reads a column named 2020, a class named true and a date as other things than text."""
+    return str(value) if isinstance(value, int | float | datetime.date) else value
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+def _on_validation(value: Any) -> Any:
+    return f"val/{value}" if isinstance(value, str) and "/" not in value else value
+
+
+def _kind(value: str) -> str:
+    if not re.fullmatch(r"bronx|[^\W\d][\w.]*:[^\W\d][\w.]*", value):
+        raise ValueError("should be bronx, or package.module:Class")
+    return value
+
+
+def _class_weights(value: str) -> str:
+    pair = r"[^,]+:\s*(?=[\d.]*[1-9])\d{0,9}\.?\d{1,9}\s*"
+    if not re.fullmatch(rf"none|balanced|{pair}(,{pair})*", value):
+        raise ValueError("should be none, balanced, or positive weights such as fraud:20,spam:5")
+    return value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Names = Annotated[list[Text], BeforeValidator(_names)]
+Monitor = Literal[
+    "val/nll", "val/accuracy", "val/macro_f1", "val/brier", "val/average_precision", "val/auroc", "val/rmse", "val/mae"
+]
 Whole = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=0)]
 Count = Annotated[Whole, Field(ge=1)]
 Amount = Annotated[float, BeforeValidator(_no_truth_value), Field(ge=0, allow_inf_nan=False)]
@@ -26,16 +59,60 @@ class Section(BaseModel):
 class Data(Section):
     source: str = "generated"
     """The graph. SOURCE on the command line sets it."""
+    task: Literal["classification", "regression"] = "classification"
+    """`regression` takes a table's label as a number. Fixed when the shards are made."""
+    positive: Text | None = None
+    """The class that `auroc` and `average_precision` are for. Of two, it is otherwise true, the larger number, or
+    the rarer text."""
+    unknown_nodes: Literal["error", "drop", "add"] = "error"
+    """What to do with an edge whose end is not in the node table: `drop` it, or `add` the node, with nothing known."""
     split_seed: Whole = 0
     """Draws the split of a graph that has none of its own. Fixed when the shards are made."""
     features: Literal["auto", "none"] = "auto"
     """`none` leaves the node features out, and learns from the training labels alone."""
     scaling: Literal["auto", "row", "standard", "none"] = "auto"
     """`row` divides a node's features by their absolute sum. `standard` gives each feature unit spread over the whole
-    graph, and centres dense ones. `auto` is `row` for sparse features and `standard` for dense."""
+    graph, and centres dense ones. `auto` is `row` for a sparse matrix and `standard` otherwise."""
     label_input: Share | Auto = "auto"
     """The share of training labels fed in at each step; the loss is taken on the others. `auto` is 0.5 without
     features and 0 with them."""
+
+
+class Tables(Section):
+    """All are fixed when the shards are made. Each has a flag of its own, such as `--edge-weight`."""
+
+    edges: str | None = None
+    """The edge table."""
+    nodes: str | None = None
+    """The node table."""
+    label: Text | None = None
+    """The column to predict. A blank is an unlabelled node."""
+    id: Text | None = None
+    """The column that edges refer to. Otherwise one named like `id`, or else the first."""
+    feature_file: str | None = None
+    """Features as `.npy`, sparse `.npz` or JSON. Columns are then features only if they are named."""
+    feature_columns: Names = []
+    """The columns that are features. Otherwise all but ids, names, dates and copies of the label."""
+    drop_columns: Names = []
+    """Columns that are not features."""
+    categorical: Names = []
+    """Columns of numbers that are categories."""
+    split: Text | None = None
+    """A column of `train`, `val` and `test`."""
+    time: Text | None = None
+    """A column of numbers or ISO dates to split by."""
+    val_from: Text | None = None
+    """The time at which validation nodes start."""
+    test_from: Text | None = None
+    """The time at which test nodes start."""
+    edge_columns: Names = []
+    """The source and destination columns of the edge table. Where it has no header, they are 1, 2 and so on."""
+    edge_weight: Text | None = None
+    """A column of positive weights."""
+    directed: bool = False
+    """Keep edges one-way, so that features flow from source to destination only."""
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    """The decimal mark, where the numbers leave it open."""
 
 
 class Partition(Section):
@@ -53,8 +130,8 @@ class Halo(Section):
 
 
 class Model(Section):
-    kind: Literal["bronx"] = "bronx"
-    """The model."""
+    kind: Annotated[str, AfterValidator(_kind)] = "bronx"
+    """The model, or `package.module:Class` for a subclass of your own."""
     width: Count = 32
     """The width of the state that diffuses. A multiple of `model.heads`."""
     heads: Count = 8
@@ -111,13 +188,16 @@ class Train(Section):
     """The weight of the distance between each sample's probabilities and their sharpened mean, over all nodes."""
     consistency_temperature: Annotated[Amount, Field(ge=0.01)] = 0.5
     """The temperature that sharpens that mean."""
-    monitor: Literal["val/nll", "val/accuracy", "val/macro_f1", "val/brier"] = "val/nll"
-    """The metric that picks the best weights and stops training."""
+    class_weights: Annotated[str, AfterValidator(_class_weights)] = "none"
+    """`balanced` makes every class weigh the same in the loss, and `fraud:20` weighs one. Calibration undoes the bias."""
+    monitor: Annotated[Monitor, BeforeValidator(_on_validation)] = "val/nll"
+    """The metric that picks the best weights and stops training: `val/` and then `nll`, `accuracy`, `macro_f1`, `brier`,
+    `average_precision`, `auroc`, `rmse` or `mae`."""
     patience: Whole = 200
     """Stop after this many epochs without a better `train.monitor`. 0 never stops early."""
     checkpoint_seconds: Amount = 60.0
     """The time between checkpoints. One is also written at the end, and when a signal stops the job."""
-    cache_gb: Amount = 1.0
+    cache_gb: Amount = 0.5
     """With sampled halos, the memory in which each worker keeps parts that it has read."""
 
 
@@ -128,12 +208,19 @@ class Eval(Section):
     """Edge samples in each validation during training."""
     samples: Count = 32
     """Edge samples in the final evaluation and the predictions."""
+    coverage: Annotated[Share, Field(gt=0)] = 0.9
+    """How often a conformal set or interval should hold the truth."""
+    conformal: Literal["marginal", "per_class"] = "marginal"
+    """`per_class` reaches that coverage for each class, and `marginal` over all nodes."""
+    conformal_share: Share = 0.33
+    """The share of validation nodes that is kept for sizing the sets, and so chooses nothing else."""
 
 
 class Settings(Section):
     seed: Annotated[Whole, Field(lt=2**63)] = 0
     """Seeds the first weights and all noise. `--seed` sets it."""
     data: Data = Data()
+    tables: Tables = Tables()
     partition: Partition = Partition()
     halo: Halo = Halo()
     model: Model = Model()

@@ -16,6 +16,7 @@ from scipy.sparse import csr_array
 from bronx_gnn import console
 from bronx_gnn.datasets.labels import encode_labels, per_class_split
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.split import NONE
 from bronx_gnn.graph.whole import Features, Graph, Size, two_way
 
 
@@ -32,7 +33,7 @@ def size_of(path: Path, *, with_features: bool) -> Size:
             return math.prod(shape_of(arrays, key)) if key in arrays else 0
 
         values = 2 * entries("attr_data") or entries("attr_matrix")
-        return Size(entries("labels"), 2 * entries("adj_indices"), values if with_features else 0)
+        return Size(max(0, entries("adj_indptr") - 1), 2 * entries("adj_indices"), values if with_features else 0)
 
 
 def shape_of(arrays: NpzFile, key: str) -> tuple[int, ...]:
@@ -62,7 +63,8 @@ def _graph(arrays: NpzFile, name: str, split_seed: int, with_features: bool) -> 
     if np.any(stored.data != 1):
         console.warn(f"{name}: adj_data holds values other than 1. They are read as plain edges, not as weights.")
 
-    labels, classes = encode_labels(_array(arrays, "labels", name), name, _names(arrays, "class_names", name))
+    given = _array(arrays, "labels", name) if "labels" in arrays else np.full(num_nodes, NONE)
+    labels, classes = encode_labels(given, name, _names(arrays, "class_names", name))
     ids = _names(arrays, "node_names", name)
     if ids is not None and len(ids) != num_nodes:
         raise BadInput(f"{name} has {num_nodes:,} nodes but {len(ids):,} node_names.")

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from bronx_gnn.config.schema import Data
+from bronx_gnn.config import resolve
+from bronx_gnn.config.schema import Data, Settings
 from bronx_gnn.datasets import npz, ogb_folder, ogb_package
 from bronx_gnn.datasets.catalogue import BENCHMARK, OGB_SIZES, PLANETOID
 from bronx_gnn.datasets.download import data_folder, fetch, fetch_archive
@@ -16,39 +17,56 @@ from bronx_gnn.storage.location import Downloads, locate
 NAMES = ("generated", *PLANETOID, *BENCHMARK, *OGB_SIZES)
 
 
-def name_of(source: str, downloads: Downloads) -> str:
+def is_name(source: str) -> bool:
+    return source.lower() in NAMES or source == resolve.TABLES
+
+
+def name_of(settings: Settings, downloads: Downloads) -> str:
     """What the graph is called, and so which preset is its own."""
-    if source.lower() in NAMES:
-        return source.lower()
+    source = settings.data.source
+    if source == resolve.TABLES:
+        return locate(settings.tables.nodes).name if settings.tables.nodes else source
+    if is_name(source):
+        return source
     path = downloads.local(locate(source))
     return ogb_folder.name_of(path) if path.is_dir() else path.name
 
 
+def with_absolute_paths(settings: Settings) -> Settings:
+    """The same graph, named so that it means the same from any folder."""
+    given = resolve.flatten(settings)
+    return resolve.changed(settings, {key: absolute(given[key]) for key in resolve.PATHS if given[key]})
+
+
 def absolute(source: str) -> str:
-    """The same source, written so that it means the same from any folder."""
-    if source.lower() in NAMES:
+    if is_name(source):
         return source.lower()
     path = locate(source)
     return str(path.resolve()) if path.exists() else source
 
 
-def size_of(data: Data, downloads: Downloads) -> Size | None:
-    """An upper bound, without loading the graph or downloading a named one. None for the small named sets."""
+def size_of(settings: Settings, downloads: Downloads) -> Size | None:
+    """An upper bound, without loading the graph or downloading a named one. None for tables and the small sets."""
+    data = settings.data
     name, path, with_features = data.source.lower(), downloads.local(locate(data.source)), data.features != "none"
     if name in OGB_SIZES:
         path = data_folder() / _ogb_folder_name(name)
         if not ogb_folder.is_ogb_folder(path):
             return OGB_SIZES[name] if with_features else OGB_SIZES[name]._replace(feature_values=0)
-    elif name in NAMES:
+    elif is_name(name):
         return None
     if ogb_folder.is_ogb_folder(path):
         return ogb_folder.size_of(path, with_features=with_features)
     return npz.size_of(path, with_features=with_features) if _is_npz(path) else None
 
 
-def load(data: Data, downloads: Downloads | None = None) -> Graph:
+def load(data: Data, downloads: Downloads | None = None, *, labels_optional: bool = False) -> Graph:
+    if data.task != "classification":
+        raise BadInput(f"{data.source} has classes. data.task={data.task} is for tables.")
     downloads = downloads or Downloads()
     graph = _read(data, downloads.local(locate(data.source)))
+    if not labels_optional:
+        graph.check_trainable()
     if data.features == "none":
         return graph if graph.features is None else replace(graph, features=None)
     if graph.features is None:

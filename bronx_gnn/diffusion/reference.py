@@ -50,7 +50,11 @@ class Reference:
         prior_log_scale: Float[Tensor, "columns lanes"],
     ) -> Float[Tensor, ""]:
         sources = adjacency.columns[: len(mean)]
-        prior_mean, prior_log_scale = prior_mean.index_select(0, sources), prior_log_scale.index_select(0, sources)
-        log_ratio = log_scale - prior_log_scale
-        distance = (mean - prior_mean) * torch.exp(-prior_log_scale)
-        return (0.5 * (torch.expm1(2 * log_ratio) + distance.square()) - log_ratio).sum()
+        of_sources = prior_mean.index_select(0, sources), prior_log_scale.index_select(0, sources)
+        return normal_kl(mean, log_scale, *of_sources).sum()
+
+
+def normal_kl(mean: Tensor, log_scale: Tensor, prior_mean: Tensor, prior_log_scale: Tensor) -> Tensor:
+    log_ratio = log_scale - prior_log_scale
+    distance = (mean - prior_mean) * torch.exp(-prior_log_scale)
+    return 0.5 * (torch.expm1(2 * log_ratio) + distance.square()) - log_ratio

@@ -20,6 +20,11 @@ _CACHE_LINE_BYTES = 64
 _lock = threading.RLock()
 
 
+def release() -> None:
+    with _lock:
+        _idle.clear()
+
+
 class Scratch:
     """An uninitialised `tensor` of `like`'s type and device. It is the holder's for as long as this object lives."""
 

@@ -1,27 +1,47 @@
-"""Pictures of a run."""
+"""Pictures of a run, as PNG."""
 
 import io
+from typing import Any
 
 import numpy as np
 
-from bronx_gnn.eval.metrics import BINS, Tally
+from bronx_gnn.eval.tally import BINS, Tally
 
 
-def reliability_diagram(tally: Tally, split: str) -> bytes:
-    """A PNG of accuracy against confidence, above the number of nodes in each bin."""
+def reliability_diagrams(raw: Tally, scaled: Tally, split: str) -> bytes:
+    """Accuracy against confidence, above the number of nodes in each bin."""
+    figure = _figure(9, 5.4)
+    panels = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=[4, 1]).T
+    for (top, bottom), tally, title in zip(panels, (raw, scaled), ("Before scaling", "After scaling"), strict=True):
+        nodes, confidence, right = tally.by_confidence.numpy()
+        filled = nodes > 0
+        top.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1)
+        top.plot(confidence[filled] / nodes[filled], right[filled] / nodes[filled], "o-", clip_on=False)
+        top.set(xlim=(0, 1), ylim=(0, 1), title=f"{title}: ECE {tally.metrics()['ece']:.3f}")
+        bottom.bar((np.arange(BINS) + 0.5) / BINS, nodes, width=0.9 / BINS)
+        bottom.set(xlabel="confidence")
+    panels[0, 0].set(ylabel="accuracy")
+    panels[0, 1].set(ylabel=f"{split} nodes")
+    return _png(figure)
+
+
+def accuracy_against_share_kept(tally: Tally, split: str) -> bytes:
+    nodes, _, right = tally.by_fine_confidence.numpy()[:, ::-1].cumsum(axis=1)
+    figure, some = _figure(5, 4), nodes > 0
+    axes = figure.subplots()
+    axes.plot(nodes[some] / nodes[-1], right[some] / nodes[some])
+    axes.set(xlim=(0, 1), xlabel=f"share of {split} nodes kept, the most confident first", ylabel="accuracy")
+    axes.grid(alpha=0.3)
+    return _png(figure)
+
+
+def _figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
-    nodes, confidence, right = tally.by_confidence.numpy()
-    filled = nodes > 0
-    figure = Figure(figsize=(4.8, 5.6), layout="constrained")
-    top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
-    top.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1, label="perfectly calibrated")
-    top.plot(confidence[filled] / nodes[filled], right[filled] / nodes[filled], "o-", clip_on=False, label="model")
-    ece = tally.metrics(split)[f"{split}/ece"]
-    top.set(xlim=(0, 1), ylim=(0, 1), ylabel="accuracy", title=f"Reliability on {split} nodes (ECE {ece:.3f})")
-    top.legend(loc="lower right", frameon=False)
-    bottom.bar((np.arange(BINS) + 0.5) / BINS, nodes, width=0.9 / BINS)
-    bottom.set(xlabel="confidence", ylabel="nodes")
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def _png(figure: Any) -> bytes:
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=130)
+    figure.savefig(picture, format="png", dpi=110)
     return picture.getvalue()

@@ -1,29 +1,24 @@
 """The posterior predictive (equation 9): class probabilities averaged over edge samples, a block of lanes at a time."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from bronx_gnn.diffusion.fused import largest_divisor
 from bronx_gnn.diffusion.halo import HaloExchange
 from bronx_gnn.diffusion.noise import Noise
+from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.graph.local import Edges, LocalGraph
 from bronx_gnn.model.edges import draw_logits
-from bronx_gnn.model.network import Bronx, Projections
+from bronx_gnn.model.likelihoods import Classes, Numbers, Predictive
+from bronx_gnn.model.network import Bronx
 
 BLOCK_BYTES = 512 << 20
 _ROWS_AT_ONCE = 1 << 16
 _EVALUATION_STEP = -1
 """No training step has it, and every evaluation sees the same noise, so that they differ only by the weights."""
-
-
-class Predictive(NamedTuple):
-    probabilities: Float[Tensor, "owned classes"]
-    aleatoric: Float[Tensor, " owned"]
-    """The mean entropy of a single sample's probabilities, in nats."""
+_SMOOTHING_TIME = 4.0
 
 
 def lane_bytes(rows: int, edges: int, channels: int) -> int:
@@ -36,57 +31,73 @@ def lanes_that_fit(rows: int, edges: int, channels: int) -> int:
 
 
 @torch.no_grad()
-def predict(network: Bronx, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int) -> Predictive:
+def predict(
+    network: Bronx, likelihood: Classes | Numbers, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int
+) -> Predictive:
     """The graph may be on the host while the network is on a GPU, which then holds the edges and one block."""
-    device, home = network.output.weight.device, graph.nodes.ids.device
-    edges, noise, owned = graph.edges.to(device), Noise(seed, _EVALUATION_STEP), graph.num_owned
-    encoded = network.output.weight.new_empty(len(graph.nodes), network.settings.width, device=home)
-    for rows in _row_blocks(len(encoded)):
-        encoded[rows] = network.encoder(graph.nodes.take(torch.arange(rows.start, rows.stop, device=home)).to(device))
-
-    # Workers exchange a block's rows, so they must all cut the lanes alike.
-    size = edges.adjacency.num_columns, edges.adjacency.num_edges
-    if halo is not None:
-        size = halo.max_rows, halo.max_edges
-    lanes = lanes_that_fit(*size, network.channels)
-    head_blocks = _ranges(network.heads, largest_divisor(network.heads, lanes))
+    device, home, owned = network.device, graph.nodes.ids.device, graph.num_owned
+    edges, noise, encoded = graph.edges.to(device), Noise(seed, _EVALUATION_STEP), encode(network, graph)
+    head_blocks, lanes = blocks_of_heads(network, edges, halo)
     sample_blocks = _ranges(samples, largest_divisor(samples, min(max(1, lanes // network.heads), 4)))
 
-    probabilities, aleatoric = encoded.new_zeros(owned, network.classes), encoded.new_zeros(owned)
+    totals = Predictive(encoded.new_zeros(owned, likelihood.moments), *encoded.new_zeros(2, owned))
     state = encoded.new_empty(owned, len(sample_blocks[0]), network.heads, network.channels)
     block = None
     for some_samples in sample_blocks:
         for heads in head_blocks:
             if block is None or len(head_blocks) > 1:
                 del block  # Before the next is made.
-                block = _HeadBlock(network, encoded, edges, halo, heads)
+                block = HeadBlock(network, encoded, edges, halo, heads)
             state[:, :, heads.start : heads.stop] = block.diffuse(noise, some_samples)[:owned]
         for rows in _row_blocks(owned):
-            each = network.read_out(state[rows].to(device), graph.nodes.ids[rows]).softmax(-1)
-            probabilities[rows] += each.sum(1).to(home)
-            aleatoric[rows] += torch.special.entr(each).sum((1, 2)).to(home)
-    return Predictive(probabilities.div_(samples), aleatoric.div_(samples))
+            sums = likelihood.sums(network.read_out(state[rows].to(device), graph.nodes.ids[rows]))
+            for total, piece in zip(totals, sums, strict=True):
+                total[rows] += piece.to(home)
+    return Predictive(*(total.div_(samples) for total in totals))
 
 
-class _HeadBlock:
+@torch.no_grad()
+def smooth(values: Tensor, network: Bronx, graph: LocalGraph, halo: HaloExchange | None) -> Tensor:
+    """A number for each node, averaged over its neighbourhood. Nodes of an unseen kind tend to link to each other."""
+    edges = graph.edges.to(network.device)
+    weights = torch.ones_like(edges.keys, dtype=values.dtype) if edges.weights is None else edges.weights
+    diffusion, start = Diffusion(network.backend, _SMOOTHING_TIME), values.to(network.device).view(-1, 1, 1)
+    return diffusion(edges.adjacency, weights.unsqueeze(1), start, halo).flatten().to(values.device)
+
+
+def encode(network: Bronx, graph: LocalGraph) -> Tensor:
+    """On the graph's device."""
+    home = graph.nodes.ids.device
+    encoded = network.output.weight.new_empty(len(graph.nodes), network.width, device=home)
+    for rows in _row_blocks(len(encoded)):
+        some = graph.nodes.take(torch.arange(rows.start, rows.stop, device=home))
+        encoded[rows] = network.encoder(some.to(network.device))
+    return encoded
+
+
+def blocks_of_heads(network: Bronx, edges: Edges, halo: HaloExchange | None) -> tuple[list[range], int]:
+    """Also how many lanes fit. Workers exchange a block's rows, so they all cut the lanes alike."""
+    size = (edges.adjacency.num_columns, edges.adjacency.num_edges) if halo is None else (halo.max_rows, halo.max_edges)
+    lanes = lanes_that_fit(*size, network.channels)
+    return _ranges(network.heads, largest_divisor(network.heads, lanes)), lanes
+
+
+class HeadBlock:
     """Some heads' starting state and edge posterior, on the network's device."""
 
     def __init__(self, network: Bronx, encoded: Tensor, edges: Edges, halo: HaloExchange | None, heads: range) -> None:
         self._network, self._edges, self._halo, self._heads = network, edges, halo, heads
-        device, chosen = edges.keys.device, slice(heads.start, heads.stop)
+        device, chosen = network.device, slice(heads.start, heads.stop)
         self._start = encoded.unflatten(1, (1, network.heads, network.channels))[:, :, chosen].to(device).contiguous()
-        shape = (len(encoded), len(heads), network.settings.edge_channels)
-        projections = Projections(*(self._start.new_empty(shape) for _ in Projections._fields))
-        for rows in _row_blocks(len(encoded)):
-            pieces = network.project(network.normalise(encoded[rows].to(device)), chosen)
-            for whole, piece in zip(projections, pieces, strict=True):
-                whole[rows] = piece
-        self._mean, self._log_scale = network.posterior(projections, edges, halo)
+        by_rows = (network.posterior(network.normalise(rows.to(device))) for rows in encoded.split(_ROWS_AT_ONCE))
+        pieces = [[each[:, chosen].clone() for each in of_nodes] for of_nodes in by_rows]
+        of_nodes = [torch.cat(each) for each in zip(*pieces, strict=True)]
+        self.mean, self.log_scale = network.edge_posterior(of_nodes, edges, halo)
 
     def diffuse(self, noise: Noise, samples: range) -> Tensor:
         first = samples.start * self._network.heads + self._heads.start
         lanes = range(first, first + len(samples) * len(self._heads))
-        logits = draw_logits(self._edges.keys, self._mean, self._log_scale, noise, lanes)
+        logits = draw_logits(self._edges.keys, self.mean, self.log_scale, noise, lanes)
         return self._network.diffuse(logits, self._start, self._edges, self._halo)
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from jaxtyping import Float, Int8, Int64
+from jaxtyping import Bool, Float, Int8, Int64
 from torch import Tensor
 
 from bronx_gnn.graph.adjacency import Adjacency
-from bronx_gnn.graph.split import NONE, TRAIN
+from bronx_gnn.graph.split import TRAIN
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,16 +37,21 @@ class Nodes:
     ids: Int64[Tensor, " nodes"]
     """Indices in the source graph. Noise is keyed by them."""
     features: Float[Tensor, "nodes features"] | SparseRows | None
-    labels: Int64[Tensor, " nodes"]
+    labels: Int64[Tensor, " nodes"] | Float[Tensor, " nodes"]
+    """Positions among the classes, or a standardised number. They mean nothing outside the splits."""
     split: Int8[Tensor, " nodes"]
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @cached_property
-    def train_labels(self) -> Int64[Tensor, " nodes"]:
-        """The labels with all but the training nodes' blanked. The model reads these and never `labels`."""
-        return self.labels.where(self.split == TRAIN, NONE)
+    def trains(self) -> Bool[Tensor, " nodes"]:
+        return self.split == TRAIN
+
+    @cached_property
+    def train_labels(self) -> Tensor:
+        """The labels with all but the training nodes' made 0. The model reads these and never `labels`."""
+        return self.labels.where(self.trains, 0)
 
     def take(self, rows: Int64[Tensor, " taken"]) -> "Nodes":
         features = None if self.features is None else self.features.index_select(0, rows)

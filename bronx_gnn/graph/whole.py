@@ -1,6 +1,6 @@
 """A whole graph in memory, as a data set gives it and the partitioner takes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +10,7 @@ from scipy.sparse import coo_array, csr_array
 
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.split import NONE, TRAIN
-from bronx_gnn.graph.vocabulary import Label
+from bronx_gnn.graph.vocabulary import Column, Label
 
 Features: TypeAlias = np.ndarray | csr_array
 
@@ -37,27 +37,39 @@ class Graph:
     """Row v lists the sources of v's edges, with no repeats and no self-loops. Booleans, or float32 weights."""
     features: Features | None
     labels: np.ndarray
-    """Positions in `classes`, or `NONE`."""
+    """Positions in `classes`, or `NONE`. For regression, floats or NaN."""
     classes: list[Label]
     """Sorted."""
     split: np.ndarray
     """`TRAIN`, `VAL`, `TEST` or `NONE`. A node in a split has a label."""
     ids: pa.Array | None = None
     """The user's own name for each node."""
+    columns: Sequence[Column] = ()
+    """The columns of a table that the first features came from."""
 
     def __post_init__(self) -> None:
         fields = {"feature rows": self.features, "labels": self.labels, "split entries": self.split}
         for name, value in fields.items():
             if value is not None and value.shape[0] != self.num_nodes:
                 raise BadInput(f"{self.name} has {self.num_nodes:,} nodes but {value.shape[0]:,} {name}.")
-        if np.any(unlabelled := (self.split != NONE) & (self.labels == NONE)):
+        if np.any(unlabelled := (self.split != NONE) & ~self.labelled):
             raise BadInput(f"{self.name}: node {unlabelled.argmax()} is in a split but has no label. Give it one.")
-        if not np.any(self.split == TRAIN):
-            raise BadInput(f"{self.name} has no training labels. Label some nodes of each class.")
-        if len(self.classes) < 2:
-            raise BadInput(f"{self.name} has only the class {self.classes[0]!r}. Label nodes of two classes or more.")
         if self.features is not None:
             _check_finite(self.name, self.features)
+
+    def check_trainable(self) -> None:
+        if not np.any(self.split == TRAIN):
+            raise BadInput(f"{self.name} has no training labels. Label some nodes of each class.")
+        if len(self.classes) == 1:
+            raise BadInput(f"{self.name} has only the class {self.classes[0]!r}. Label nodes of two classes or more.")
+
+    @property
+    def is_regression(self) -> bool:
+        return self.labels.dtype.kind == "f"
+
+    @property
+    def labelled(self) -> np.ndarray:
+        return ~np.isnan(self.labels) if self.is_regression else self.labels != NONE
 
     @property
     def num_nodes(self) -> int:
@@ -66,10 +78,6 @@ class Graph:
     @property
     def num_edges(self) -> int:
         return self.incoming.nnz
-
-    @property
-    def feature_layout(self) -> str | None:
-        return None if self.features is None else "dense" if isinstance(self.features, np.ndarray) else "sparse"
 
     @property
     def size(self) -> Size:

@@ -3,15 +3,21 @@
 Plain `Normal` sites would draw from a generator, and keep some twenty tensors of edges × heads for the backward pass.
 """
 
+from typing import Any
+
 import torch
 from jaxtyping import Float
 from pyro.distributions import TorchDistribution
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.distributions import Normal, constraints, register_kl
 
 from bronx_gnn.diffusion.backends import Backend
 from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.graph.local import LocalGraph
+
+_LEAST_WEIGHT = 1e-13
+"""So that a node's sum of weights cannot underflow, however unlucky its sample."""
 
 
 class _EdgeNormal(TorchDistribution):
@@ -67,7 +73,49 @@ def draw_logits(
     """Lane `s · all_heads + h` is sample `s` of head `h`, so a block of lanes gets the numbers that the whole would."""
     edges, heads = mean.shape
     standard = noise.normal("edges", keys, lanes).view(edges, len(lanes) // heads, heads).to(mean.dtype)
-    return torch.addcmul(mean.unsqueeze(1), log_scale.exp().unsqueeze(1), standard)
+    return _Reparameterise.apply(mean, log_scale, standard)
+
+
+def weights_of(logits: Tensor) -> Tensor:
+    weights = logits.sigmoid()
+    # Behind autograd's back, which would keep another tensor of all the edges to undo it.
+    weights.data.clamp_min_(_LEAST_WEIGHT)
+    return weights
+
+
+class _Reparameterise(torch.autograd.Function):
+    """`mean + exp(log_scale) · standard`. It overwrites `standard`, and keeps one tensor where autograd keeps two."""
+
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, log_scale: Tensor, standard: Tensor) -> Tensor:
+        deviation = standard.mul_(log_scale.exp().unsqueeze(1))
+        if not any(ctx.needs_input_grad):
+            return deviation.add_(mean.unsqueeze(1))
+        ctx.save_for_backward(deviation)
+        return deviation + mean.unsqueeze(1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        [deviation] = ctx.saved_tensors
+        if grad.shape[1] == 1:
+            return grad.squeeze(1), (grad * deviation).squeeze(1), None
+        return grad.sum(1), (grad * deviation).sum(1), None
+
+
+class Clamp(torch.autograd.Function):
+    """`(values + shift).clamp(low, high)`. It keeps its result, which the KL keeps anyway, and not its input."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, shift: float, low: float, high: float) -> Tensor:
+        result, ctx.range = (values + shift).clamp_(low, high), (low, high)
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return torch.ops.aten.hardtanh_backward(grad, *ctx.saved_tensors, *ctx.range), None, None, None
 
 
 @register_kl(EdgePosterior, EdgePrior)

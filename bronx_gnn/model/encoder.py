@@ -4,13 +4,12 @@ import math
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int64
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from bronx_gnn.diffusion.noise import Noise, pair_keys
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.local import Nodes, SparseRows
-from bronx_gnn.graph.split import NONE
 
 
 class Encoder(nn.Module):
@@ -31,16 +30,19 @@ class Encoder(nn.Module):
         if self.label_weight is not None:
             # As with dropout, fewer labels are each made louder, so that prediction with all of them matches.
             table = self.label_weight if noise is None else self.label_weight / self.label_share
-            blank_first = nn.functional.pad(table, (0, 0, 1, 0))
-            state = state + blank_first.index_select(0, self.shown_labels(nodes, noise) - NONE)
+            shown, labels = self.shows_label(nodes, noise), nodes.train_labels
+            if labels.is_floating_point():  # One row says that there is a number, and the other carries it.
+                state = state + torch.stack([shown.to(labels.dtype), labels * shown], dim=1) @ table
+            else:
+                state = state + nn.functional.pad(table, (0, 0, 1, 0)).index_select(0, (labels + 1) * shown)
         return state
 
-    def shown_labels(self, nodes: Nodes, noise: Noise | None) -> Int64[Tensor, " nodes"]:
+    def shows_label(self, nodes: Nodes, noise: Noise | None) -> Bool[Tensor, " nodes"]:
         if not self.label_share:
-            return torch.full_like(nodes.train_labels, NONE)
+            return torch.zeros_like(nodes.trains)
         if noise is None:
-            return nodes.train_labels
-        return nodes.train_labels.where(noise.uniform("label_input", nodes.ids).squeeze(1) < self.label_share, NONE)
+            return nodes.trains
+        return nodes.trains & (noise.uniform("label_input", nodes.ids).squeeze(1) < self.label_share)
 
     def _from_features(self, ids: Tensor, features: Tensor | SparseRows, weight: Tensor, noise: Noise | None) -> Tensor:
         if isinstance(features, Tensor):

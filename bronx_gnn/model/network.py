@@ -1,78 +1,116 @@
-"""The parts of BRONX that have weights, as plain functions of tensors. Training and prediction both use them."""
+"""BRONX as a plain `nn.Module`. The trainer and the predictive call the same steps that `forward` does."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bronx_gnn.config.schema import Settings
-from bronx_gnn.diffusion.backends import Backend
+from bronx_gnn.config import resolve
+from bronx_gnn.diffusion.backends import Backend, choose_backend
 from bronx_gnn.diffusion.halo import HaloExchange, with_halo
 from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.diffusion.solvers import Diffusion
-from bronx_gnn.graph.local import Edges
-from bronx_gnn.graph.vocabulary import Vocabulary
+from bronx_gnn.graph.local import Edges, Nodes
+from bronx_gnn.model.amortised import Posterior, Prior
+from bronx_gnn.model.edges import Clamp, draw_logits, weights_of
 from bronx_gnn.model.encoder import Encoder
+from bronx_gnn.model.inputs import edges_from_tensors, nodes_from_tensors
 
 LOG_SCALE_RANGE = (-6.0, 4.0)
-LOWEST_LOGIT = -30.0
-"""Its weight is 1e-13, so a node's sum of weights cannot underflow however unlucky its sample."""
 
 
-class Projections(NamedTuple):
-    """`Wk x`, `Wμ x` and `Wσ x` of equation 27, each `[nodes, heads, edge_channels]`."""
-
-    keys: Tensor
-    mean_queries: Tensor
-    scale_queries: Tensor
+class Output(NamedTuple):
+    logits: Float[Tensor, "nodes samples classes"]
+    kl: Float[Tensor, ""]
+    """Of the edge posterior from its prior, summed over edges and heads."""
 
 
 class Bronx(nn.Module):
-    def __init__(self, settings: Settings, vocabulary: Vocabulary, backend: Backend) -> None:
-        super().__init__()
-        model, diffusion = settings.model, settings.diffusion
-        self.settings, self.backend = model, backend
-        self.heads, self.channels, self.classes = model.heads, model.width // model.heads, len(vocabulary.classes)
-        self.diffusion = Diffusion(backend, diffusion.time, diffusion.source, diffusion.tolerance, diffusion.solver)
+    """A Bayesian graph network: features diffuse over samples of learned, uncertain edge weights.
 
-        features = vocabulary.features.width if vocabulary.features else 0
-        label_share = float(settings.data.label_input)
-        self.encoder = Encoder(features, self.classes, model.width, model.input_dropout, label_share)
-        # Small and random. The paper starts them constant, which keeps all units the same for good.
-        small = 0.1 / math.sqrt(model.width)
-        self.posterior_weight = nn.Parameter(small * torch.randn(3, self.heads, model.edge_channels, model.width))
-        self.prior_weight = nn.Parameter(small * torch.randn(2 * self.heads, model.width))
-        self.prior_bias = nn.Parameter(torch.zeros(2 * self.heads))
+    `prior` and `posterior` may be replaced by modules that give tensors of the same shapes, as `docs/python.md` shows.
+
+    Args:
+        features: The number of features that a node has.
+        classes: The number of outputs for each node.
+        settings: Keys such as `model.width` and `diffusion.time`, with their values.
+    """
+
+    def __init__(self, features: int, classes: int, settings: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        everything = resolve.build(settings or {})
+        self.settings, self._of_diffusion = (model := everything.model), everything.diffusion
+        self.backend_name: str = everything.diffusion.backend
+        self.width, self.heads, self.channels = model.width, model.heads, model.width // model.heads
+
+        label_share = 0.0 if everything.data.label_input == "auto" else everything.data.label_input
+        self.encoder = Encoder(features, classes, model.width, model.input_dropout, label_share)
+        self.posterior: nn.Module = Posterior(model.width, model.heads, model.edge_channels)
+        self.prior: nn.Module = Prior(model.width, model.heads)
         hidden = [nn.LayerNorm(model.width), nn.Linear(model.width, model.width)] if model.readout == "mlp" else []
         self.hidden = nn.Sequential(*hidden)
-        self.output = nn.Linear(model.width, self.classes)
+        self.output = nn.Linear(model.width, classes)
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, samples: int = 4) -> Output:
+        """Each call draws fresh samples, from torch's generator. Dropout is on in training mode.
+
+        Args:
+            x: `[nodes, features]`, dense or sparse.
+            edge_index: `[2, edges]`, sources and then destinations. Every node is given one self-loop.
+            edge_weight: `[edges]`, positive.
+            samples: How many samples of the edge weights to diffuse over.
+        """
+        nodes, edges = nodes_from_tensors(x), edges_from_tensors(edge_index, edge_weight, x.shape[0])
+        noise = Noise(int(torch.randint(2**62, (), device="cpu")), 0)
+        dropout = noise if self.training else None
+        encoded = self.encoder(nodes, dropout)
+        normalised = self.normalise(encoded)
+        posterior = self.edge_posterior(self.posterior(normalised), edges, None)
+        logits = draw_logits(edges.keys, *posterior, noise, range(samples * self.heads))
+        state = self.diffuse(logits, self.start(encoded, nodes, samples, dropout), edges, None)
+        kl = self.backend.edge_kl(edges.adjacency, *posterior, *self.edge_prior(normalised, None))
+        return Output(self.read_out(state, nodes.ids, dropout), kl)
+
+    @property
+    def device(self) -> torch.device:
+        return self.output.weight.device
+
+    @property
+    def backend(self) -> Backend:
+        return choose_backend(self.backend_name, self.device)
 
     def edge_parameters(self) -> Iterator[nn.Parameter]:
-        yield from (self.posterior_weight, self.prior_weight, self.prior_bias)
+        yield from self.posterior.parameters()
+        yield from self.prior.parameters()
 
     def normalise(self, encoded: Float[Tensor, "nodes width"]) -> Float[Tensor, "nodes width"]:
         """Each node by itself, since statistics over nodes would tie the result to the cut."""
         return nn.functional.layer_norm(encoded, encoded.shape[1:])
 
-    def project(self, normalised: Float[Tensor, "nodes width"], heads: slice = slice(None)) -> Projections:
-        weights = self.posterior_weight[:, heads]
-        return Projections(
-            *((normalised @ weight.flatten(0, 1).T).unflatten(1, weight.shape[:2]) for weight in weights)
-        )
+    def edge_posterior(
+        self, of_nodes: Sequence[Tensor], edges: Edges, halo: HaloExchange | None
+    ) -> tuple[Tensor, Tensor]:
+        """The mean and log scale of each edge's logit, `[edges, heads]`, from what `posterior` gave."""
+        keys, mean_queries, scale_queries = of_nodes
+        keys = with_halo(keys, halo)
+        mean = self.backend.edge_scores(edges.adjacency, keys, mean_queries)
+        return mean, self._log_scale(self.backend.edge_scores(edges.adjacency, keys, scale_queries))
 
-    def posterior(self, projections: Projections, edges: Edges, halo: HaloExchange | None) -> tuple[Tensor, Tensor]:
-        """The mean and log scale of each edge's logit, `[edges, heads]`."""
-        keys = with_halo(projections.keys, halo)
-        mean = self.backend.edge_scores(edges.adjacency, keys, projections.mean_queries)
-        return mean, self._log_scale(self.backend.edge_scores(edges.adjacency, keys, projections.scale_queries))
-
-    def prior(self, normalised: Float[Tensor, "nodes width"], halo: HaloExchange | None) -> tuple[Tensor, Tensor]:
+    def edge_prior(self, normalised: Float[Tensor, "nodes width"], halo: HaloExchange | None) -> tuple[Tensor, Tensor]:
         """The mean and log scale of the logits of the edges out of each node, `[nodes, heads]`."""
-        both = with_halo(nn.functional.linear(normalised, self.prior_weight, self.prior_bias), halo)
-        return both[:, : self.heads], self._log_scale(both[:, self.heads :])
+        mean, log_scale = with_halo(torch.stack(tuple(self.prior(normalised)), dim=1), halo).unbind(1)
+        return mean, self._log_scale(log_scale)
+
+    def start(
+        self, encoded: Float[Tensor, "nodes width"], nodes: Nodes, samples: int, noise: Noise | None
+    ) -> Float[Tensor, "nodes samples_or_1 heads channels"]:
+        start = encoded.unflatten(1, (1, self.heads, self.channels))
+        if noise is not None and (rate := self.settings.node_dropout):
+            return start * noise.dropout("node_dropout", nodes.ids, samples, rate)[..., None, None]
+        return start
 
     def diffuse(
         self,
@@ -82,20 +120,21 @@ class Bronx(nn.Module):
         halo: HaloExchange | None,
     ) -> Float[Tensor, "nodes samples heads channels"]:
         """One sample of the weights serves the whole diffusion, as the paper's Theorem 1 needs."""
-        weights = logits.flatten(1).clamp_min(LOWEST_LOGIT).sigmoid_()
+        weights, chosen = weights_of(logits.flatten(1)), self._of_diffusion
         if edges.weights is not None:
             weights = weights * edges.weights.unsqueeze(1)
         lanes = start.expand(-1, logits.shape[1], -1, -1).flatten(1, 2)
-        return self.diffusion(edges.adjacency, weights, lanes, halo).unflatten(1, logits.shape[1:])
+        diffusion = Diffusion(self.backend, chosen.time, chosen.source, chosen.tolerance, chosen.solver)
+        return diffusion(edges.adjacency, weights, lanes, halo).unflatten(1, logits.shape[1:])
 
     def read_out(
         self, state: Float[Tensor, "nodes samples heads channels"], ids: Tensor, noise: Noise | None = None
     ) -> Float[Tensor, "nodes samples classes"]:
         # The source term makes the state grow by this much.
-        hidden = self.hidden(state.flatten(2) / (1 + self.diffusion.source * self.diffusion.time)).relu()
+        hidden = self.hidden(state.flatten(2) / (1 + self._of_diffusion.source * self._of_diffusion.time)).relu()
         if noise is not None and (rate := self.settings.output_dropout):
             hidden = hidden * noise.dropout("output_dropout", ids, math.prod(hidden.shape[1:]), rate).view(hidden.shape)
         return self.output(hidden)
 
-    def _log_scale(self, offset: Tensor) -> Tensor:
-        return (offset + math.log(self.settings.edge_scale)).clamp(*LOG_SCALE_RANGE)
+    def _log_scale(self, relative: Tensor) -> Tensor:
+        return Clamp.apply(relative, math.log(self.settings.edge_scale), *LOG_SCALE_RANGE)

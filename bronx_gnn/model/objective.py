@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
-from jaxtyping import Float
 from pyro import poutine
-from pyro.distributions import Categorical
 from pyro.infer import TraceMeanField_ELBO
 from torch import Tensor, nn
 
@@ -15,8 +13,9 @@ from bronx_gnn.config.schema import Train
 from bronx_gnn.diffusion.halo import HaloExchange
 from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.graph.local import LocalGraph
-from bronx_gnn.graph.split import NONE
+from bronx_gnn.graph.vocabulary import Vocabulary
 from bronx_gnn.model.edges import EdgePosterior, EdgePrior
+from bronx_gnn.model.likelihoods import likelihood_for
 from bronx_gnn.model.network import Bronx
 
 
@@ -41,12 +40,17 @@ class _Step:
 
 
 class Objective(nn.Module):
-    def __init__(self, network: Bronx, settings: Train, global_nodes: int, global_train_nodes: int) -> None:
+    def __init__(
+        self, network: Bronx, vocabulary: Vocabulary, settings: Train, global_nodes: int, global_train_nodes: int
+    ) -> None:
         super().__init__()
-        self.network, self.settings = network, settings
+        self.network, self.vocabulary, self.settings = network, vocabulary, settings
+        self.likelihood = likelihood_for(vocabulary)
         self.global_nodes, self.global_train_nodes = global_nodes, global_train_nodes
         # The labels that are not fed in stand for all of them.
         self._label_weight = 1 / (settings.samples * (1 - network.encoder.label_share))
+        weights = vocabulary.class_weights
+        self._class_weights = None if weights is None else torch.tensor(weights, device=network.device)
 
     def forward(self, graph: LocalGraph, halo: HaloExchange | None, noise: Noise) -> Terms:
         encoded = self.network.encoder(graph.nodes, noise)
@@ -56,48 +60,38 @@ class Objective(nn.Module):
             loss = elbo.differentiable_loss(self.model, self.guide, step)
         log_likelihood = self._label_weight * elbo.model_trace.nodes["labels"]["unscaled_log_prob"].detach()
         kl = elbo.guide_trace.nodes["edge_logits"]["fn"].kl
+        elbo.forget()
         return Terms(*(term / self.global_train_nodes for term in (loss, log_likelihood, kl)))
 
     def guide(self, step: _Step) -> None:
         """It stops at the logits, so the diffusion runs once a step."""
         network = self.network
-        mean, log_scale = network.posterior(network.project(step.normalised), step.graph.edges, step.halo)
+        mean, log_scale = network.edge_posterior(network.posterior(step.normalised), step.graph.edges, step.halo)
         posterior = EdgePosterior(step.graph, self.settings.samples, mean, log_scale, step.noise, network.backend)
         with _weighted(self.settings.kl_weight):
             pyro.sample("edge_logits", posterior)
 
     def model(self, step: _Step) -> None:
-        network, graph, owned = self.network, step.graph, slice(step.graph.num_owned)
-        prior = EdgePrior(graph, self.settings.samples, *network.prior(step.normalised, step.halo))
-        with _weighted(self.settings.kl_weight):
+        network, settings, nodes, owned = self.network, self.settings, step.graph.nodes, slice(step.graph.num_owned)
+        prior = EdgePrior(step.graph, settings.samples, *network.edge_prior(step.normalised, step.halo))
+        with _weighted(settings.kl_weight):
             edge_logits = pyro.sample("edge_logits", prior)
 
-        state = network.diffuse(edge_logits, self._start(step), graph.edges, step.halo)
-        logits = network.read_out(state[owned], graph.nodes.ids[owned], step.noise)
+        start = network.start(step.encoded, nodes, settings.samples, step.noise)
+        state = network.diffuse(edge_logits, start, step.graph.edges, step.halo)
+        likelihood = self.likelihood.distribution(network.read_out(state[owned], nodes.ids[owned], step.noise))
 
-        hidden = network.encoder.shown_labels(graph.nodes, step.noise) == NONE
-        labels = graph.nodes.train_labels.where(hidden, NONE)[owned, None]
-        likelihood = Categorical(logits=logits, validate_args=False)
+        labels = nodes.train_labels[owned, None]
         # A mask and `to_event`, because a plate may not be empty and a worker may have no labels.
+        scored = likelihood.mask((nodes.trains & ~network.encoder.shows_label(nodes, step.noise))[owned, None])
         with _weighted(self._label_weight):
-            pyro.sample("labels", likelihood.mask(labels != NONE).to_event(2), obs=labels.clamp_min(0))
-        if self.settings.consistency:
-            weight = self.settings.consistency * self.global_train_nodes / self.global_nodes
-            pyro.factor("consistency", -weight * self._inconsistency(likelihood.logits.exp()))
-
-    def _start(self, step: _Step) -> Float[Tensor, "nodes samples_or_1 heads channels"]:
-        start = step.encoded.unflatten(1, (1, self.network.heads, self.network.channels))
-        if rate := self.network.settings.node_dropout:
-            return (
-                start
-                * step.noise.dropout("node_dropout", step.graph.nodes.ids, self.settings.samples, rate)[..., None, None]
-            )
-        return start
-
-    def _inconsistency(self, probabilities: Float[Tensor, "nodes samples classes"]) -> Tensor:
-        mean = probabilities.detach().mean(1, keepdim=True)
-        sharpened = (mean / mean.amax(-1, keepdim=True)).pow(1 / self.settings.consistency_temperature)
-        return (probabilities - sharpened / sharpened.sum(-1, keepdim=True)).square().sum() / self.settings.samples
+            pyro.sample("labels", scored.to_event(2), obs=labels)
+            if self._class_weights is not None:  # Apart from the likelihood, so that the ELBO stays a bound.
+                pyro.factor("class_weights", ((self._class_weights[labels] - 1) * scored.log_prob(labels)).sum())
+        if settings.consistency:
+            weight = settings.consistency * self.global_train_nodes / (self.global_nodes * settings.samples)
+            distance = self.likelihood.inconsistency(likelihood, settings.consistency_temperature)
+            pyro.factor("consistency", -weight * distance)
 
 
 def _weighted(weight: float) -> Any:
@@ -114,3 +108,9 @@ class _Elbo(TraceMeanField_ELBO):
         self.model_trace = poutine.trace(poutine.replay(model, trace=self.guide_trace)).get_trace(*args, **kwargs)
         self.model_trace.compute_log_prob(lambda name, site: site["is_observed"])
         return self.model_trace, self.guide_trace
+
+    def forget(self) -> None:
+        """Let go of the edges' tensors now. Any cycle among Pyro's objects would hold them until a collection."""
+        for trace in (self.guide_trace, self.model_trace):
+            for site in trace.nodes.values():
+                site.clear()

@@ -19,6 +19,7 @@ from bronx_gnn.graph.vocabulary import FeatureInfo, Vocabulary
 from bronx_gnn.partition.shards import Shards, damaged
 
 _FEATURE_COLUMNS = {"dense": ["features"], "sparse": ["feature_indices", "feature_values"]}
+_LIKE = "Make the shards with `bronx partition --like RUN`."
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,15 @@ class Decoder:
 
     def __post_init__(self) -> None:
         manifest, wanted = self.shards.manifest, self.vocabulary.features
-        if unknown := [label for label in manifest.classes if label not in set(self.vocabulary.classes)]:
-            raise BadInput(f"{self.shards.folder} has the class {unknown[0]!r}, which the run was not trained on.")
+        if (manifest.labels.target is None) != (self.vocabulary.target is None):
+            raise BadInput(f"Of the run and {self.shards.folder}, one has classes and the other numbers. {_LIKE}")
+        if unknown := set(manifest.labels.classes) - set(self.vocabulary.classes):
+            raise BadInput(f"{self.shards.folder} has the class {min(unknown)!r}, which the run was not trained on.")
         if wanted is not None and str(wanted) != str(manifest.features):
-            raise BadInput(
-                f"The run was trained on {wanted}, and {self.shards.folder} has {manifest.features or 'none'}."
-            )
+            found = manifest.features or "none"
+            raise BadInput(f"The run was trained on {wanted}, and {self.shards.folder} has {found}. {_LIKE}")
+        if wanted is not None and manifest.features is not None and wanted.columns != manifest.features.columns:
+            raise BadInput(f"{self.shards.folder} has other columns or categories than the run. {_LIKE}")
 
     def nodes(self, files: Sequence[tuple[str, int]]) -> Nodes:
         """The rows of these files, each named by its table and part, one after another."""
@@ -45,8 +49,11 @@ class Decoder:
         tables = [self.shards.read(table, part, columns) for table, part in files]
         table = pa.concat_tables(tables or [self.shards.schema("nodes").empty_table()])
         features = None if info is None else (self._dense if info.layout == "dense" else self._sparse)(table, info)
-        labels, split = _positions(table["label"], self.vocabulary.classes), _positions(table["split"], SPLITS)
-        return Nodes(tensor(table["index"]), features, labels.long(), split.to(torch.int8))
+        if (target := self.vocabulary.target) is None:
+            labels = _positions(table["label"], self.vocabulary.classes).long()
+        else:
+            labels = ((tensor(table["label"].fill_null(target.mean)) - target.mean) / target.spread).float()
+        return Nodes(tensor(table["index"]), features, labels, _positions(table["split"], SPLITS).to(torch.int8))
 
     def edges(
         self, table: pa.Table, sources: Tensor, rows: Tensor, loops: Tensor, num_columns: int
@@ -68,7 +75,7 @@ class Decoder:
         if self.scaling == "row":
             values /= _or_one(torch.linalg.vector_norm(values, ord=1, dim=1, keepdim=True))
         elif self.scaling == "standard":
-            values.sub_(torch.tensor(info.mean)).div_(_or_one(torch.tensor(info.spread)))
+            values.sub_(torch.tensor(info.shift)).div_(torch.tensor(info.scale))
         return values
 
     def _sparse(self, table: pa.Table, info: FeatureInfo) -> SparseRows:
@@ -81,7 +88,7 @@ class Decoder:
             rows = pattern.rows()
             values /= _or_one(torch.zeros(len(table)).index_add_(0, rows, values.abs()))[rows]
         elif self.scaling == "standard":
-            values /= _or_one(torch.tensor(info.spread))[columns]
+            values.sub_(torch.tensor(info.shift)[columns]).div_(torch.tensor(info.scale)[columns])
         return SparseRows(pattern, values)
 
 
@@ -96,6 +103,8 @@ def tensor(column: pa.ChunkedArray) -> Tensor:
 
 
 def _positions(column: pa.ChunkedArray, names: Sequence[Any]) -> Tensor:
+    if column.null_count == len(column):  # With no label at all, its type says nothing.
+        return torch.full((len(column),), NONE)
     return tensor(pc.index_in(column, pa.array(names)).fill_null(NONE))
 
 

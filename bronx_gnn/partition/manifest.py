@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from bronx_gnn.graph.vocabulary import FeatureInfo, Label
+from bronx_gnn.graph.vocabulary import FeatureInfo, LabelInfo
 from bronx_gnn.storage.layout import Layout
 
 TABLES = ("nodes", "edges", "halo_nodes", "halo_edges")
@@ -38,7 +38,7 @@ class Manifest(BaseModel, frozen=True):
     format: str = SHARDS.format
     version: int = SHARDS.version
     name: str
-    classes: list[Label]
+    labels: LabelInfo
     features: FeatureInfo | None
     mean_weight: float | None
     """The mean of the edges' own weights, if they have any."""

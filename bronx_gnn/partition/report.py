@@ -37,7 +37,7 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
         "nodes": manifest.num_nodes,
         "edges": manifest.num_edges,
         "features": manifest.features.width if manifest.features else 0,
-        "classes": len(manifest.classes),
+        "classes": len(manifest.labels.classes),
         "splits": manifest.splits,
         "bytes": sum(getattr(part, table).bytes for part in manifest.parts for table in TABLES),
         "edge_cut": total("cut_edges") / max(manifest.num_edges, 1),
@@ -56,7 +56,8 @@ def describe(manifest: Manifest, *, each_part: bool) -> str:
     empty = sum(part["nodes"] == 0 for part in parts)
     lines = [
         f"graph    {manifest.name}: {manifest.num_nodes:,} nodes, {manifest.num_edges:,} directed edges, "
-        f"{manifest.features or 'no features'}, {len(manifest.classes)} classes",
+        f"{manifest.features or 'no features'}, "
+        + ("a numeric label" if manifest.labels.target else f"{len(manifest.labels.classes)} classes"),
         "split    " + ", ".join(f"{count:,} {name}" for name, count in manifest.splits.items()),
         f"shards   {console.count(len(parts), 'part')}{f' ({empty} empty)' if empty else ''}, "
         f"{console.size(report['bytes'])}, fingerprint {manifest.fingerprint}",

@@ -15,19 +15,26 @@ from bronx_gnn.partition.shards import Shards
 def read_whole(shards: Shards, *, with_features: bool = True) -> Graph:
     manifest, parts = shards.manifest, range(shards.num_parts)
     shards.verify(parts, ("nodes", "edges"))
-    vocabulary = Vocabulary(classes=manifest.classes, features=manifest.features if with_features else None)
+    features = manifest.features if with_features else None
+    vocabulary = Vocabulary(classes=manifest.labels.classes, target=manifest.labels.target, features=features)
     nodes = Decoder(shards, vocabulary, scaling="none").nodes([("nodes", part) for part in parts])
     order = nodes.ids.argsort()
     nodes = nodes.take(order)
-    ids = pa.concat_tables(shards.read("nodes", part, ["node_id"]) for part in parts)["node_id"].take(order.numpy())
+    raw = pa.concat_tables(shards.read("nodes", part, ["node_id", "label"]) for part in parts).take(order.numpy())
 
     edges = pa.concat_tables(shards.read("edges", part) for part in parts)
     values = np.ones(len(edges), bool) if manifest.mean_weight is None else edges["weight"].to_numpy()
     places = tuple(edges[end].cast(pa.int32()).to_numpy() for end in ("destination", "source"))
     incoming = csr_array((values, places), shape=(len(nodes), len(nodes)))
-    labels, split = nodes.labels.numpy(), nodes.split.numpy()
     return Graph(
-        manifest.name, incoming, _as_array(nodes.features), labels, manifest.classes, split, ids.combine_chunks()
+        name=manifest.name,
+        incoming=incoming,
+        features=_as_array(nodes.features),
+        labels=nodes.labels.numpy() if manifest.labels.target is None else raw["label"].to_numpy(),
+        classes=manifest.labels.classes,
+        split=nodes.split.numpy(),
+        ids=raw["node_id"].combine_chunks(),
+        columns=features.columns if features else (),
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,10 @@ from scipy.sparse import csr_array
 from bronx_gnn import console
 from bronx_gnn.diffusion.cpu.ordering import neighbours_together
 from bronx_gnn.graph.split import NONE, SPLITS, TRAIN
-from bronx_gnn.graph.vocabulary import FeatureInfo
-from bronx_gnn.graph.whole import Features, Graph, row_blocks
+from bronx_gnn.graph.whole import Graph
 from bronx_gnn.partition.candidates import CandidateFinder
 from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest, PartInfo, table_path
+from bronx_gnn.partition.statistics import describe_features, describe_labels
 from bronx_gnn.storage import files
 
 
@@ -52,8 +52,8 @@ def write_shards(
 
     manifest = Manifest(
         name=graph.name,
-        classes=graph.classes,
-        features=None if graph.features is None else _describe(graph.features),
+        labels=describe_labels(graph),
+        features=describe_features(graph),
         mean_weight=mean_weight,
         splits={name: int(np.sum(graph.split == code)) for code, name in enumerate(SPLITS)},
         columns={name: {field.name: str(field.type) for field in table.schema} for name, table in tables.items()},
@@ -72,14 +72,14 @@ def _in_kernel_order(incoming: csr_array, nodes: np.ndarray) -> np.ndarray:
 
 def _node_table(graph: Graph, nodes: np.ndarray) -> pa.Table:
     def by_name(names: Any, codes: np.ndarray) -> pa.Array:
-        return pa.array(names).take(pa.array(codes, mask=codes == NONE))
+        return (pa.array(names) if names else pa.array([], pa.string())).take(pa.array(codes, mask=codes == NONE))
 
-    index = pa.array(nodes, pa.int64())
+    index, labels = pa.array(nodes, pa.int64()), graph.labels[nodes]
     columns = {
         "index": index,
         "node_id": index if graph.ids is None else graph.ids.take(index),
         "split": by_name(SPLITS, graph.split[nodes]),
-        "label": by_name(graph.classes, graph.labels[nodes]),
+        "label": pa.array(labels, from_pandas=True) if graph.is_regression else by_name(graph.classes, labels),
     }
     if isinstance(graph.features, np.ndarray):
         values = pa.array(graph.features[nodes].ravel(), pa.float32())
@@ -108,18 +108,3 @@ def _write(table: pa.Table, path: Path) -> FileInfo:
     pq.write_table(table, path, use_dictionary=repetitive, column_encoding=deltas, write_page_checksum=True)
     files.flush(path)
     return FileInfo(rows=len(table), bytes=path.stat().st_size, sha256=files.sha256(path))
-
-
-def _describe(features: Features) -> FeatureInfo:
-    rows, width = features.shape
-    mean = sum(block.astype(np.float64).sum(axis=0) for _, block in row_blocks(features)) / rows
-    if isinstance(features, np.ndarray):
-        # Two passes: the mean of squares minus the squared mean loses a small spread around a large value.
-        variance = sum(np.square(block - mean).sum(axis=0) for _, block in row_blocks(features)) / rows
-    else:
-        stored = np.bincount(features.indices, np.square(features.data - mean[features.indices]), width)
-        variance = (stored + (rows - np.bincount(features.indices, minlength=width)) * mean**2) / rows
-    layout: Literal["dense", "sparse"] = "dense" if isinstance(features, np.ndarray) else "sparse"
-    return FeatureInfo(
-        layout=layout, width=width, entries=features.size, mean=mean.tolist(), spread=np.sqrt(variance).tolist()
-    )

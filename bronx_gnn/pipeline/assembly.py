@@ -3,15 +3,19 @@
 import torch
 import torch.distributed as dist
 
+from bronx_gnn.config import resolve
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.backends import choose_backend
 from bronx_gnn.diffusion.halo import HaloExchange
 from bronx_gnn.graph.vocabulary import Vocabulary
+from bronx_gnn.model.kinds import model_class
+from bronx_gnn.model.likelihoods import likelihood_for
 from bronx_gnn.model.network import Bronx
 from bronx_gnn.model.objective import Objective
 from bronx_gnn.partition import merged
 from bronx_gnn.partition.decode import Decoder
 from bronx_gnn.partition.shards import Shards
+from bronx_gnn.pipeline.classes import vocabulary_for
 from bronx_gnn.train.feeds import ExactFeed, Feed, SampledFeed
 from bronx_gnn.train.schedule import Schedule
 from bronx_gnn.train.trainer import Trainer
@@ -19,8 +23,7 @@ from bronx_gnn.world import World
 
 
 def training_decoder(shards: Shards, settings: Settings) -> Decoder:
-    features = None if settings.data.features == "none" else shards.manifest.features
-    return Decoder(shards, Vocabulary(classes=shards.manifest.classes, features=features), settings.data.scaling)
+    return Decoder(shards, vocabulary_for(shards.manifest, settings), settings.data.scaling)
 
 
 def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -> None:
@@ -32,16 +35,19 @@ def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -
         shards.verify(schedule.all_parts_of(world.rank, world.size))
 
 
-def build_network(settings: Settings, vocabulary: Vocabulary, world: World) -> Bronx:
+def build_network(settings: Settings, vocabulary: Vocabulary, world: World, *, may_import: bool = False) -> Bronx:
     """A collective call. The first weights are drawn on the host, so they are the same for every device."""
     with world.checking():
         backend = choose_backend(settings.diffusion.backend, world.device)
-    # Backends exchange halos in different pieces, so if one worker's has failed its self-check, all fall back.
-    if len(set(world.gather(type(backend).__name__))) > 1:
-        backend = choose_backend("torch", world.device)
+        kind = model_class(settings.model.kind, may_import=may_import)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        return Bronx(settings, vocabulary, backend).to(world.device)
+        features = vocabulary.features.width if vocabulary.features else 0
+        network = kind(features, likelihood_for(vocabulary).outputs, resolve.flatten(settings))
+    # Backends exchange halos in different pieces, so if one worker's has failed its self-check, all fall back.
+    if len(set(world.gather(type(backend).__name__))) > 1:
+        network.backend_name = "torch"
+    return network.to(world.device)
 
 
 def exact_graph(decoder: Decoder, world: World) -> ExactFeed:
@@ -55,13 +61,16 @@ def exact_graph(decoder: Decoder, world: World) -> ExactFeed:
     return ExactFeed(graph, HaloExchange(*ids, num_edges=graph.num_owned_edges, group=dist.new_group()))
 
 
-def build_trainer(decoder: Decoder, settings: Settings, world: World) -> Trainer:
+def build_trainer(decoder: Decoder, settings: Settings, world: World, *, may_import: bool = False) -> Trainer:
     feed: Feed
     if settings.halo.mode == "exact":
         on_host = exact_graph(decoder, world)
         feed = ExactFeed(on_host.graph.to(world.device), on_host.halo)
     else:
         feed = SampledFeed(decoder, settings, world)
-    manifest, network = decoder.shards.manifest, build_network(settings, decoder.vocabulary, world)
-    objective = Objective(network, settings.train, manifest.num_nodes, manifest.splits["train"])
+    manifest, network = (
+        decoder.shards.manifest,
+        build_network(settings, decoder.vocabulary, world, may_import=may_import),
+    )
+    objective = Objective(network, decoder.vocabulary, settings.train, manifest.num_nodes, manifest.splits["train"])
     return Trainer(objective, feed, settings, world)

@@ -1,14 +1,44 @@
-"""Settings left at `auto` that follow from the graph. None follows from the machine or the number of workers."""
+"""Settings that follow from the graph. None follows from the machine or the number of workers."""
 
 import math
+from typing import NamedTuple
 
 from bronx_gnn.config import resolve
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.split import TRAIN
+from bronx_gnn.graph.whole import Graph
+from bronx_gnn.partition.manifest import Manifest
 
 _MOST_EDGES_IN_ONE_PART = 50_000
 _MOST_EXACT_EDGES = 1_000_000
 _EDGES_IN_A_PART = 1_000_000
+_MANY_LABELS_FOR_A_CLASS = 100
+
+
+class Traits(NamedTuple):
+    """What defaults go by."""
+
+    edges: int
+    features: str | None
+    """`dense`, `sparse`, or `columns` of a table."""
+    train_nodes: int = 0
+    classes: int = 0
+
+    @classmethod
+    def of_graph(cls, graph: Graph) -> "Traits":
+        features = None if graph.features is None else "sparse" if hasattr(graph.features, "nnz") else "dense"
+        train_nodes = int((graph.split == TRAIN).sum())
+        return cls(graph.num_edges, "columns" if graph.columns else features, train_nodes, len(graph.classes))
+
+    @classmethod
+    def of_shards(cls, manifest: Manifest) -> "Traits":
+        features = manifest.features and ("columns" if manifest.features.columns else manifest.features.layout)
+        return cls(manifest.num_edges, features, manifest.splits["train"], len(manifest.labels.classes))
+
+    @property
+    def many_labels(self) -> bool:
+        return self.train_nodes >= _MANY_LABELS_FOR_A_CLASS * max(2, self.classes)
 
 
 def choose_parts(num_edges: int) -> int:
@@ -19,13 +49,13 @@ def choose_parts(num_edges: int) -> int:
     return max(16, 2 ** math.ceil(math.log2(num_edges / _EDGES_IN_A_PART)))
 
 
-def settle(settings: Settings, num_edges: int, layout: str | None) -> Settings:
-    """`layout` is that of the graph's features, if it has any."""
-    has_features = layout is not None and settings.data.features != "none"
+def settle(settings: Settings, traits: Traits) -> Settings:
+    """Decide what is left at `auto`."""
+    has_features = traits.features is not None and settings.data.features != "none"
     automatic = {
-        "partition.parts": choose_parts(num_edges),
-        "halo.mode": "exact" if num_edges <= _MOST_EXACT_EDGES else "sampled",
-        "data.scaling": "none" if not has_features else "row" if layout == "sparse" else "standard",
+        "partition.parts": choose_parts(traits.edges),
+        "halo.mode": "exact" if traits.edges <= _MOST_EXACT_EDGES else "sampled",
+        "data.scaling": "none" if not has_features else "row" if traits.features == "sparse" else "standard",
         "data.label_input": 0.0 if has_features else 0.5,
     }
     given = resolve.flatten(settings)

@@ -29,14 +29,27 @@ class TrainJob(BaseModel, frozen=True):
     choices: Choices
     overwrite: bool = False
     resume: bool = False
+    allow_import: bool = False
     tracking: TrackingOptions = TrackingOptions()
     resources: Resources = Resources()
 
+    @property
+    def may_import(self) -> bool:
+        return self.allow_import or self.choices.names_model
+
 
 class EvalJob(BaseModel, frozen=True):
+    """`eval`, and with files to write, `predict`."""
+
     kind: Literal["eval"] = "eval"
     run: str
     shards: Location | None = None
+    changes: dict[str, str | float] = {}
+    """To the run's settings."""
+    out: Location | None = None
+    edges_out: Location | None = None
+    overwrite: bool = False
+    allow_import: bool = False
     resources: Resources = Resources()
 
 

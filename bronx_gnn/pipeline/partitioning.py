@@ -1,6 +1,7 @@
 """The first stage: from SOURCE to shards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from bronx_gnn.config.resolve import Choices
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets import sources
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.vocabulary import Vocabulary
 from bronx_gnn.graph.whole import Graph, Size
 from bronx_gnn.partition import metis
 from bronx_gnn.partition.manifest import SHARDS
@@ -17,12 +19,24 @@ from bronx_gnn.partition.shards import Shards
 from bronx_gnn.partition.whole import read_whole
 from bronx_gnn.partition.write import write_shards
 from bronx_gnn.pipeline import machine, sizing
-from bronx_gnn.pipeline.defaults import settle
+from bronx_gnn.pipeline.defaults import Traits, settle
+from bronx_gnn.pipeline.trained import Trained
 from bronx_gnn.storage.location import Downloads, Location, locate
 
-_FIXED_BY_THE_GRAPH = ("data.source", "data.split_seed")
+_FIXED_BY_THE_GRAPH = ("data.source", "data.split_seed", "data.task", "data.unknown_nodes", "tables.")
 _FIXED_BY_THE_CUT = ("partition.parts", "halo.candidates")
 _GIVEN = "--assignment"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What goes with SOURCE, apart from settings."""
+
+    assignment: Location | None = None
+    like: str | None = None
+    """A run, whose way of reading the graph is to be followed."""
+    in_memory: dict[str, Any] = field(default_factory=dict)
+    """See `tables.reader.InMemory`."""
 
 
 @dataclass(frozen=True)
@@ -31,28 +45,35 @@ class Source:
 
     name: str
     settings: Settings
+    choices: Choices
     size: Size | None
     """An upper bound, where that can be had without loading."""
-    shards: Shards | None
-    assignment: Location | None
-    downloads: Downloads
+    inputs: Inputs
+    shards: Shards | None = None
+    like: Vocabulary | None = None
+    downloads: Downloads = field(default_factory=Downloads)
 
     @classmethod
-    def find(cls, choices: Choices, assignment: Location | None) -> "Source":
-        downloads = Downloads()
+    def find(cls, choices: Choices, inputs: Inputs) -> "Source":
         if is_shards(choices.source):
-            shards = Shards.open(locate(choices.source))
+            shards, choices = Shards.open(locate(choices.source)), choices.without_source()
             fixed = {key: value for key, value in shards.manifest.settings.items() if key not in _FIXED_BY_THE_CUT}
-            settings = choices.without_source().settings(shards.manifest.name, fixed)
+            settings = choices.settings(shards.manifest.name, fixed)
             size = sizing.size_of_shards(shards.manifest, settings)
-            return cls(shards.manifest.name, settings, size, shards, assignment, downloads)
-        name = sources.name_of(choices.source, downloads)
-        settings = resolve.changed(choices.settings(name), {"data.source": sources.absolute(choices.source)})
-        return cls(name, settings, sources.size_of(settings.data, downloads), None, assignment, downloads)
+            return cls(shards.manifest.name, settings, choices, size, inputs, shards)
+        like, before, downloads = None, None, Downloads()
+        if inputs.like is not None:
+            trained = Trained.load(inputs.like)
+            anew = dict.fromkeys(resolve.PATHS) | {"data.source": choices.source, "partition.parts": "auto"}
+            like, before = trained.info.vocabulary, resolve.changed(trained.settings, anew)
+        settings = sources.with_absolute_paths(choices.settings("", before=before))
+        name = sources.name_of(settings, downloads)
+        settings = sources.with_absolute_paths(choices.settings(name, before=before))
+        return cls(name, settings, choices, sources.size_of(settings, downloads), inputs, None, like, downloads)
 
     def plan(self, size: Size) -> tuple[Settings, str]:
         """The settings and the method of cutting that a graph of this size would get."""
-        settings = settle(self.settings, size.edges, "dense" if size.feature_values else None)
+        settings = settle(self.settings, Traits(size.edges, "dense" if size.feature_values else None))
         return settings, self._method(size, settings)
 
     def load(self, out: Location) -> "Loaded":
@@ -60,16 +81,19 @@ class Source:
             # A file that already has every edge both ways has half the bound, so only that much is certain.
             least = self.size if self.shards else self.size._replace(edges=self.size.edges // 2)
             sizing.check_partition(self.name, least, *self.plan(least), out)
-        graph, settings, assignment = self.graph(), self.settings, None
-        if self.assignment is not None:
+        graph, assignment = self.graph(), None
+        traits, given = Traits.of_graph(graph), resolve.flatten(self.settings)
+        fixed = {key: value for key, value in given.items() if key.startswith((*_FIXED_BY_THE_GRAPH, "data.features"))}
+        settings = self.choices.without_source().settings(self.name, fixed, many_labels=traits.many_labels)
+        if self.inputs.assignment is not None:
             from bronx_gnn.partition.assignment import read_assignment
 
-            assignment = read_assignment(self.downloads.local(self.assignment), graph.num_nodes)
+            assignment = read_assignment(self.downloads.local(self.inputs.assignment), graph.num_nodes)
             if settings.partition.parts == "auto":
                 settings = resolve.changed(settings, {"partition.parts": int(assignment.max()) + 1})
             elif assignment.max() >= settings.partition.parts:
-                raise BadInput(f"{self.assignment} names part {assignment.max()}, past --parts. Leave that out.")
-        settings = settle(settings, graph.num_edges, graph.feature_layout)
+                raise BadInput(f"{self.inputs.assignment} names part {assignment.max()}, past --parts. Leave that out.")
+        settings = settle(settings, traits)
         if int(settings.partition.parts) > graph.num_nodes:
             raise BadInput(
                 f"{graph.name} has {graph.num_nodes:,} nodes, so it cannot be cut into {settings.partition.parts:,} "
@@ -80,12 +104,20 @@ class Source:
         return Loaded(graph, settings, method, assignment)
 
     def graph(self) -> Graph:
-        if self.shards is None:
-            return sources.load(self.settings.data, self.downloads)
-        return read_whole(self.shards, with_features=self.settings.data.features != "none")
+        if self.shards is not None:
+            return read_whole(self.shards, with_features=self.settings.data.features != "none")
+        if self.settings.data.source != resolve.TABLES:
+            graph = sources.load(self.settings.data, self.downloads, labels_optional=self.like is not None)
+            return graph if self.like is None or graph.classes else replace(graph, classes=self.like.classes)
+        from bronx_gnn.datasets.tables.reader import read_tables
+
+        graph = read_tables(self.name, self.settings, self.downloads, self.inputs.in_memory, self.like)
+        if self.like is None:
+            graph.check_trainable()
+        return graph
 
     def _method(self, size: Size, settings: Settings) -> str:
-        if self.assignment is not None:
+        if self.inputs.assignment is not None:
             return _GIVEN
         return metis.choose_method(size.edges, int(settings.partition.parts), machine.available_memory())
 
@@ -101,7 +133,7 @@ class Loaded:
 
     def partition(self, out: Location) -> Shards:
         graph, parts, given = self.graph, int(self.settings.partition.parts), resolve.flatten(self.settings)
-        fixed = {key: given[key] for key in (*_FIXED_BY_THE_GRAPH, *_FIXED_BY_THE_CUT)}
+        fixed = {key: value for key, value in given.items() if key.startswith(_FIXED_BY_THE_GRAPH + _FIXED_BY_THE_CUT)}
         if graph.features is None:
             fixed["data.features"] = "none"
         console.say(f"Cutting {graph.name} into {console.count(parts, 'part')}")
@@ -114,4 +146,4 @@ class Loaded:
 
 
 def is_shards(source: str) -> bool:
-    return source.lower() not in sources.NAMES and (locate(source) / SHARDS.marker).exists()
+    return not sources.is_name(source) and (locate(source) / SHARDS.marker).exists()

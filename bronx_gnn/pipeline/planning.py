@@ -10,16 +10,17 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.whole import Size
 from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.pipeline import sizing
-from bronx_gnn.pipeline.defaults import settle
+from bronx_gnn.pipeline.defaults import Traits, settle
 from bronx_gnn.pipeline.launch import leads
 
 
 def settings_for_shards(choices: Choices, manifest: Manifest, before: Settings | None = None) -> Settings:
-    settings = choices.settings(manifest.name, manifest.settings, before)
+    traits = Traits.of_shards(manifest)
+    settings = choices.settings(manifest.name, manifest.settings, before, many_labels=traits.many_labels)
     for key, value in manifest.settings.items():
         if choices.file.get(key, value) not in (value, "auto") and leads():
             console.warn(f"the settings file has {key}={choices.file[key]}, but the shards were made with {value}.")
-    return settle(settings, manifest.num_edges, manifest.features.layout if manifest.features else None)
+    return settle(settings, traits)
 
 
 def check_training(

@@ -26,8 +26,11 @@ class Recorder:
     @property
     def folder(self) -> RunFolder:
         """For writing to."""
-        self._lease.confirm()
+        self.confirm_folder()
         return self._folder
+
+    def confirm_folder(self) -> None:
+        self._lease.confirm()
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
         now = int(time.time() * 1000)

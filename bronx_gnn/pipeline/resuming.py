@@ -11,7 +11,7 @@ from bronx_gnn.runs.folder import History, RunFolder, RunInfo
 from bronx_gnn.runs.series import CheckpointSeries
 
 _MAY_CHANGE = ("train.", "eval.", "diffusion.backend")
-_MAY_NOT = ("train.monitor",)
+_MAY_NOT = ("train.monitor", "train.class_weights", "eval.conformal_share")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ The factors count the arrays that each stage holds at its peak. `benchmarks/scal
 from typing import NamedTuple
 
 from bronx_gnn import console
+from bronx_gnn.config import resolve
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.fused import KEPT_HISTORY_BYTES
 from bronx_gnn.diffusion.series import coefficients
@@ -101,6 +102,16 @@ def check_workers(needs: Needs, settings: Settings, local_workers: int, *, on_gp
     smaller = "Set halo.mode=sampled" if settings.halo.mode == "exact" else "Cut more parts, or lower train.cache_gb"
     if not on_gpu:
         _check_memory("Training", needs.training * local_workers, smaller)
+    _check_evaluation(needs, local_workers)
+
+
+def check_evaluation(manifest: Manifest, settings: Settings, local_workers: int, workers: int) -> None:
+    settings = resolve.changed(settings, {"partition.parts": len(manifest.parts)})
+    needs = worker_memory(size_of_shards(manifest, settings), settings, workers, len(manifest.labels.classes))
+    _check_evaluation(needs, local_workers)
+
+
+def _check_evaluation(needs: Needs, local_workers: int) -> None:
     _check_memory("The final evaluation", needs.evaluation * local_workers, "Spread the workers over more machines")
 
 

@@ -9,12 +9,12 @@ import torch
 from bronx_gnn import console
 from bronx_gnn.config import resolve
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.eval.plots import reliability_diagram
+from bronx_gnn.diffusion import scratch
 from bronx_gnn.partition.decode import Decoder
 from bronx_gnn.partition.shards import Shards
-from bronx_gnn.pipeline import machine, planning, sizing
+from bronx_gnn.pipeline import classes, machine, outputs, planning, sizing
 from bronx_gnn.pipeline.assembly import build_trainer, exact_graph, training_decoder, verify_own_shards
-from bronx_gnn.pipeline.evaluation import Evaluation, evaluate, write_predictions
+from bronx_gnn.pipeline.evaluation import Evaluation
 from bronx_gnn.pipeline.fitting import fit, peak_memory
 from bronx_gnn.pipeline.jobs import Metrics, TrainJob
 from bronx_gnn.pipeline.recording import Recorder, identity
@@ -25,7 +25,7 @@ from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.storage.lease import Lease
 from bronx_gnn.tracking.tracker import Tracker
 from bronx_gnn.train.feeds import ExactFeed
-from bronx_gnn.train.loop import Loop
+from bronx_gnn.train.loop import Loop, Progress
 from bronx_gnn.world import World, local_workers
 
 
@@ -40,7 +40,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
     lease = Lease(job.out)
     with contextlib.ExitStack() as stack:
         plan = _plan(job, world.from_leader(lambda: _claim(job, lease, stack)), world)
-        loop = Loop(build_trainer(plan.decoder, plan.settings, world), plan.settings)
+        loop = Loop(build_trainer(plan.decoder, plan.settings, world, may_import=job.may_import), plan.settings)
         if plan.earlier is not None and plan.earlier.state is not None:
             loop.load_state_dict(plan.earlier.state)
             if world.leads:
@@ -57,25 +57,35 @@ def run_training(job: TrainJob, world: World) -> Metrics:
 
         network, exact, progress = loop.trainer.network, loop.trainer.feed, loop.progress
         del loop
+        scratch.release()
         if not isinstance(exact, ExactFeed):
             del exact  # Its cache of parts goes before the merged graph comes.
             machine.release_freed_memory()
             exact = exact_graph(plan.decoder, world)
         if world.leads:
             console.say(f"Evaluating the weights of epoch {progress.best_epoch} on the whole graph")
-        evaluation = evaluate(network, exact, plan.settings, plan.decoder.shards.manifest.name, world)
-        world.on_leader(lease.confirm)
-        write_predictions(RunFolder(job.out).predictions, evaluation.predictive, plan.decoder, world)
+        evaluation = Evaluation.make(network, exact, plan.decoder, plan.settings, world)
+        return progress.train_metrics | _conclude(evaluation, progress, RunFolder(job.out), recorder)
 
-        results, peaks = {"train/best_epoch": progress.best_epoch, **evaluation.metrics}, peak_memory(world)
-        with world.checking():
-            if recorder is not None:
-                # One past the last epoch, so that MLflow's tables, which show a last value, agree with the file.
-                recorder.metrics(results | peaks, progress.epochs + 1)
-                recorder.save()
-                _plot(evaluation, recorder.folder)
-                recorder.folder.write_metrics(progress.train_metrics | results)
-    return progress.train_metrics | results
+
+def _conclude(evaluation: Evaluation, progress: Progress, folder: RunFolder, recorder: Recorder | None) -> Metrics:
+    world, calibration = evaluation.world, evaluation.calibration
+    results = {"train/best_epoch": progress.best_epoch, "train/temperature": calibration.temperature}
+    results |= evaluation.metrics()
+    report = outputs.make_report(evaluation)
+    world.on_leader(lambda: None if recorder is None else recorder.confirm_folder())
+    outputs.write_predictions(folder.predictions, evaluation)
+    peaks = peak_memory(world)
+    with world.checking():
+        if recorder is not None:
+            # One past the last epoch, so that MLflow's tables, which show a last value, agree with the file.
+            recorder.metrics(results | peaks, progress.epochs + 1)
+            recorder.save()
+            files.write(folder.calibration, calibration.model_dump_json() + "\n")
+            for name, content in report.items():
+                files.write(folder.report / name, content)
+            folder.write_metrics(progress.train_metrics | results)
+    return results
 
 
 def _claim(job: TrainJob, lease: Lease, stack: contextlib.ExitStack) -> Earlier | None:
@@ -95,16 +105,22 @@ def _plan(job: TrainJob, earlier: Earlier | None, world: World) -> _Plan:
             earlier.check_shards(shards)
         settings = planning.settings_for_shards(job.choices, shards.manifest, earlier and earlier.settings)
     # Each machine may have had the graph at a path of its own.
-    world.agree({"the shards": shards.manifest.fingerprint, **resolve.flatten(settings), "data.source": None})
+    world.agree(
+        {"the shards": shards.manifest.fingerprint, **resolve.flatten(settings), **dict.fromkeys(resolve.PATHS)}
+    )
     with world.checking():
         if earlier is not None:
             earlier.check_settings(settings)
         size = sizing.size_of_shards(shards.manifest, settings)
-        planning.check_training(size, len(shards.manifest.classes), settings, world.device, local_workers(), world.size)
+        planning.check_training(
+            size, len(shards.manifest.labels.classes), settings, world.device, local_workers(), world.size
+        )
         verify_own_shards(shards, settings, world)
         decoder = training_decoder(shards, settings)
     if world.leads:
         planning.announce(settings, world.size, world.device.type, torch.get_num_threads())
+        for line in classes.advice(shards.manifest.labels, decoder.vocabulary, settings):
+            console.say(line)
     return _Plan(settings, decoder, earlier)
 
 
@@ -129,10 +145,3 @@ def _begin(job: TrainJob, plan: _Plan, lease: Lease, world: World) -> Recorder:
     folder.reopen(info, plan.settings)
     tracker = Tracker(identity(folder, info, plan.settings)) if job.tracking.enabled else None
     return Recorder(folder, lease, plan.earlier.history if plan.earlier else History(), tracker)
-
-
-def _plot(evaluation: Evaluation, folder: RunFolder) -> None:
-    for split in ("test", "val"):
-        if evaluation.tallies[split].metrics(split):
-            files.write(folder.report / "reliability.png", reliability_diagram(evaluation.tallies[split], split))
-            return

@@ -9,9 +9,9 @@ from pathlib import Path
 from bronx_gnn import world
 from bronx_gnn.errors import Interrupted, JobFailed
 from bronx_gnn.pipeline import machine, signals
-from bronx_gnn.pipeline.evaluation import run_evaluation
 from bronx_gnn.pipeline.jobs import Job, Metrics, TrainJob
 from bronx_gnn.pipeline.mailbox import Mailbox
+from bronx_gnn.pipeline.prediction import run_prediction
 from bronx_gnn.pipeline.training import run_training
 from bronx_gnn.version import __version__
 
@@ -26,7 +26,7 @@ def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
         joined.agree(
             {"the version of bronx-gnn": __version__, "the command": job.kind, "the device": joined.device.type}
         )
-        return run_training(job, joined) if isinstance(job, TrainJob) else run_evaluation(job, joined)
+        return run_training(job, joined) if isinstance(job, TrainJob) else run_prediction(job, joined)
 
 
 def main(mailbox: Mailbox) -> int:

@@ -19,7 +19,15 @@ RUN = Layout(
     format="bronx-run",
     version=1,
     marker="run.json",
-    entries=("config.yaml", "checkpoints", "history.json", "metrics.json", "predictions.parquet", "report"),
+    entries=(
+        "config.yaml",
+        "checkpoints",
+        "history.json",
+        "calibration.json",
+        "metrics.json",
+        "predictions.parquet",
+        "report",
+    ),
 )
 _HISTORY = Layout("a history", format="bronx-history", version=1, marker="history.json", entries=())
 
@@ -76,6 +84,10 @@ class RunFolder:
         return self.path / "predictions.parquet"
 
     @property
+    def calibration(self) -> Location:
+        return self.path / "calibration.json"
+
+    @property
     def report(self) -> Location:
         return self.path / "report"
 
@@ -98,7 +110,7 @@ class RunFolder:
 
     def reopen(self, info: RunInfo, settings: Settings) -> None:
         """Make ready for training, which outdates any results."""
-        for outdated in (self.metrics_file, self.predictions, self.report):
+        for outdated in (self.metrics_file, self.calibration, self.predictions, self.report):
             files.remove(outdated)
         for folder in (self.path, self.checkpoints):
             files.remove_partial_files(folder)
@@ -130,6 +142,6 @@ class RunFolder:
 
     def artifacts(self) -> list[str]:
         """The files that may be shared, relative to the folder. None of them names a node."""
-        fixed = (RUN.marker, "config.yaml", "checkpoints/best.safetensors", "metrics.json")
+        fixed = (RUN.marker, "config.yaml", "checkpoints/best.safetensors", "calibration.json", "metrics.json")
         of_report = sorted(f"report/{entry.name}" for entry in files.entries(self.report))
         return [name for name in (*fixed, *of_report) if (self.path / name).exists()]

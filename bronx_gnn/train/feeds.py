@@ -26,7 +26,7 @@ class Feed(Protocol):
         """At least one, each with whether it is this worker's last of the step."""
 
     def validation_graphs(self) -> Iterator[LocalGraph]:
-        """Over all workers, they own every node once."""
+        """At least one. Over all workers, they own every node once."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class SampledFeed:
             yield graph, position == len(parts) - 1
 
     def validation_graphs(self) -> Iterator[LocalGraph]:
-        return self._sampled(self._schedule.all_parts_of(self._world.rank, self._world.size), [], None)
+        parts = self._schedule.all_parts_of(self._world.rank, self._world.size)
+        return self._sampled(parts, [], None) if parts else iter([empty_graph(self._decoder).to(self._world.device)])
 
     def _sampled(self, parts: Sequence[int], later: Sequence[int], noise: Noise | None) -> Iterator[LocalGraph]:
         following = [*parts[1:], *later, None]

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import JobFailed
-from bronx_gnn.eval.metrics import Tally, in_split
 from bronx_gnn.eval.predictive import predict
-from bronx_gnn.graph.split import VAL
+from bronx_gnn.eval.scoring import task_for, validate
+from bronx_gnn.model.likelihoods import likelihood_for
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.train.trainer import Trainer, under
 
-_LOWER_IS_BETTER = ("val/nll", "val/brier")
+_LOWER_IS_BETTER = ("val/nll", "val/brier", "val/rmse", "val/mae")
 
 
 class Diverged(JobFailed):
@@ -114,9 +114,13 @@ class Loop:
         return Epoch(number, metrics, validated=True, is_best=progress.best_epoch == number)
 
     def _validate(self) -> dict[str, float]:
-        network, feed, samples = self.trainer.network, self.trainer.feed, self._settings.eval.validation_samples
-        batches = (
-            in_split(predict(network, graph, feed.halo, self._settings.seed, samples).probabilities, graph.nodes, VAL)
+        network, feed, settings = self.trainer.network, self.trainer.feed, self._settings
+        likelihood, samples = likelihood_for(self.trainer.vocabulary), settings.eval.validation_samples
+        pieces = (
+            (predict(network, likelihood, graph, feed.halo, settings.seed, samples), graph.nodes)
             for graph in feed.validation_graphs()
         )
-        return Tally.of(batches, network.classes, self.trainer.world).metrics("val")
+        network.eval()
+        metrics = validate(task_for(self.trainer.vocabulary, settings.eval), pieces, settings.eval, self.trainer.world)
+        network.train()
+        return metrics

@@ -20,6 +20,7 @@ _ONE_BUCKET_MB = 1 << 20
 class Trainer:
     def __init__(self, objective: Objective, feed: Feed, settings: Settings, world: World) -> None:
         self.network, self.feed, self.world, self._seed = objective.network, feed, world, settings.seed
+        self.vocabulary = objective.vocabulary
         self._objective: nn.Module = objective
         if world.size > 1:
             ddp = DistributedDataParallel(objective, bucket_cap_mb=_ONE_BUCKET_MB)

@@ -1,0 +1,27 @@
+"""From `model.kind` to a class."""
+
+import functools
+import importlib
+import sys
+from pathlib import Path
+
+from bronx_gnn.errors import BadInput
+from bronx_gnn.model.network import Bronx
+
+
+def model_class(kind: str, *, may_import: bool) -> type[Bronx]:
+    """Importing runs code, so a name that came from a file needs the user's word."""
+    if kind == "bronx":
+        return Bronx
+    if not may_import:
+        raise BadInput(f"model.kind={kind} would import and run that code. If you trust it, pass --allow-import.")
+    module, _, name = kind.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # Last, where it shadows nothing.
+    try:
+        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise BadInput(f"model.kind={kind} cannot be imported: {error}. Install it, or run from its folder.") from None
+    if not (isinstance(found, type) and issubclass(found, Bronx)):
+        raise BadInput(f"model.kind={kind} is not a subclass of bronx_gnn.Bronx.")
+    return found
