@@ -11,6 +11,7 @@ import torch
 from bronx_gnn import world
 from bronx_gnn.config.resolve import Choices
 from bronx_gnn.eval.predictive import predict
+from bronx_gnn.model.likelihoods import likelihood_for
 from bronx_gnn.partition.shards import Shards
 from bronx_gnn.pipeline import assembly, machine, planning, sizing
 from bronx_gnn.pipeline.launch import ON_ONE_MACHINE
@@ -39,7 +40,8 @@ def work(folder: Path, task: str, epochs: int, joined: world.World) -> dict[str,
     decoder, marks = assembly.training_decoder(shards, settings), [time.perf_counter()]
     if task == "evaluate":
         exact = assembly.exact_graph(decoder, joined)
-        predict(assembly.build_network(settings, decoder.vocabulary, joined), exact.graph, exact.halo, 0, epochs)
+        network = assembly.build_network(settings, decoder.vocabulary, joined)
+        predict(network, likelihood_for(decoder.vocabulary), exact.graph, exact.halo, 0, epochs)
         marks.append(time.perf_counter())
         sent = 0.0
     else:

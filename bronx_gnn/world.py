@@ -70,7 +70,7 @@ class World:
         for rank, theirs in enumerate(others, start=1):
             for name in (name for name in {**first, **theirs} if first.get(name) != theirs.get(name)):
                 raise BadInput(
-                    f"Workers differ in {name}: worker 0 has {first.get(name)} and worker {rank} has {theirs.get(name)}. "
+                    f"Workers differ in {name}: {first.get(name)} on worker 0, and {theirs.get(name)} on {rank}. "
                     "Give every machine the same shards, settings and version."
                 )
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bronx_gnn.config.schema import Data
+from bronx_gnn.config.schema import Data, Settings
 from bronx_gnn.datasets import download, sources
 from bronx_gnn.datasets.catalogue import Remote
 from bronx_gnn.datasets.generated import generate
@@ -18,6 +18,7 @@ from bronx_gnn.datasets.labels import per_class_split
 from bronx_gnn.datasets.planetoid import unpickle
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.whole import two_way
+from bronx_gnn.storage.location import Downloads
 from tests.commands import UNTRACKED, contents, execute
 from tests.graphs import save_npz, save_ogb, small_graph, sparse_arrays
 
@@ -138,7 +139,7 @@ def test_an_ogb_folder_loads_twice_and_is_not_written_to(binary, capfd):
         assert (found.incoming != graph.incoming).nnz == 0
         for name in ("features", "labels", "split"):
             np.testing.assert_array_equal(getattr(found, name), getattr(graph, name))
-    assert sources.size_of(Data(source=str(folder))) == graph.size
+    assert sources.size_of(Settings(data=Data(source=str(folder))), Downloads()) == graph.size
     assert (sorted(folder.rglob("*")), contents(folder)) == before
     assert capfd.readouterr() == ("", "")
 

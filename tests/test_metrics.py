@@ -5,13 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
-from bronx_gnn.eval.metrics import Scored, Tally
+from bronx_gnn.eval.tally import Tally
 from bronx_gnn.world import World
 
 
 def score(probabilities, labels, pieces=1):
-    batches = map(Scored, probabilities.tensor_split(pieces), labels.tensor_split(pieces))
-    return Tally.of(batches, probabilities.shape[1], World()).metrics("test")
+    batches, classes = (
+        zip(probabilities.tensor_split(pieces), labels.tensor_split(pieces), strict=True),
+        probabilities.shape[1],
+    )
+    return Tally.of(batches, classes, 1 if classes == 2 else None, World()).metrics()
 
 
 @given(st.integers(2, 60), st.integers(2, 6), st.integers(1, 70), st.integers(0, 999))
@@ -25,24 +28,24 @@ def test_metrics_agree_with_scikit_learn_however_the_nodes_are_divided(nodes, cl
         np.mean(bins == b) * abs(p.max(1)[bins == b].mean() - (predicted == y)[bins == b].mean()) for b in set(bins)
     ]
     expected = {
-        "test/accuracy": sk.accuracy_score(y, predicted),
-        "test/macro_f1": sk.f1_score(y, predicted, average="macro"),
-        "test/nll": sk.log_loss(y, p, labels=range(classes)),
-        "test/brier": np.square(p - np.eye(classes)[y]).sum(1).mean(),
-        "test/ece": sum(gaps),
+        "accuracy": sk.accuracy_score(y, predicted),
+        "macro_f1": sk.f1_score(y, predicted, average="macro"),
+        "nll": sk.log_loss(y, p, labels=range(classes)),
+        "brier": np.square(p - np.eye(classes)[y]).sum(1).mean(),
+        "ece": sum(gaps),
     }
     if classes == 2 and len(set(y)) == 2:
         expected |= {
-            "test/auroc": sk.roc_auc_score(y, p[:, 1]),
-            "test/average_precision": sk.average_precision_score(y, p[:, 1]),
+            "auroc": sk.roc_auc_score(y, p[:, 1]),
+            "average_precision": sk.average_precision_score(y, p[:, 1]),
         }
     assert score(probabilities, labels, pieces) == pytest.approx(expected)
 
 
 def test_certain_predictions_fall_in_the_last_bin_and_keep_the_nll_finite():
     found = score(torch.tensor([[1.0, 0, 0], [1.0, 0, 0]]), torch.tensor([0, 1]))
-    assert (found["test/ece"], found["test/brier"]) == (0.5, 1.0)
-    assert 30 < found["test/nll"] < 40
+    assert (found["ece"], found["brier"]) == (0.5, 1.0)
+    assert 30 < found["nll"] < 40
 
 
 def test_no_nodes_give_no_metrics():

@@ -11,6 +11,7 @@ from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.eval import predictive
 from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.model.edges import EdgePosterior, EdgePrior
+from bronx_gnn.model.likelihoods import Classes
 from tests.graphs import make_shards, make_trainer, small_graph, train_epoch
 from tests.oracles import dense_diffusion, relative_error
 
@@ -37,9 +38,9 @@ def by_the_book(graph, network, settings, noise, samples):
 
     x0 = torch.tensor(features).double() @ w["encoder.weight"] + w["encoder.bias"]
     x = (x0 - x0.mean(1, keepdim=True)) / (x0.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
-    key, to_mean, to_scale = torch.einsum("khcw,nw->knhc", w["posterior_weight"], x)
+    key, to_mean, to_scale = torch.einsum("khcw,nw->knhc", w["posterior.weight"], x)
     posterior = Normal((key[u] * to_mean[v]).sum(-1), 3 * (key[u] * to_scale[v]).sum(-1).exp())
-    of_source = (x @ w["prior_weight"].T + w["prior_bias"])[u]
+    of_source = (x @ w["prior.weight"].T + w["prior.bias"])[u]
     kl = kl_divergence(posterior, Normal(of_source[:, :heads], 3 * of_source[:, heads:].exp())).sum()
 
     log_probabilities = []
@@ -96,10 +97,10 @@ def test_the_predictive_is_the_mean_over_samples_in_blocks_of_any_size(lanes_at_
     monkeypatch.setattr(predictive, "lanes_that_fit", lambda *size: lanes_at_once)
     monkeypatch.setattr(predictive, "_ROWS_AT_ONCE", 4)
     local = trainer.feed.graph
-    found = predictive.predict(trainer.network, local, None, seed=0, samples=4)
+    found = predictive.predict(trainer.network, Classes(3), local, None, seed=0, samples=4)
 
     each = by_the_book(graph, trainer.network, settings, Noise(0, -1), samples=4)[0].detach()[local.nodes.ids]
-    assert_close(found.probabilities, each.exp().mean(1).float())
+    assert_close(found.moments, each.exp().mean(1).float())
     assert_close(found.aleatoric, -(each.exp() * each).sum(-1).mean(1).float())
 
 
@@ -123,7 +124,7 @@ def test_validation_and_test_labels_cannot_leak(mode, inputs):
         for epoch in range(3):
             train_epoch(trainer, epoch)
         whole = make_trainer(shards, [inputs])[0].feed.graph
-        return predictive.predict(trainer.network, whole, None, seed=0, samples=4).probabilities
+        return predictive.predict(trainer.network, Classes(3), whole, None, seed=0, samples=4).moments
 
     graph, trains = small_graph(), small_graph().split == TRAIN
     shifted = (graph.labels + 1) % 3
@@ -143,13 +144,13 @@ def test_a_label_that_is_fed_in_is_not_scored():
     log_likelihoods = [float(train_epoch(trainer, epoch).log_likelihood) for epoch in range(120)]
     assert np.mean(log_likelihoods[-60:]) == pytest.approx(-math.log(3), abs=0.06)
     nodes, encoder = trainer.feed.graph.nodes, trainer.network.encoder
-    assert not torch.equal(encoder.shown_labels(nodes, Noise(0, 0)), encoder.shown_labels(nodes, Noise(0, 1)))
+    assert not torch.equal(encoder.shows_label(nodes, Noise(0, 0)), encoder.shows_label(nodes, Noise(0, 1)))
 
 
 def test_extreme_edge_weights_and_no_kl_keep_the_gradients_finite():
     trainer, _ = make_trainer(make_shards(small_graph(30), "shards"), ["train.kl_weight=0"])
     with torch.no_grad():
-        trainer.network.posterior_weight *= 3000
+        trainer.network.posterior.weight *= 3000
     assert trainer.gradients(0).isfinite().all()
     assert all(weight.grad.isfinite().all() for weight in trainer.network.parameters())
-    assert not trainer.network.prior_weight.grad.any()
+    assert not trainer.network.prior.weight.grad.any()

@@ -45,6 +45,7 @@ def test_two_workers_make_one_run_and_the_ui_serves_it(tmp_path, cli):
     assert {name: run.data.metrics[name] for name in metrics} == pytest.approx(metrics)
     assert run.data.metrics["memory/peak_gb"] > 0.1
     assert {file.path for file in client.list_artifacts(run.info.run_id)} == {
+        "calibration.json",
         "checkpoints",
         "config.yaml",
         "metrics.json",

@@ -8,6 +8,7 @@ import torch
 
 from bronx_gnn import world
 from bronx_gnn.eval import predictive
+from bronx_gnn.model.likelihoods import Classes
 from bronx_gnn.partition.shards import Shards
 from bronx_gnn.pipeline.assembly import exact_graph, training_decoder
 from tests.graphs import make_trainer, train_epoch
@@ -26,7 +27,7 @@ def probe(folder, overrides, joined):
     for epoch in range(20):
         train_epoch(trainer, epoch)
     exact = exact_graph(training_decoder(shards, settings), joined)
-    mine = predictive.predict(trainer.network, exact.graph, exact.halo, seed=0, samples=4).probabilities
+    mine = predictive.predict(trainer.network, Classes(3), exact.graph, exact.halo, seed=0, samples=4).moments
     ids, probabilities = (torch.cat(joined.gather(local)) for local in (exact.graph.nodes.ids, mine))
     assert sorted(ids.tolist()) == list(range(shards.manifest.num_nodes))
     return {"terms": terms, "gradients": gradients, "again": again, "probabilities": probabilities[ids.argsort()]}

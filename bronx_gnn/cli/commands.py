@@ -66,7 +66,6 @@ def run(
     choices = Choices.parse(
         preset, config, overrides or (), {**tables, "data.source": source, "partition.parts": parts, "seed": seed}
     )
-    o.check_not_both(resume=resume, overwrite=overwrite)
     tracking = TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
     from bronx_gnn.pipeline import stages
 
@@ -81,7 +80,7 @@ def run(
         resume=resume,
         allow_import=allow_import,
         tracking=tracking,
-        resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
+        resources=Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout),
     )
     print_run(stages.run(job, stages.Inputs(locate(assignment) if assignment else None)), job)
 
@@ -160,7 +159,6 @@ def train(
 ) -> None:
     """Train on shards, then evaluate. It also runs under torchrun."""
     choices = Choices.parse(preset, config, overrides or (), {"seed": seed})
-    o.check_not_both(resume=resume, overwrite=overwrite)
     tracking = TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
     job = TrainJob(
         shards=locate(shards),
@@ -170,7 +168,7 @@ def train(
         resume=resume,
         allow_import=allow_import,
         tracking=tracking,
-        resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
+        resources=Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout),
     )
     metrics = launch(job)
     if leads():
@@ -195,7 +193,7 @@ def evaluate(
         shards=locate(shards) if shards else None,
         changes=eval_changes(Choices.parse(None, None, overrides or (), {}).flags),
         allow_import=allow_import,
-        resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
+        resources=Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout),
     )
     metrics = launch(job)
     if leads():
@@ -228,7 +226,7 @@ def predict(
         edges_out=locate(edges_out) if edges_out else None,
         overwrite=overwrite,
         allow_import=allow_import,
-        resources=Resources(workers=workers, device=device, threads=threads, peer_timeout=peer_timeout),
+        resources=Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout),
     )
     launch(job)
     if leads():

@@ -5,8 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from bronx_gnn.errors import BadInput
-
 
 class Device(StrEnum):
     auto = "auto"
@@ -87,8 +85,3 @@ Tag = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="An MLflow tag. Repeat it for more.", rich_help_panel=_TRACKING)
 ]
 NoTracking = Annotated[bool, Option("--no-tracking", help="Leave MLflow out.", rich_help_panel=_TRACKING)]
-
-
-def check_not_both(*, resume: bool, overwrite: bool) -> None:
-    if resume and overwrite:
-        raise BadInput("--resume continues a run and --overwrite replaces it. Give one of them.")

@@ -189,10 +189,10 @@ class Train(Section):
     consistency_temperature: Annotated[Amount, Field(ge=0.01)] = 0.5
     """The temperature that sharpens that mean."""
     class_weights: Annotated[str, AfterValidator(_class_weights)] = "none"
-    """`balanced` makes every class weigh the same in the loss, and `fraud:20` weighs one. Calibration undoes the bias."""
+    """`balanced` makes all classes weigh the same in the loss, and `fraud:20` weighs one. Scaling undoes the bias."""
     monitor: Annotated[Monitor, BeforeValidator(_on_validation)] = "val/nll"
-    """The metric that picks the best weights and stops training: `val/` and then `nll`, `accuracy`, `macro_f1`, `brier`,
-    `average_precision`, `auroc`, `rmse` or `mae`."""
+    """The metric that picks the best weights and stops training: `val/` and then `nll`, `accuracy`, `macro_f1`,
+    `brier`, `average_precision`, `auroc`, `rmse` or `mae`."""
     patience: Whole = 200
     """Stop after this many epochs without a better `train.monitor`. 0 never stops early."""
     checkpoint_seconds: Amount = 60.0

@@ -34,7 +34,7 @@ class Calibration(BaseModel, frozen=True):
     energy_spread: PositiveFloat = 1.0
 
     def threshold(self, coverage: float, of_class: int | None = None) -> float:
-        """A new node's score is at most this with probability `coverage` or more. Infinite, if the nodes are too few."""
+        """A new node's score is at most this with probability `coverage` or more. With too few nodes, infinite."""
         scores = np.array(self.scores)
         if of_class is not None:
             scores = scores[np.array(self.score_classes) == of_class]

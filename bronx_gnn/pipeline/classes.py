@@ -51,10 +51,10 @@ def advice(labels: LabelInfo, vocabulary: Vocabulary, settings: Settings) -> lis
             f"train.monitor=val/{measure}": settings.train.monitor in ("val/nll", "val/accuracy"),
             "eval.conformal=per_class": settings.eval.conformal == "marginal",
         }
-        if any(untried.values()):
+        if flags := " ".join(f"--set {setting}" for setting, applies in untried.items() if applies):
             lines.append(
                 f"The class {labels.classes[counts.argmin()]!r} has {counts.min() / counts.sum():.2%} of the training "
-                f"nodes, and accuracy will hide it. Consider: {' '.join(f'--set {each}' for each in untried if untried[each])}"
+                f"nodes, and accuracy will hide it. Consider: {flags}"
             )
     return lines
 

@@ -1,10 +1,11 @@
 """What workers are asked to do. A job is plain data, so that it can be handed to other processes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt
 
 from bronx_gnn.config.resolve import Choices
+from bronx_gnn.errors import BadInput
 from bronx_gnn.storage.location import Location
 from bronx_gnn.tracking.options import TrackingOptions
 
@@ -12,9 +13,9 @@ DEFAULT_PEER_TIMEOUT = 120.0
 
 
 class Resources(BaseModel, frozen=True):
-    workers: int = 1
+    workers: PositiveInt = 1
     """On this machine."""
-    device: str = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = None
     """For each worker."""
     peer_timeout: float = DEFAULT_PEER_TIMEOUT
@@ -32,6 +33,11 @@ class TrainJob(BaseModel, frozen=True):
     allow_import: bool = False
     tracking: TrackingOptions = TrackingOptions()
     resources: Resources = Resources()
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+        if self.resume and self.overwrite:  # Raised in a validator, pydantic would wrap it.
+            raise BadInput("--resume continues a run and --overwrite replaces it. Give one of them.")
 
     @property
     def may_import(self) -> bool:

@@ -25,6 +25,7 @@ class Trained:
     weights: Mapping[str, Tensor]
     calibration: Calibration | None
     """A run that has not finished has none."""
+    metrics: Mapping[str, float]
     shards: Location
 
     @classmethod
@@ -39,7 +40,7 @@ class Trained:
     def _read(cls, name: str, folder: RunFolder, original: RunFolder) -> "Trained":
         info, weights = folder.info(), checkpoint.load(folder.best_checkpoint).tensors
         calibration = CALIBRATION.read(folder.path, Calibration) if folder.calibration.exists() else None
-        return cls(name, info, folder.settings(), weights, calibration, original.shards_of(info))
+        return cls(name, info, folder.settings(), weights, calibration, folder.metrics(), original.shards_of(info))
 
     def restore(self, network: Bronx) -> None:
         try:

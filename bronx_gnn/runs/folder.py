@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from bronx_gnn.config import resolve
 from bronx_gnn.config.schema import Settings
+from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.vocabulary import Vocabulary
 from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import Layout
@@ -136,6 +137,14 @@ class RunFolder:
 
     def write_history(self, history: History) -> None:
         files.write(self.path / _HISTORY.marker, history.model_dump_json() + "\n")
+
+    def metrics(self) -> dict[str, float]:
+        try:
+            return json.loads(self.metrics_file.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except json.JSONDecodeError:
+            raise BadInput(f"{self.metrics_file} is damaged. Write it again with --resume.") from None
 
     def write_metrics(self, metrics: Mapping[str, float]) -> None:
         files.write(self.metrics_file, json.dumps(metrics, indent=1, sort_keys=True) + "\n")

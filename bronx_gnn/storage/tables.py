@@ -46,10 +46,8 @@ def table_writer(path: Location) -> Iterator[Callable[[pa.Table], None]]:
                 sink = sink or stack.enter_context(pq.ParquetWriter(partial, table.schema, use_dictionary=repetitive))
                 sink.write_table(table)
             else:
-                first = sink is None
-                sink = sink or stack.enter_context(
-                    gzip.open(partial, "wb") if name.endswith(".gz") else partial.open("wb")
-                )
+                first, opener = sink is None, gzip.open if name.endswith(".gz") else open
+                sink = sink or stack.enter_context(opener(partial, "wb"))
                 guarded += write_csv(table, sink, header=first)
 
         yield write
@@ -74,6 +72,8 @@ def write_csv(table: pa.Table, sink: IO[bytes], *, header: bool) -> int:
         elif pa.types.is_list(column.type):
             column = pa.array([json.dumps(each, ensure_ascii=False) for each in column.to_pylist()], pa.string())
         columns[name] = column
-    pyarrow.csv.write_csv(pa.table(columns), piece := pa.BufferOutputStream(), pyarrow.csv.WriteOptions(include_header=header))
+    pyarrow.csv.write_csv(
+        pa.table(columns), piece := pa.BufferOutputStream(), pyarrow.csv.WriteOptions(include_header=header)
+    )
     sink.write(piece.getvalue())
     return guarded

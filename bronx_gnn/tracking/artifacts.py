@@ -18,6 +18,6 @@ def download_run(uri: str, folder: Path) -> str:
         names = {file.path for file in client().list_artifacts(found[1])}
         if not {"run.json", "checkpoints"} <= names:
             raise BadInput(f"MLflow has no weights for {uri}. Wait for the run to end, or send it with `bronx sync`.")
-        for name in names & {"run.json", "config.yaml", "calibration.json", "checkpoints"}:
+        for name in names & {"run.json", "config.yaml", "calibration.json", "metrics.json", "checkpoints"}:
             client().download_artifacts(found[1], name, str(folder))
     return tags.get("run_folder", "")

@@ -56,10 +56,8 @@ class Cells:
     """Of `values`, in the table."""
 
     def refusal(self, row: int, problem: str) -> BadInput:
-        value = self.values[row].as_py()
-        return BadInput(
-            f'{self.table.where(self.first_row + row)}: "{"" if value is None else str(value)[:80]}" in {self.name} {problem}'
-        )
+        value = str(self.values[row].as_py())[:80] if self.values[row].is_valid else ""
+        return BadInput(f'{self.table.where(self.first_row + row)}: "{value}" in {self.name} {problem}')
 
     @cached_property
     def text(self) -> pa.Array:

@@ -1,4 +1,4 @@
-"""Tables in text. Python's `csv` looks at the top of the file and finds lines for messages, and Arrow reads the rest."""
+"""Tables in text. Python's `csv` reads the top of the file and any odd stretch, and Arrow the rest."""
 
 import csv
 import itertools
@@ -39,7 +39,7 @@ class DelimitedTable(Table):
     is_text = True
 
     def __init__(self, file: TextFile, find_start: Callable[[list[Row], int], Start | None]) -> None:
-        """`find_start` gets the top rows and their usual width under one delimiter after another, until it is content."""
+        """`find_start` gets the top rows and their usual width under each delimiter in turn, until it gives one."""
         self.name, self._file = file.name, file
         top = list(itertools.islice(_lines(file.blocks()), _TOP_LINES))
         if not "".join(top).strip():

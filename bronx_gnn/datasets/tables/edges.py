@@ -156,7 +156,7 @@ def _end_columns(table: Table, lookup: Lookup, options: Tables, weight: str | No
         free = [name for name in free if sample is not None and _names_nodes(decoded(sample[name][:1000]), lookup)]
         if len(free) != 2:
             raise BadInput(
-                f"{table.name}: which of {console.listing(table.columns)} are the two ends? Name them with --edge-columns."
+                f"{table.name}: which of {console.listing(table.columns)} are the ends? Give --edge-columns."
             )
     if len(free) < 2:
         raise BadInput(f"{table.name} has only the column {console.listing(free)}. An edge needs two, for its ends.")

@@ -29,7 +29,8 @@ def read_classes(cells: Cells, notes: list[str], like: list[Label] | None) -> tu
     counts = pc.value_counts(values.drop_null())
     if len(counts) > MAX_CLASSES:
         raise BadInput(
-            f"{cells.table.name}: {cells.name} has {len(counts):,} classes, and the limit is {MAX_CLASSES:,}. {_REGRESSION}"
+            f"{cells.table.name}: {cells.name} has {len(counts):,} classes, and the limit is {MAX_CLASSES:,}. "
+            f"{_REGRESSION}"
         )
     commonest_first = [
         each["values"] for each in sorted(counts.to_pylist(), key=lambda each: (-each["counts"], each["values"]))

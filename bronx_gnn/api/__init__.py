@@ -1,0 +1,1 @@
+"""The commands, for a notebook. `docs/python.md` is their manual."""

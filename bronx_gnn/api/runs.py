@@ -1,0 +1,159 @@
+"""Training, and using what was trained."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from bronx_gnn.api.graphs import describe
+from bronx_gnn.config import resolve
+from bronx_gnn.config.resolve import Choices
+from bronx_gnn.errors import Interrupted
+from bronx_gnn.model.network import Bronx
+from bronx_gnn.pipeline import stages
+from bronx_gnn.pipeline.assembly import build_network
+from bronx_gnn.pipeline.jobs import EvalJob, Resources, TrainJob
+from bronx_gnn.pipeline.launch import launch
+from bronx_gnn.pipeline.partitioning import Inputs, is_shards
+from bronx_gnn.pipeline.trained import Trained
+from bronx_gnn.runs.folder import RunFolder
+from bronx_gnn.storage.location import locate
+from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions
+from bronx_gnn.world import World
+
+
+def fit(
+    graph: Any,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    preset: str | None = None,
+    workers: int = 1,
+    device: str = "auto",
+    resume: bool = False,
+    overwrite: bool = False,
+    experiment: str | None = DEFAULT_EXPERIMENT,
+) -> "Run":
+    """Partition, train and evaluate, as `bronx run` does.
+
+    Args:
+        graph: A SOURCE, `Tables`, `Arrays`, a DGL graph or a PyG `Data`.
+        out: The run folder. The default is a new one under `runs/`.
+        settings: Keys and values, such as `{"seed": 1, "train.epochs": 200}`.
+        preset: `tuned`, `paper` or `none`.
+        workers: Processes to train with.
+        device: `auto`, `cpu` or `cuda`.
+        resume: Continue the run in `out`, on the shards that it has.
+        overwrite: Replace it.
+        experiment: The MLflow experiment, or None to leave MLflow out.
+
+    Raises:
+        BadInput: With the cause and the cure.
+    """
+    given = dict(settings or {})
+    naming, in_memory = describe(graph, regression=given.get("data.task") == "regression")
+    choices = Choices.checked(preset, {}, naming | given)
+    folder = stages.default_out(choices) if out is None else locate(out)
+    job = TrainJob(
+        shards=RunFolder(folder).own_shards,
+        out=folder,
+        choices=choices,
+        overwrite=overwrite,
+        resume=resume,
+        tracking=TrackingOptions.parse(experiment or DEFAULT_EXPERIMENT, None, (), enabled=experiment is not None),
+        resources=_resources(workers, device),
+    )
+    with _as_a_guest():
+        stages.run(job, Inputs(in_memory=in_memory))
+    return Run(str(folder.resolve()), allow_import=choices.names_model)
+
+
+class Run:
+    """A trained run.
+
+    Args:
+        path: Its folder, or `runs:/<id>` for one in MLflow.
+        allow_import: Whether a class that it names in `model.kind` may be imported, which runs that code.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, allow_import: bool = False) -> None:
+        self.path, self._allow_import = os.fspath(path), allow_import
+        self._trained = Trained.load(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({self.path!r})"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return resolve.flatten(self._trained.settings)
+
+    @property
+    def classes(self) -> list[bool | int | str]:
+        """In the order of `probabilities`."""
+        return list(self._trained.info.vocabulary.classes)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of `metrics.json`. A run that has not finished has none."""
+        return dict(self._trained.metrics)
+
+    def predict(
+        self, graph: Any = None, *, settings: Mapping[str, Any] | None = None, workers: int = 1, device: str = "auto"
+    ) -> pd.DataFrame:
+        """A row for each node of `graph`, or else of the graph that it was trained on.
+
+        `settings` may change `eval.coverage`, `eval.conformal` and `eval.samples`.
+        """
+        return self._table("out", graph, settings, _resources(workers, device))
+
+    def edges(self, graph: Any = None, *, workers: int = 1, device: str = "auto") -> pd.DataFrame:
+        """A row for each directed edge, with the `mean` and `spread` of its weight and its `kl`."""
+        return self._table("edges_out", graph, {"eval.samples": 1}, _resources(workers, device))
+
+    def model(self) -> Bronx:
+        """The network with the best weights, on the CPU and in evaluation mode. It takes features already scaled."""
+        trained = self._trained
+        settings = resolve.changed(trained.settings, {"diffusion.backend": "auto"})
+        network = build_network(settings, trained.info.vocabulary, World(), may_import=self._allow_import)
+        trained.restore(network)
+        return network.eval()
+
+    def _table(self, output: str, graph: Any, settings: Mapping[str, Any] | None, resources: Resources) -> pd.DataFrame:
+        changes = resolve.eval_changes(dict(settings or {}))
+        with tempfile.TemporaryDirectory(prefix="bronx-") as scratch, _as_a_guest():
+            file, shards = Path(scratch, "table.parquet"), None
+            if graph is not None:
+                naming, in_memory = describe(graph, regression=not self.classes)
+                choices, inputs = Choices.checked(None, {}, naming), Inputs(like=self.path, in_memory=in_memory)
+                shards = locate(choices.source) if is_shards(choices.source) else Path(scratch, "shards")
+                if not shards.exists():
+                    stages.partition(choices, inputs, shards, overwrite=False)
+            job = EvalJob(
+                run=self.path, shards=shards, changes=changes, allow_import=self._allow_import, resources=resources
+            )
+            launch(job.model_copy(update={output: file}))
+            return pd.read_parquet(file)
+
+
+def _resources(workers: int, device: str) -> Resources:
+    threads = torch.get_num_threads() if workers == 1 else None
+    return Resources.model_validate({"workers": workers, "device": device, "threads": threads, "own_process": False})
+
+
+@contextlib.contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Leave the caller's interpreter as it was found, and stop it as Ctrl-C usually does."""
+    environment = dict(os.environ)
+    try:
+        with torch.enable_grad():
+            yield
+    except Interrupted as stop:
+        raise KeyboardInterrupt(str(stop)) from None
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
