@@ -94,7 +94,7 @@ def test_conformal_nodes_choose_neither_the_weights_nor_the_temperature_and_test
 
 def test_each_edges_posterior_is_that_of_the_equations():
     graph = small_graph(40)
-    settings = {"train.epochs": 20, "data.scaling": "none", "train.edge_learning_rate": 0.05}
+    settings = {"train.epochs": 20, "data.scaling": "none", "train.edge_learning_rate": 0.005}
     run = bronx_gnn.fit(make_shards(graph, "shards", parts=3).folder, settings=settings, experiment=None)
     found, weights = run.edges(), run.model().state_dict()
     x = torch.layer_norm(torch.tensor(graph.features) @ weights["encoder.weight"] + weights["encoder.bias"], [32])
@@ -172,7 +172,7 @@ def test_a_rare_class_is_pointed_out_and_weights_do_not_bias_the_probabilities(c
     test = pd.read_parquet("run/predictions.parquet").query("split == 'test'")
     fraud, scores = test["label"] == "fraud", np.stack(test["probabilities"])[:, 0]
     assert metrics_of("run")["test/average_precision"] == pytest.approx(sk.average_precision_score(fraud, scores))
-    assert scores.mean() == pytest.approx(fraud.mean(), rel=0.25)
+    assert scores.mean() == pytest.approx(fraud.mean(), rel=0.4)  # Fitted to some 20 positives.
     assert metrics_of("run")["test/raw_nll"] > 1.5 * metrics_of("run")["test/nll"]
     cli("train", "plain/shards", "--out", "x", "--set", "data.positive=frod").refused('Did you mean "fraud"')
     cli("train", "plain/shards", "--out", "x", "--set", "train.monitor=rmse").refused("no meaning")

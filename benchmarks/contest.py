@@ -1,0 +1,77 @@
+"""BRONX and a GCN on one graph. What has been run is kept under `runs/`, so every benchmark built on this resumes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.special
+
+import bronx_gnn
+from benchmarks import gcn
+from bronx_gnn.api.graphs import describe
+from bronx_gnn.config.resolve import Choices
+from bronx_gnn.graph.split import TEST
+from bronx_gnn.graph.whole import Graph
+from bronx_gnn.partition.manifest import SHARDS
+from bronx_gnn.partition.shards import Shards
+from bronx_gnn.partition.whole import read_whole
+from bronx_gnn.pipeline import machine, stages
+
+
+@dataclass(frozen=True)
+class Contest:
+    name: str
+    seed: int
+    """Of the weights, and of the split where that is drawn."""
+    source: Callable[[], Any]
+    settings: Mapping[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return Path("runs", "contests", self.name, str(self.seed))
+
+    @cached_property
+    def shards(self) -> Path:
+        if not SHARDS.holds(shards := self.folder / "shards"):
+            naming, in_memory = describe(self.source(), regression=False)
+            choices = Choices.checked(None, {}, naming | {"data.split_seed": self.seed, "partition.parts": 1})
+            stages.partition(choices, stages.Inputs(in_memory=in_memory), shards, overwrite=True)
+        return shards
+
+    @cached_property
+    def graph(self) -> Graph:
+        return read_whole(Shards.open(self.shards), with_features=False)
+
+    @property
+    def test(self) -> np.ndarray:
+        return self.graph.split == TEST
+
+    @cached_property
+    def run(self) -> bronx_gnn.Run:
+        if (self.folder / "run/metrics.json").exists():
+            return bronx_gnn.Run(self.folder / "run")
+        machine.keep_freed_memory()
+        settings = {"seed": self.seed, **self.settings}
+        return bronx_gnn.fit(self.shards, out=self.folder / "run", settings=settings, resume=True, experiment=None)
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """In the graph's own order."""
+        table = pd.read_parquet(Path(self.run.path, "predictions.parquet"))
+        return table.set_index("node_id").loc[self.graph.ids.to_pylist()]
+
+    @cached_property
+    def gcn_logits(self) -> np.ndarray:
+        return gcn.logits_for(self.shards, self.seed, self.folder / "gcn.npy", self.folder.parent / "gcn-settings")
+
+    def probabilities(self) -> dict[str, np.ndarray]:
+        ours = np.stack(self.predictions["probabilities"]).astype(float)
+        return {"BRONX": ours, "GCN": scipy.special.softmax(self.gcn_logits, axis=1)}
+
+
+def mean_of(values: list[float], digits: int = 3) -> str:
+    return f"{np.mean(values):.{digits}f}" + (f" ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else "")

@@ -1,0 +1,77 @@
+"""Default settings beside a GCN, on graphs that come as tables, and on a generated graph with 1% positives.
+
+`facebook/` and `twitch-de/` under `BRONX_DATA` hold MUSAE's files (Rozemberczki et al.).
+"""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from sklearn.metrics import average_precision_score
+
+import bronx_gnn
+from benchmarks.contest import Contest, mean_of
+from benchmarks.harness import hardware, table
+from bronx_gnn.datasets.download import data_folder
+from bronx_gnn.datasets.generated import generate
+
+TABLES = {
+    "facebook": ("facebook_edges.csv", "facebook_target.csv", "facebook.json", {"label": "page_type"}),
+    "twitch-de": ("DE_edges.csv", "DE_target.csv", "DE.json", {"label": "mature", "id": "new_id"}),
+}
+FOR_A_RARE_CLASS = {
+    "train.class_weights": "balanced",
+    "train.monitor": "val/average_precision",
+    "eval.conformal": "per_class",
+}
+"""What `bronx` advises for such labels."""
+
+
+def tables(name: str) -> bronx_gnn.Tables:
+    *files, options = TABLES[name]
+    edges, nodes, features = (data_folder() / name / file for file in files)
+    return bronx_gnn.Tables(edges, nodes, features=features, **options)
+
+
+def rare(seed: int) -> bronx_gnn.Arrays:
+    """One class of a hundred against the rest. Two in five edges ignore the communities."""
+    graph = generate(30_000, classes=100, mixing=0.4, seed=seed)
+    graph, pairs = replace(graph, labels=(graph.labels == 0).astype(np.int64)), graph.incoming.tocoo()
+    return bronx_gnn.Arrays(np.stack([pairs.col, pairs.row]), graph.features, graph.labels)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("graphs", nargs="*", default=[*TABLES, "rare"])
+    parser.add_argument("--seeds", type=int, default=5)
+    args, rows = parser.parse_args(), []
+    for name in args.graphs:
+        scores: dict[str, list[float]] = {"BRONX": [], "GCN": []}
+        covered = []
+        for seed in range(args.seeds):
+            source, settings = (
+                (partial(rare, seed), FOR_A_RARE_CLASS) if name == "rare" else (partial(tables, name), {})
+            )
+            contest = Contest(name, seed, source, settings)
+            labels = contest.graph.labels[contest.test]
+            for who, probabilities in contest.probabilities().items():
+                found = probabilities[contest.test]
+                accuracy = np.mean(found.argmax(1) == labels)
+                scores[who].append(average_precision_score(labels, found[:, 1]) if name == "rare" else accuracy)
+            if name == "rare":
+                sets = contest.predictions["prediction_set"][contest.test]
+                covered.append([np.mean([1 in each for each in sets[labels == side]]) for side in (1, 0)])
+        measure = "average precision" if name == "rare" else "accuracy"
+        by_seed = ", ".join(f"{score:.3f}" for score in scores["BRONX"])
+        rows.append([name, measure, *(mean_of(each, 4) for each in scores.values()), by_seed])
+        if covered:
+            print(
+                "Share of positives, and of negatives, whose set holds the positive class:",
+                np.round(covered, 3).tolist(),
+            )
+    print(hardware(), table(["Graph", "Test", "BRONX", "GCN", "BRONX by seed"], rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Whether the uncertainty means anything, beside a temperature-scaled GCN: proper scores, conformal sets, and AUROC
+for wrong predictions, for classes that were held out, and for edges that were added at random."""
+
+import argparse
+from collections import defaultdict
+
+import numpy as np
+import scipy.special
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import normalize
+
+import bronx_gnn
+from benchmarks.contest import Contest, mean_of
+from benchmarks.gcn import choosing_nodes
+from benchmarks.harness import hardware, table
+from bronx_gnn.config.resolve import Choices, flatten
+from bronx_gnn.config.schema import Data
+from bronx_gnn.datasets import sources
+from bronx_gnn.eval.calibration import Calibration
+from bronx_gnn.graph.split import SPLITS, TEST, VAL
+from bronx_gnn.graph.whole import Graph
+
+GRAPHS = ("cora", "citeseer", "pubmed", "coauthor-cs", "amazon-photo")
+KNOWN_CLASSES, UNSEEN_CLASSES = (4, 5, 6), (0, 1, 2)
+"""GNNSafe's division of Cora. Class 3, which it keeps for training with exposure, has no label and is not scored."""
+
+
+def proper_scores(name: str, seeds: int) -> list[list[str]]:
+    found: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for seed in range(seeds):
+        contest = Contest(name, seed, lambda: name, {})
+        graph, test = contest.graph, contest.test
+        chose_nothing = test | ((graph.split == VAL) & ~choosing_nodes(graph))
+        for who, probabilities in contest.probabilities().items():
+            of_label, right = (
+                probabilities[np.arange(graph.num_nodes), graph.labels],
+                probabilities.argmax(1) == graph.labels,
+            )
+            figures = {
+                "Accuracy": right[test].mean(),
+                "NLL": -np.log(of_label[test]).mean(),
+                "Brier": (np.square(probabilities).sum(1) - 2 * of_label + 1)[test].mean(),
+                "AUROC, wrong": roc_auc_score(~right[test], -probabilities.max(1)[test]),
+                "Coverage, 100 divisions": redivided(1 - of_label[chose_nothing]),
+            }
+            threshold = Calibration(scores=(1 - of_label[chose_nothing & ~test]).tolist()).threshold(0.9)
+            figures["Coverage"] = np.mean(1 - of_label[test] <= threshold)
+            figures["Set size"] = (1 - probabilities[test] <= threshold).sum(1).mean()
+            if who == "BRONX":
+                assert abs(figures["Coverage"] - contest.run.metrics["test/coverage"]) < 2e-3
+            for measure, value in figures.items():
+                found[who, measure].append(value)
+    return [
+        ["Graph", "Model", *figures],
+        *([name, who, *(f"{np.mean(found[who, each]):.3f}" for each in figures)] for who in ("BRONX", "GCN")),
+    ]
+
+
+def redivided(scores: np.ndarray) -> float:
+    """Mean coverage at 0.9, with half of the nodes calibrating and half tested."""
+    rng = np.random.default_rng(0)
+    halves = (np.array_split(rng.permutation(scores), 2) for _ in range(100))
+    return np.mean([np.mean(fresh <= Calibration(scores=kept.tolist()).threshold(0.9)) for kept, fresh in halves])
+
+
+def changed_cora(name: str, seed: int, cora: Graph, edges: np.ndarray, labels: np.ndarray) -> Contest:
+    preset = {
+        key: value
+        for key, value in flatten(Choices().settings("cora")).items()
+        if key.startswith(("model", "diffusion", "train"))
+    }
+    arrays = bronx_gnn.Arrays(edges, cora.features, labels, np.array([*SPLITS, ""])[cora.split])
+    return Contest(name, seed, lambda: arrays, preset)
+
+
+def unseen_classes(cora: Graph, seed: int) -> dict[str, float]:
+    known, unseen = np.isin(cora.labels, KNOWN_CLASSES), np.isin(cora.labels, UNSEEN_CLASSES)
+    contest = changed_cora(
+        "cora-unseen", seed, cora, np.stack(cora.incoming.nonzero()), np.where(known, cora.labels, -1)
+    )
+    scores = {
+        f"BRONX `{column}`": contest.predictions[column].to_numpy() for column in ("ood_score", "entropy", "epistemic")
+    }
+    scores["GCN softmax"] = -scipy.special.softmax(contest.gcn_logits, axis=1).max(1)
+    scored = unseen | (known & (cora.split == TEST))
+    return {who: roc_auc_score(unseen[scored], each[scored]) for who, each in scores.items()}
+
+
+def added_edges(cora: Graph, seed: int) -> dict[str, float]:
+    pairs = np.random.default_rng(seed).integers(cora.num_nodes, size=(2, cora.num_edges // 2 // 5))
+    edges = np.concatenate([np.stack(cora.incoming.nonzero()), pairs], axis=1)
+    contest = changed_cora("cora-noisy", seed, cora, edges, cora.labels)
+    posterior = contest.run.edges()
+    u, v, unit = posterior["source"].to_numpy(), posterior["destination"].to_numpy(), normalize(cora.features)
+    of_gcn = contest.probabilities()["GCN"]
+    scores = {
+        "BRONX edge `mean`": posterior["mean"],
+        "Cosine similarity of features": np.asarray(unit[u].multiply(unit[v]).sum(axis=1)).ravel(),
+        "Agreement of the GCN's softmax at the two ends": (of_gcn[u] * of_gcn[v]).sum(1),
+    }
+    return {who: roc_auc_score(cora.incoming[u, v], each) for who, each in scores.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=[*GRAPHS, "unseen", "edges"])
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    print(hardware())
+    if tables := [proper_scores(name, args.seeds) for name in args.parts if name in GRAPHS]:
+        print(table(tables[0][0], [row for each in tables for row in each[1:]]))
+    for name, experiment in (("unseen", unseen_classes), ("edges", added_edges)):
+        if name in args.parts:
+            found = [experiment(sources.load(Data(source="cora")), seed) for seed in range(args.seeds)]
+            print(table([name, "AUROC"], [[who, mean_of([each[who] for each in found])] for who in found[0]]))
+
+
+if __name__ == "__main__":
+    main()
