@@ -3,7 +3,6 @@
 Its weights are chosen by validation NLL after scaling, as BRONX's are, and it gets the best of a few settings.
 """
 
-import itertools
 import warnings
 from pathlib import Path
 
@@ -85,7 +84,9 @@ def train(graph: Graph, seed: int, by_row: bool, decay: float, epochs: int = 400
         return second(nn.functional.dropout(hidden.relu(), rate), adjacency)
 
     best, trains = (np.inf, 0, np.empty(0)), graph.split == TRAIN
-    for epoch in itertools.takewhile(lambda epoch: epoch - best[1] <= 100, range(1, epochs + 1)):
+    for epoch in range(1, epochs + 1):
+        if epoch - best[1] > 100:
+            break
         optimiser.zero_grad()
         nn.functional.cross_entropy(logits(0.5)[trains], labels[trains]).backward()
         optimiser.step()

@@ -134,10 +134,11 @@ def join(device_name: str, peer_timeout: float, report: Callable[[JobFailed], No
             os._exit(1)
 
     try:
-        store, *_ = next(dist.rendezvous("env://"))
+        server: Any = next(dist.rendezvous("env://"))[0]
         # After a restart by torchrun, the store still holds the addresses of the workers before.
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        with Watchdog(store.clone(), rank, size, peer_timeout, give_up).watching():
+        attempt = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        store, own_connection = dist.PrefixStore(attempt, server), dist.PrefixStore(attempt, server.clone())
+        with Watchdog(own_connection, rank, size, peer_timeout, give_up).watching():
             backend = "nccl" if on_gpu else "gloo"
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=size, device_id=device if on_gpu else None

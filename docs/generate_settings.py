@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bronx_gnn.config.resolve import MANY_LABELS
 from bronx_gnn.config.schema import Section, Settings
 
 INTRODUCTION = """\
@@ -27,8 +28,10 @@ diffusion:
 A run's `config.yaml` holds every setting as resolved, so `bronx run --config RUN/config.yaml` repeats the run.
 A setting that is fixed when the shards are made overrides a file's value, with a warning, and refuses a flag's.
 
-| Key | Default | Meaning |
-| --- | --- | --- |
+Some defaults differ where labels are many: 100 training nodes or more for each class, on average.
+
+| Key | Default | With many labels | Meaning |
+| --- | --- | --- | --- |
 """
 
 
@@ -39,7 +42,9 @@ def rows(section: Section, prefix: str = "") -> list[str]:
         if isinstance(value, Section):
             lines += rows(value, f"{name}.")
         else:
-            lines.append(f"| `{prefix}{name}` | `{value}` | {' '.join(str(field.description).split())} |\n")
+            values = (value, MANY_LABELS.get(prefix + name))
+            defaults = " | ".join("" if each in (None, []) else f"`{each}`" for each in values)
+            lines.append(f"| `{prefix}{name}` | {defaults} | {' '.join(str(field.description).split())} |\n")
     return lines
 
 

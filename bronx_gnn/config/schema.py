@@ -188,6 +188,8 @@ class Train(Section):
     """The weight of the distance between each sample's probabilities and their sharpened mean, over all nodes."""
     consistency_temperature: Annotated[Amount, Field(ge=0.01)] = 0.5
     """The temperature that sharpens that mean."""
+    agreement: Amount = 0.0
+    """The weight of a term that teaches the edge posterior which edges join nodes of one predicted class."""
     class_weights: Annotated[str, AfterValidator(_class_weights)] = "none"
     """`balanced` makes all classes weigh the same in the loss, and `fraud:20` weighs one. Scaling undoes the bias."""
     monitor: Annotated[Monitor, BeforeValidator(_on_validation)] = "val/nll"

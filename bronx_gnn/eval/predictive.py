@@ -77,8 +77,10 @@ def encode(network: Bronx, graph: LocalGraph) -> Tensor:
 
 def blocks_of_heads(network: Bronx, edges: Edges, halo: HaloExchange | None) -> tuple[list[range], int]:
     """Also how many lanes fit. Workers exchange a block's rows, so they all cut the lanes alike."""
-    size = (edges.adjacency.num_columns, edges.adjacency.num_edges) if halo is None else (halo.max_rows, halo.max_edges)
-    lanes = lanes_that_fit(*size, network.channels)
+    rows, count = (
+        (edges.adjacency.num_columns, edges.adjacency.num_edges) if halo is None else (halo.max_rows, halo.max_edges)
+    )
+    lanes = lanes_that_fit(rows, count, network.channels)
     return _ranges(network.heads, largest_divisor(network.heads, lanes)), lanes
 
 

@@ -44,7 +44,7 @@ def calibrate(task: Task, predictive: Predictive, nodes: Nodes, settings: Eval, 
 
 
 def score(task: Task, predictive: Predictive, nodes: Nodes, calibration: Calibration, world: World) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for prefix, split in (("val", VAL), ("test", TEST)):
         scored = Scored.among(predictive, nodes, nodes.split == split)
         found, raw = task.metrics(scored, calibration, world), task.metrics(scored, Calibration(), world)

@@ -94,7 +94,10 @@ def _job(request: JobRequest, labels: dict[str, str]) -> Manifest:
 
 
 def _pod(request: JobRequest) -> Manifest:
-    volumes = {"tmp": ("/tmp", {"emptyDir": {}}), "shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}})}
+    volumes: dict[str, tuple[str, Manifest]] = {
+        "tmp": ("/tmp", {"emptyDir": {}}),
+        "shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
+    }
     if request.volume_claim:
         volumes["data"] = (_VOLUME, {"persistentVolumeClaim": {"claimName": request.volume_claim}})
     amounts = {"cpu": request.cpu, "memory": request.memory, "nvidia.com/gpu": request.gpus or None}

@@ -43,8 +43,10 @@ def machine_of(pod: Manifest) -> int:
 
 def _pod(pod: Manifest) -> dict[str, Any]:
     status = pod.get("status", {})
-    state = next((each["state"] for each in status.get("containerStatuses", []) if each["name"] == CONTAINER), {})
-    unmet = next((each for each in status.get("conditions", []) if each["status"] == "False"), {})
+    state: Manifest = next(
+        (each["state"] for each in status.get("containerStatuses", []) if each["name"] == CONTAINER), {}
+    )
+    unmet: Manifest = next((each for each in status.get("conditions", []) if each["status"] == "False"), {})
     news = state.get("terminated") or state.get("waiting") or unmet
     # A failed container's message is the end of its log.
     lines = news.get("message", "").strip().splitlines()

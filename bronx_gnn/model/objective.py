@@ -10,7 +10,7 @@ from pyro.infer import TraceMeanField_ELBO
 from torch import Tensor, nn
 
 from bronx_gnn.config.schema import Train
-from bronx_gnn.diffusion.halo import HaloExchange
+from bronx_gnn.diffusion.halo import HaloExchange, with_halo
 from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.graph.vocabulary import Vocabulary
@@ -37,16 +37,24 @@ class _Step:
     noise: Noise
     encoded: Tensor
     normalised: Tensor
+    posterior: tuple[Tensor, Tensor]
+    """The mean and log scale of each edge's logit."""
 
 
 class Objective(nn.Module):
     def __init__(
-        self, network: Bronx, vocabulary: Vocabulary, settings: Train, global_nodes: int, global_train_nodes: int
+        self,
+        network: Bronx,
+        vocabulary: Vocabulary,
+        settings: Train,
+        global_nodes: int,
+        global_edges: int,
+        global_train_nodes: int,
     ) -> None:
         super().__init__()
         self.network, self.vocabulary, self.settings = network, vocabulary, settings
         self.likelihood = likelihood_for(vocabulary)
-        self.global_nodes, self.global_train_nodes = global_nodes, global_train_nodes
+        self.global_nodes, self.global_edges, self.global_train_nodes = global_nodes, global_edges, global_train_nodes
         # The labels that are not fed in stand for all of them.
         self._label_weight = 1 / (settings.samples * (1 - network.encoder.label_share))
         weights = vocabulary.class_weights
@@ -54,8 +62,9 @@ class Objective(nn.Module):
 
     def forward(self, graph: LocalGraph, halo: HaloExchange | None, noise: Noise) -> Terms:
         encoded = self.network.encoder(graph.nodes, noise)
-        elbo = _Elbo()
-        step = _Step(graph, halo, noise, encoded, self.network.normalise(encoded))
+        elbo, normalised = _Elbo(), self.network.normalise(encoded)
+        posterior = self.network.edge_posterior(self.network.posterior(normalised), graph.edges, halo)
+        step = _Step(graph, halo, noise, encoded, normalised, posterior)
         with pyro.validation_enabled(False):  # Its checks read the densities that `_Elbo` leaves out.
             loss = elbo.differentiable_loss(self.model, self.guide, step)
         log_likelihood = self._label_weight * elbo.model_trace.nodes["labels"]["unscaled_log_prob"].detach()
@@ -65,9 +74,7 @@ class Objective(nn.Module):
 
     def guide(self, step: _Step) -> None:
         """It stops at the logits, so the diffusion runs once a step."""
-        network = self.network
-        mean, log_scale = network.edge_posterior(network.posterior(step.normalised), step.graph.edges, step.halo)
-        posterior = EdgePosterior(step.graph, self.settings.samples, mean, log_scale, step.noise, network.backend)
+        posterior = EdgePosterior(step.graph, self.settings.samples, *step.posterior, step.noise, self.network.backend)
         with _weighted(self.settings.kl_weight):
             pyro.sample("edge_logits", posterior)
 
@@ -92,6 +99,23 @@ class Objective(nn.Module):
             weight = settings.consistency * self.global_train_nodes / (self.global_nodes * settings.samples)
             distance = self.likelihood.inconsistency(likelihood, settings.consistency_temperature)
             pyro.factor("consistency", -weight * distance)
+        if settings.agreement and self.vocabulary.target is None:
+            weight = settings.agreement * self.global_train_nodes / (self.global_edges * network.heads)
+            pyro.factor("agreement", -weight * step.graph.kl_scale * self._disagreement(step, state))
+
+    def _disagreement(self, step: _Step, state: Tensor) -> Tensor:
+        """The cross-entropy of each edge's typical weight against the chance that its two ends have the same class.
+
+        A few labels say next to nothing of a single edge. The network's own predictions speak of them all.
+        """
+        network, graph, owned = self.network, step.graph, slice(step.graph.num_owned_edges)
+        with torch.no_grad():
+            beliefs = network.read_out(state, graph.nodes.ids).softmax(-1).mean(1, keepdim=True)
+            beliefs = (beliefs / beliefs.amax(-1, keepdim=True)).pow(1 / self.settings.consistency_temperature)
+            beliefs /= beliefs.sum(-1, keepdim=True)
+            same = network.backend.edge_scores(graph.edges.adjacency, with_halo(beliefs, step.halo), beliefs)
+        mean = step.posterior[0][owned]
+        return nn.functional.binary_cross_entropy_with_logits(mean, same[owned].expand_as(mean), reduction="sum")
 
 
 def _weighted(weight: float) -> Any:

@@ -72,5 +72,12 @@ def build_trainer(decoder: Decoder, settings: Settings, world: World, *, may_imp
         decoder.shards.manifest,
         build_network(settings, decoder.vocabulary, world, may_import=may_import),
     )
-    objective = Objective(network, decoder.vocabulary, settings.train, manifest.num_nodes, manifest.splits["train"])
+    objective = Objective(
+        network,
+        decoder.vocabulary,
+        settings.train,
+        manifest.num_nodes,
+        manifest.num_edges + manifest.num_nodes,
+        manifest.splits["train"],
+    )
     return Trainer(objective, feed, settings, world)

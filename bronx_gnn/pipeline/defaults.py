@@ -33,7 +33,8 @@ class Traits(NamedTuple):
 
     @classmethod
     def of_shards(cls, manifest: Manifest) -> "Traits":
-        features = manifest.features and ("columns" if manifest.features.columns else manifest.features.layout)
+        info = manifest.features
+        features = None if info is None else "columns" if info.columns else info.layout
         return cls(manifest.num_edges, features, manifest.splits["train"], len(manifest.labels.classes))
 
     @property

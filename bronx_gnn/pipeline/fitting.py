@@ -1,6 +1,5 @@
 """Driving the training loop: its progress, its checkpoints, and stopping when a signal asks."""
 
-import functools
 import math
 import signal
 import time
@@ -26,7 +25,6 @@ _LEAST_SECONDS = 2.0
 def fit(loop: Loop, settings: Train, recorder: Recorder | None) -> None:
     """Train to the end, and leave the network with its best weights. Only the leader has a `recorder`."""
     world, progress, remark, saved_at = loop.trainer.world, loop.progress, "", -math.inf
-    save = functools.partial(_save, loop, recorder)
     with signals.deferred() as received, console.progress("Epoch", settings.epochs, show=world.leads) as advance:
         for epoch in _steps(loop, recorder):
             if epoch is not None:
@@ -41,7 +39,9 @@ def fit(loop: Loop, settings: Train, recorder: Recorder | None) -> None:
             due = waited >= settings.checkpoint_seconds or bool(epoch and epoch.is_best and waited >= _LEAST_SECONDS)
             stopping, saving = world.sum(torch.tensor([bool(received), due], dtype=torch.int32)).tolist()
             if stopping or saving or loop.finished:
-                world.on_leader(save)
+                with world.checking():
+                    if recorder is not None:
+                        _save(loop, recorder)
                 saved_at = time.monotonic()
             if stopping:
                 message = f"Stopped after step {progress.steps}, with a checkpoint. Training continues with --resume."

@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -103,7 +104,7 @@ def _plan(job: TrainJob, earlier: Earlier | None, world: World) -> _Plan:
         shards = Shards.open(job.shards)
         if earlier is not None:
             earlier.check_shards(shards)
-        settings = planning.settings_for_shards(job.choices, shards.manifest, earlier and earlier.settings)
+        settings = planning.settings_for_shards(job.choices, shards.manifest, earlier.settings if earlier else None)
     # Each machine may have had the graph at a path of its own.
     world.agree(
         {"the shards": shards.manifest.fingerprint, **resolve.flatten(settings), **dict.fromkeys(resolve.PATHS)}
@@ -127,7 +128,11 @@ def _plan(job: TrainJob, earlier: Earlier | None, world: World) -> _Plan:
 def _begin(job: TrainJob, plan: _Plan, lease: Lease, world: World) -> Recorder:
     folder, manifest = RunFolder(job.out), plan.decoder.shards.manifest
     started_with = {"workers": str(world.size), "device": world.device.type, "threads": str(torch.get_num_threads())}
-    now = {"shards": folder.reference_to(job.shards), "started_with": started_with, "versions": machine.versions()}
+    now: dict[str, Any] = {
+        "shards": folder.reference_to(job.shards),
+        "started_with": started_with,
+        "versions": machine.versions(),
+    }
     if plan.earlier is None:
         info = RunInfo(
             key=uuid.uuid4().hex,

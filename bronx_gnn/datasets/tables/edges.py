@@ -46,7 +46,7 @@ def start_of_edges(lookup: Lookup, options: Tables) -> Callable[[list[Row], int]
     def is_header(row: Row) -> bool:
         names = {plain(cell) for cell in row}
         known = bool(asked and asked <= names) or any(set(pair) <= names for pair in _USUAL_NAMES)
-        return known and np.sum(lookup.rows(pa.array(row)) >= 0) < 2
+        return known and int(np.sum(lookup.rows(pa.array(row)) >= 0)) < 2
 
     def find(rows: list[Row], width: int) -> Start | None:
         full = [at for at, row in enumerate(rows) if len(row) >= width > 1 and all(row[1:2])]
@@ -88,7 +88,7 @@ def read_edges(
     if unused := [name for name in table.columns if name not in (*ends, weight) and not name.startswith("Unnamed: ")]:
         notes.append(f"edge columns left out: {console.listing(unused)}" + ("" if weight else " (see --edge-weight)"))
 
-    pairs, weights, strays, first_row = [], [], [], 0
+    pairs, weights, strays, first_row = [], list[pa.Array](), [], 0
     for batch in table.batches([*ends, *([weight] if weight else [])]):
         ids = [as_ids(Cells(table, name, decoded(batch[name]), first_row=first_row)) for name in ends]
         pairs.append(rows := np.stack([lookup.rows(each) for each in ids]))
@@ -165,7 +165,7 @@ def _end_columns(table: Table, lookup: Lookup, options: Tables, weight: str | No
 
 def _names_nodes(values: pa.Array, lookup: Lookup) -> bool:
     usable = pa.types.is_integer(values.type) or pa.types.is_string(values.type)
-    return usable and np.mean(lookup.rows(values) >= 0) > 0.5
+    return usable and float(np.mean(lookup.rows(values) >= 0)) > 0.5
 
 
 def _weights(table: Table, name: str, chunks: list[pa.Array], options: Tables) -> np.ndarray:

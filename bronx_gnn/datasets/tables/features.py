@@ -79,8 +79,9 @@ def fit_column(cells: Cells, *, categorical: bool) -> Column:
     numbers = cells.numbers(_CURE) if truths is None else truths
     missing = np.isnan(numbers)
     fill = 0.0 if missing.all() else float(np.median(numbers[~missing]))
-    kind = "numeric" if truths is None else "boolean"
-    return Column(name=cells.name, kind=kind, fill=fill, marks_missing=missing.any())
+    return Column(
+        name=cells.name, kind="numeric" if truths is None else "boolean", fill=fill, marks_missing=missing.any()
+    )
 
 
 def encode(cells: Cells, column: Column, nodes: int, notes: list[str]) -> Features:

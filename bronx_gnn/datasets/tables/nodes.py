@@ -92,7 +92,7 @@ class NodeTable:
         return said
 
     def labels(self) -> tuple[np.ndarray, list[Label]]:
-        regression, classes = self._settings.data.task == "regression", self._like and self._like.classes
+        regression, classes = self._settings.data.task == "regression", self._like.classes if self._like else None
         if "label" not in self.roles:
             return np.full(len(self), np.nan if regression else NONE), classes or []
         cells = self.cells(self.roles["label"])

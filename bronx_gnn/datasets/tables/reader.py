@@ -109,7 +109,7 @@ def _matrix(
         # A list of indices does not say how many features there are.
         if not width or ".json" not in (file or "").lower():
             raise BadInput(f"The feature file has {matrix.shape[1]:,} features, and the run's had {width:,}.")
-        if unseen := matrix[:, width:].nnz:
+        if unseen := matrix[:, width:].size:
             notes.append(f"{unseen:,} entries of features that the run does not know are left out")
         matrix.resize(len(ids), width)
     return matrix
