@@ -89,6 +89,10 @@ VARIANTS = {
     "header again": lambda content: below_the_header(content, content.split("\n")[0]),
     "trailing delimiters": lambda content: content.replace("\n", ",\n"),
     "row numbers": lambda content: pd.read_csv(io.StringIO(content), dtype=str, keep_default_na=False).to_csv(),
+    "accounts' negatives": lambda content: content.replace("-2.75", "(2.75)"),
+    "full-width digits": lambda content: content.replace("1.5", "１.５").replace("45", "４５"),
+    "fenced": lambda content: f"```csv\n{content}```\n",
+    "a total": lambda content: content + "Total,,164,1002.5,,,\n" * content.startswith("id"),
     "NA for a blank": lambda content: content.replace("Dow,,", "Dow,N/A,"),
 }
 
@@ -170,7 +174,7 @@ def test_features_from_npy_npz_and_json_are_the_same():
     matrix = np.array([[1, 0, 1], [0, 0, 0], [0, 1, 0], [0, 0, 0], [1, 1, 0]], np.float32)
     np.save("x.npy", matrix)
     scipy.sparse.save_npz("x.npz", scipy.sparse.coo_array(matrix))
-    Path("x.json").write_text(json.dumps({"e": [1, 0, 1], "007": [2, 0], IDS[2]: [1], "NA": []}))
+    Path("x.json").write_text(json.dumps({"e": [1, 0, 1], "007": [2.0, 0], IDS[2]: [1], "NA": []}))
     for file in ("x.npy", "x.npz", "x.json"):
         assert facts(read(feature_file=file))["features"] == matrix.tolist()
         assert (

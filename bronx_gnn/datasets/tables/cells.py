@@ -79,7 +79,9 @@ class Cells:
 
     @cached_property
     def _bare(self) -> pa.Array:
-        return pc.replace_substring(pc.replace_substring_regex(self._known, _DECORATION, ""), "−", "-")
+        bare = pc.replace_substring_regex(pc.utf8_normalize(self._known, "NFKC"), _DECORATION, "")
+        # Accounts write a negative number in brackets, or with the sign behind.
+        return pc.replace_substring_regex(bare, r"^(?:−(.+)|\((.+)\)|(.+)-)$", r"-\1\2\3")
 
     @cached_property
     def _plain_numbers(self) -> np.ndarray | None:

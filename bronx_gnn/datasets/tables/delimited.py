@@ -20,7 +20,7 @@ _DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ":
 """In the order in which they win a tie. A comma is the likeliest to stand inside a value."""
 _TOP_LINES = 300
 _COMMENT = re.compile(r'^[ \t]*"?(#|%|//)')
-_SURE_COMMENT = re.compile(r"^[ \t]*(#+|%+|//)([ \t].*)?\n", re.MULTILINE)
+_SURE_COMMENT = re.compile(r"^[ \t]*((#+|%+|//)([ \t].*)?|```\w*)\n", re.MULTILINE)
 """`#python` could be an id. It is a comment only if its line does not have the table's number of cells."""
 
 Row = list[str]
@@ -84,7 +84,7 @@ class DelimitedTable(Table):
             if skip:
                 *skipped, block = block.split("\n", skip)
                 skip -= len(skipped)
-            if any(mark in block for mark in ("#", "%", "//")):
+            if any(mark in block for mark in ("#", "%", "//", "```")):
                 block = _SURE_COMMENT.sub("\n", block)
             pending += _tidy(block, self._delimiter)
             if pending.count('"') % 2 == 0 or len(pending) > MAX_LINE_CHARACTERS:

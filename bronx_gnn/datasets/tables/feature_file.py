@@ -62,7 +62,7 @@ def as_features(matrix: Any, name: str, rows: int, nodes: int) -> Features:
 
 def _from_json(file: TextFile, lookup: Lookup, rows: int, notes: list[str]) -> csr_array:
     try:
-        content = json.loads(file.read(), object_pairs_hook=tuple)
+        content = json.loads(file.read(), object_pairs_hook=tuple, parse_float=_whole_if_it_is)
     except json.JSONDecodeError as error:
         raise BadInput(f"{file.name}, line {error.lineno}: {error.msg}. Correct the JSON.") from None
     except RecursionError:
@@ -93,3 +93,7 @@ def _from_json(file: TextFile, lookup: Lookup, rows: int, notes: list[str]) -> c
     columns = np.fromiter(itertools.chain.from_iterable(lists), np.int32)
     entries = (np.ones(len(columns), bool), (np.repeat(places, list(map(len, lists))), columns))
     return csr_array(entries, shape=(len(lookup.ids), columns.max(initial=0) + 1)).astype(np.float32)
+
+
+def _whole_if_it_is(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number

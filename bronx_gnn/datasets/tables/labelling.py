@@ -44,6 +44,8 @@ def read_classes(cells: Cells, notes: list[str], like: list[Label] | None) -> tu
         notes.append(f"labels merged with their spelling in another case: {console.listing(merged)}")
     if unseen := [name for name in commonest_first if spelling[_caseless(name)] not in position]:
         notes.append(f"labels that the run does not know, read as blank: {console.listing(unseen)}")
+    if len(values) > 20 and (single := [each["values"] for each in counts.to_pylist() if each["counts"] == 1]):
+        notes.append(f"labels that only one node has, so perhaps slips: {console.listing(single)}")
     if doubtful := [name for name in classes if str(name).lower() in NO_VALUE or (name == -1 and len(classes) > 2)]:
         notes.append(f'the label "{doubtful[0]}" is taken as a class; leave it blank if it means no label')
     codes = np.array([*(position.get(spelling[_caseless(name)], NONE) for name in commonest_first), NONE])

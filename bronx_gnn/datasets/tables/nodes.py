@@ -18,6 +18,8 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.split import NONE
 from bronx_gnn.graph.vocabulary import Column, Label, Vocabulary
 
+_TOTALS = ("total", "totals", "grandtotal", "sum")
+
 
 def start_of_nodes(options: Tables) -> Callable[[list[Row], int], Start | None]:
     """The header is the first row that names a column which the user has named."""
@@ -60,9 +62,18 @@ class NodeTable:
             )
 
         self._content = pa.concat_tables(table.batches(table.columns))
+        self._drop_total()
         if not len(self._content):
             raise BadInput(f"{table.name} has a header and no rows.")
         self.lookup = Lookup(read_ids(Cells(table, self.roles["id"], decoded(self._content[self.roles["id"]]))))
+
+    def _drop_total(self) -> None:
+        """A spreadsheet's last row of sums, which would throw the scaling of every column."""
+        for last in self._content[-1:].to_pylist() if self.table.is_text else ():
+            first_cell = next(filter(None, last.values()), "")
+            if plain(first_cell).rstrip(":") in _TOTALS and not last.get(self.roles.get("label"), "").isalpha():
+                self._content = self._content[:-1]
+                self._notes.append(f'the last row of {self.table.name}, "{first_cell}", is left out')
 
     def __len__(self) -> int:
         return len(self._content)
