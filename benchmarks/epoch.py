@@ -1,8 +1,9 @@
 """An epoch on the real ogbn-arxiv graph with 128 generated features, beside GraphSAGE and Cluster-GCN, and on 1 and 2
-workers. Cluster-GCN needs `pip install torch_geometric pymetis`."""
+workers."""
 
-import importlib.util
 import itertools
+import statistics
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,6 +81,12 @@ def cluster_gcn(assignment_file: str) -> float:
     return seconds(epoch, at_least=0, repeats=3)
 
 
+def two_jobs_at_once(shards: Path, mode: str) -> float:
+    """An epoch of one worker while another job has the other core. No scheme could do better on this machine."""
+    with ThreadPoolExecutor(2) as pool:
+        return statistics.mean(pool.map(lambda _: training.measure(shards, mode, 1, 1, epochs=7)["seconds"], range(2)))
+
+
 def main() -> None:
     with TemporaryDirectory() as name:
         folder, graph = Path(name), arxiv()
@@ -92,13 +99,13 @@ def main() -> None:
             for mode in ("sampled", "exact")
             for workers in (1, 2)
         }
+        side_by_side = {mode: two_jobs_at_once(folder, mode) for mode in ("sampled", "exact")}
         times = {
             "BRONX, 2 workers of 1 thread": scaling["sampled", 2]["seconds"],
             "BRONX, 1 worker of 2 threads": training.measure(folder, "sampled", 1, THREADS, epochs=7)["seconds"],
             "DGL GraphSAGE": apart(graphsage, threads=THREADS),
+            "PyG Cluster-GCN": apart(cluster_gcn, str(folder / "assignment.npy"), threads=THREADS),
         }
-        if importlib.util.find_spec("torch_geometric"):
-            times["PyG Cluster-GCN"] = apart(cluster_gcn, str(folder / "assignment.npy"), threads=THREADS)
 
     print(hardware())
     rows = [[who, f"{time:.1f} s", f"{times['DGL GraphSAGE'] / time:.1f}×"] for who, time in times.items()]
@@ -107,8 +114,9 @@ def main() -> None:
     for mode in ("sampled", "exact"):
         one, two = scaling[mode, 1], scaling[mode, 2]
         speed = [f"{one['seconds']:.1f} s", f"{two['seconds']:.1f} s", f"{one['seconds'] / two['seconds']:.2f}×"]
-        rows.append([mode, *speed, f"{two['bytes_sent'] / 1e6:,.1f} MB"])
-    print(table(["Halos", "Epoch, 1 worker", "2 workers", "Speed-up", "Sent in a step"], rows))
+        ceiling = f"{2 * one['seconds'] / side_by_side[mode]:.2f}×"
+        rows.append([mode, *speed, ceiling, f"{two['bytes_sent'] / 1e6:,.1f} MB"])
+    print(table(["Halos", "Epoch, 1 worker", "2 workers", "Speed-up", "Two jobs side by side", "Sent in a step"], rows))
 
 
 if __name__ == "__main__":

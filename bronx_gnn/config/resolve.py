@@ -22,12 +22,13 @@ PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.feature_file")
 """The settings that say where the graph is."""
 MANY_LABELS = {
     "model.width": 64,
-    "model.input_dropout": 0.2,
+    "model.heads": 4,
     "model.node_dropout": 0.0,
     "diffusion.time": 2.0,
     "train.samples": 1,
     "train.consistency": 0.0,
-    "train.weight_decay": 1e-5,
+    "train.weight_decay": 2e-5,
+    "train.epochs": 500,
     "train.patience": 100,
 }
 """The defaults that differ where labels are plenty, and what guards against too few of them only does harm."""

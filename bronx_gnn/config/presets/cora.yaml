@@ -1,2 +1,3 @@
-# The lowest mean validation NLL over two seeds, among edge_learning_rate 1e-3 and 1e-4 with weight_decay 5e-4 and 2e-4.
-train: {edge_learning_rate: 1.0e-4, weight_decay: 2.0e-4}
+# The lowest mean validation NLL over two seeds, among eight settings.
+model: {width: 64}
+train: {samples: 2, edge_learning_rate: 3.0e-4, weight_decay: 1.0e-3}

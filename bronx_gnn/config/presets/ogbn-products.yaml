@@ -1,6 +1,6 @@
 # A starting point, carried over from ogbn-arxiv. Untuned, on real features or otherwise.
 data: {label_input: 0.5}
-model: {width: 128, readout: mlp, input_dropout: 0, node_dropout: 0, output_dropout: 0.1}
+model: {width: 128, heads: 8, readout: mlp, input_dropout: 0, node_dropout: 0, output_dropout: 0.1}
 diffusion: {time: 4, source: 0}
 train: {epochs: 10, samples: 1, consistency: 0, weight_decay: 0, kl_weight: 1.0e-5}
 eval: {every: 2, validation_samples: 1, samples: 4}
