@@ -54,7 +54,7 @@ class Contest:
     def run(self) -> bronx_gnn.Run:
         if (self.folder / "run/metrics.json").exists():
             return bronx_gnn.Run(self.folder / "run")
-        machine.keep_freed_memory()
+        machine.keep_freed_memory(large_blocks=True)
         settings = {"seed": self.seed, **self.settings}
         return bronx_gnn.fit(self.shards, out=self.folder / "run", settings=settings, resume=True, experiment=None)
 

@@ -69,7 +69,7 @@ def work(folder: Path, task: str, epochs: int, joined: world.World) -> dict[str,
 if __name__ == "__main__":
     _, folder, task, threads, epochs = sys.argv
     machine.use_threads(int(threads), 1)
-    machine.keep_freed_memory()
+    machine.keep_freed_memory(large_blocks=task == "exact")
     with world.join("auto", 120, print) as joined:
         result = work(Path(folder), task, int(epochs), joined)
         assert torch.get_num_threads() == int(threads)

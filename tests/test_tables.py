@@ -93,6 +93,7 @@ VARIANTS = {
     "full-width digits": lambda content: content.replace("1.5", "１.５").replace("45", "４５"),
     "fenced": lambda content: f"```csv\n{content}```\n",
     "a total": lambda content: content + "Total,,164,1002.5,,,\n" * content.startswith("id"),
+    "a column called #": lambda content: "#" + VARIANTS["row numbers"](content),
     "NA for a blank": lambda content: content.replace("Dow,,", "Dow,N/A,"),
 }
 

@@ -53,7 +53,7 @@ def _with_torchrun(job: Job, mailbox: Mailbox) -> Metrics:
     from bronx_gnn.world import choose_device
 
     choose_device(job.resources.device, 0, job.resources.workers)
-    mailbox.post_job(job)
+    mailbox.post_job(job.model_copy(update={"resources": job.resources.model_copy(update={"own_process": True})}))
     for name in ("torch.distributed.run", "torch.distributed.elastic", "torch.distributed.launcher"):
         for logger in [known for known in logging.root.manager.loggerDict if known.startswith(name)]:
             logging.getLogger(logger).setLevel(logging.CRITICAL)

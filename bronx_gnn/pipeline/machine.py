@@ -59,12 +59,16 @@ def use_threads(threads: int | None, local_workers: int) -> None:
     torch.set_num_threads(threads or max(1, cores() // local_workers))
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse the blocks that a step frees. It would hand them back and fault them in again, page by page."""
+def keep_freed_memory(*, large_blocks: bool = False) -> None:
+    """Have glibc reuse the blocks that a step frees. It would hand them back and fault them in again, page by page.
+
+    Blocks past 32 MB are worth keeping only where every step asks for the same ones. Otherwise they leave holes.
+    """
     if platform.libc_ver()[0] == "glibc":
-        libc, trim_threshold, most_mapped_blocks = ctypes.CDLL(None), -1, -4
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(most_mapped_blocks, 0)
+        libc, trim_threshold, mmap_threshold, most_mapped_blocks = ctypes.CDLL(None), -1, -3, -4
+        libc.mallopt(trim_threshold, -1 if large_blocks else 512 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(most_mapped_blocks, 0 if large_blocks else 65536)
 
 
 def release_freed_memory() -> None:

@@ -54,6 +54,8 @@ def run_training(job: TrainJob, world: World) -> Metrics:
                 recorder = _begin(job, plan, lease, world)
                 stack.enter_context(recorder.until_the_end())
                 world.last_words.append(lambda: recorder.end("FAILED"))
+        if job.resources.own_process and plan.settings.halo.mode == "exact":
+            machine.keep_freed_memory(large_blocks=True)
         fit(loop, plan.settings.train, recorder)
 
         network, exact, progress = loop.trainer.network, loop.trainer.feed, loop.progress

@@ -20,7 +20,7 @@ def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
     """`report` gets a failure that cannot be raised, just before the process ends."""
     resources = job.resources
     machine.use_threads(resources.threads, world.local_workers())
-    if resources.own_process or world.local_workers() > 1:
+    if resources.own_process:
         machine.keep_freed_memory()
     with signals.stopping_at_once(), world.join(resources.device, resources.peer_timeout, report) as joined:
         joined.agree(

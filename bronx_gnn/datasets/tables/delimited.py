@@ -35,11 +35,14 @@ class Start:
     """Of the data, among the top rows."""
 
 
+FindStart = Callable[[list[Row], int], Start | None]
+"""It gets the top rows and their usual width, under each delimiter in turn until it gives a start."""
+
+
 class DelimitedTable(Table):
     is_text = True
 
-    def __init__(self, file: TextFile, find_start: Callable[[list[Row], int], Start | None]) -> None:
-        """`find_start` gets the top rows and their usual width under each delimiter in turn, until it gives one."""
+    def __init__(self, file: TextFile, find_start: FindStart) -> None:
         self.name, self._file = file.name, file
         top = list(itertools.islice(_lines(file.blocks()), _TOP_LINES))
         if not "".join(top).strip():
@@ -144,11 +147,6 @@ class DelimitedTable(Table):
 
     def _line(self, block: str, line: int) -> str:
         return f"{self.name}, line {next(before for before, each in self._blocks() if each == block) + line}"
-
-
-def uncommented(row: Row) -> Row:
-    """NumPy writes its header as a comment."""
-    return row[1:] if row[0] in ("#", "%") else [row[0].lstrip("#% "), *row[1:]]
 
 
 def _lines(blocks: Iterable[str]) -> Iterator[str]:

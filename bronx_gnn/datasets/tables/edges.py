@@ -11,25 +11,10 @@ from scipy.sparse import coo_array, csr_array
 from bronx_gnn import console
 from bronx_gnn.config.schema import Settings, Tables
 from bronx_gnn.datasets.tables.cells import DECIMAL_MARKS, Cells, decoded
-from bronx_gnn.datasets.tables.delimited import Row, Start, uncommented
+from bronx_gnn.datasets.tables.headers import USUAL_ENDS
 from bronx_gnn.datasets.tables.ids import Lookup, as_ids, joined
-from bronx_gnn.datasets.tables.table import Table, plain
+from bronx_gnn.datasets.tables.table import Table
 from bronx_gnn.errors import BadInput
-
-_USUAL_NAMES = (
-    ("source", "target"),
-    ("source", "destination"),
-    ("sourceid", "targetid"),
-    ("src", "dst"),
-    ("src", "dest"),
-    ("src", "tgt"),
-    ("from", "to"),
-    ("fromid", "toid"),
-    ("sender", "receiver"),
-    ("node1", "node2"),
-    ("id1", "id2"),
-    ("u", "v"),
-)
 
 
 class EdgeList(NamedTuple):
@@ -37,45 +22,6 @@ class EdgeList(NamedTuple):
     ids: pa.Array
     """The node table's, and then any that were added."""
     description: str
-
-
-def start_of_edges(lookup: Lookup, options: Tables) -> Callable[[list[Row], int], Start | None]:
-    """The data starts at the first row that names a node. The header, if there is one, is the row of words above."""
-    asked = {plain(name) for name in (*options.edge_columns, options.edge_weight) if name and not name.isdecimal()}
-
-    def is_header(row: Row) -> bool:
-        names = {plain(cell) for cell in row}
-        known = bool(asked and asked <= names) or any(set(pair) <= names for pair in _USUAL_NAMES)
-        return known and int(np.sum(lookup.rows(pa.array(row)) >= 0)) < 2
-
-    def find(rows: list[Row], width: int) -> Start | None:
-        full = [at for at, row in enumerate(rows) if len(row) >= width > 1 and all(row[1:2])]
-        named = next((at for at, row in enumerate(rows) if len(row) > 1 and is_header(uncommented(row))), None)
-        if named is not None:
-            return Start(uncommented(rows[named]), named + 1)
-        full = [
-            at
-            for at in full
-            if len(rows[at]) == width and not rows[at][0].startswith(("# ", "% ")) and rows[at][0] not in ("#", "%")
-        ]
-        data = next((at for at in full if (lookup.rows(pa.array(rows[at])) >= 0).any()), None)
-        if data is None:
-            return None
-        # Rows above it with no known node are data too if they look like it, and will be reported as unknown.
-        above = [at for at in full if at < data]
-        while above and _shapes(rows[above[-1]]) == _shapes(rows[data]) and any(map(_has_digit, rows[above[-1]])):
-            data = above.pop()
-        return Start(rows[above[-1]], above[-1] + 1) if above else Start(None, data)
-
-    return find
-
-
-def _has_digit(cell: str) -> bool:
-    return any(map(str.isdigit, cell))
-
-
-def _shapes(row: Row) -> list[tuple[bool, bool]]:
-    return [(_has_digit(cell), any(map(str.isalpha, cell))) for cell in row[:2]]
 
 
 def read_edges(
@@ -146,7 +92,7 @@ def _end_columns(table: Table, lookup: Lookup, options: Tables, weight: str | No
         if len(ends) != 2 or len({*ends, weight}) != 3:
             raise BadInput("--edge-columns takes two different columns, as in from,to, and neither is the weight.")
         return ends
-    for pair in _USUAL_NAMES:
+    for pair in USUAL_ENDS:
         if len(ends := [found for name in pair if (found := table.find(name)) and found != weight]) == 2:
             return ends
     free = [name for name in table.columns if name != weight]

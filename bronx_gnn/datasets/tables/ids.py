@@ -87,14 +87,16 @@ def choose_id_column(columns: list[str], taken: set[str], table: str) -> str:
     if not free:
         raise BadInput(f"{table} has no column left for the ids. Add one, and name it with --id.")
     # pandas writes its row numbers as a first column with no name.
-    after_row_numbers = free[1:2] if free[0].startswith("Unnamed: ") and looks_like_id("".join(free[1:2])) else []
+    after_row_numbers = (
+        free[1:2] if free[0].startswith(("Unnamed: ", "#")) and looks_like_id("".join(free[1:2])) else []
+    )
     return next(named, (after_row_numbers or free)[0])
 
 
 def looks_like_id(column: str) -> bool:
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", column)
     naming = {"id", "uuid", "guid", "name", "username", "email", "url", "index", "idx", "key"}
-    return bool(words) and (words[-1].lower() in naming or words[0].lower() in {"id", "unnamed"})
+    return words[-1].lower() in naming or words[0].lower() in {"id", "unnamed"} if words else column == "#"
 
 
 def _whole_numbers(text: pa.Array) -> pa.Array:

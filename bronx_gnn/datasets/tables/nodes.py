@@ -1,17 +1,15 @@
 """The node table: its columns, and the role of each."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from bronx_gnn import console
-from bronx_gnn.config.schema import Settings, Tables
+from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets.tables import features, labelling
 from bronx_gnn.datasets.tables.cells import DECIMAL_MARKS, Cells, decoded
-from bronx_gnn.datasets.tables.delimited import Row, Start, uncommented
 from bronx_gnn.datasets.tables.ids import Lookup, choose_id_column, read_ids
 from bronx_gnn.datasets.tables.table import Table, plain
 from bronx_gnn.errors import BadInput
@@ -19,18 +17,6 @@ from bronx_gnn.graph.split import NONE
 from bronx_gnn.graph.vocabulary import Column, Label, Vocabulary
 
 _TOTALS = ("total", "totals", "grandtotal", "sum")
-
-
-def start_of_nodes(options: Tables) -> Callable[[list[Row], int], Start | None]:
-    """The header is the first row that names a column which the user has named."""
-    asked = {plain(name) for name in (options.label, options.id or "id", options.split, options.time) if name}
-
-    def find(rows: list[Row], width: int) -> Start | None:
-        named = [(len(asked & set(map(plain, uncommented(row)))), at) for at, row in enumerate(rows)]
-        wide_enough = [(count, -at) for count, at in named if count and len(uncommented(rows[at])) >= width - 1]
-        return Start(uncommented(rows[at := -max(wide_enough)[1]]), at + 1) if wide_enough else None
-
-    return find
 
 
 class NodeTable:

@@ -1,6 +1,7 @@
 """From tables to a graph, saying what was understood."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import numpy as np
 from bronx_gnn import console
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets.tables import features
-from bronx_gnn.datasets.tables.delimited import DelimitedTable, Row, Start
-from bronx_gnn.datasets.tables.edges import read_edges, start_of_edges
+from bronx_gnn.datasets.tables.delimited import DelimitedTable, FindStart
+from bronx_gnn.datasets.tables.edges import read_edges
 from bronx_gnn.datasets.tables.feature_file import as_features, read_feature_file
+from bronx_gnn.datasets.tables.headers import start_of_edges, start_of_nodes
 from bronx_gnn.datasets.tables.ids import Lookup
-from bronx_gnn.datasets.tables.nodes import NodeTable, start_of_nodes
+from bronx_gnn.datasets.tables.nodes import NodeTable
 from bronx_gnn.datasets.tables.table import Table, TypedTable
 from bronx_gnn.datasets.tables.text import TextFile
 from bronx_gnn.errors import BadInput
@@ -28,18 +30,18 @@ InMemory = Mapping[str, Any]
 def read_tables(name: str, settings: Settings, downloads: Downloads, given: InMemory, like: Vocabulary | None) -> Graph:
     options, notes = settings.tables, list[str]()
 
-    def table(role: str, find_start: Callable[[list[Row], int], Start | None]) -> Table:
+    def table(role: str, find_start: FindStart) -> Table:
         if role in given:
             return TypedTable.of_frame(given[role], f"the {role[:-1]} table")
         if (where := getattr(options, role)) is None:
             raise BadInput(f"--{role} is missing. Tables take both --edges FILE and --nodes FILE.")
         return _open(where, downloads, find_start)
 
-    nodes = NodeTable(table("nodes", start_of_nodes(options)), settings, like, notes)
+    nodes = NodeTable(table("nodes", partial(start_of_nodes, options)), settings, like, notes)
     labels, classes = nodes.labels()
     labelled = ~np.isnan(labels) if labels.dtype.kind == "f" else labels != NONE
     split, how_split = nodes.split(labels, labelled)
-    edge_table = table("edges", start_of_edges(nodes.lookup, options))
+    edge_table = table("edges", partial(start_of_edges, options, nodes.lookup))
     edges = read_edges(edge_table, nodes.lookup, settings, nodes.explain_unknown, notes)
 
     pieces, columns, added = list[Features](), list[Column](), (0, len(edges.ids) - len(nodes))
@@ -74,7 +76,7 @@ def read_tables(name: str, settings: Settings, downloads: Downloads, given: InMe
     return graph
 
 
-def _open(where: str, downloads: Downloads, find_start: Callable[[list[Row], int], Start | None]) -> Table:
+def _open(where: str, downloads: Downloads, find_start: FindStart) -> Table:
     path = downloads.local(locate(where))
     name = locate(where).name
     try:
