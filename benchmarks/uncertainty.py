@@ -76,11 +76,13 @@ def changed_cora(name: str, seed: int, cora: Graph, edges: np.ndarray, labels: n
 
 def unseen_classes(cora: Graph, seed: int) -> dict[str, float]:
     known, unseen = np.isin(cora.labels, KNOWN_CLASSES), np.isin(cora.labels, UNSEEN_CLASSES)
-    contest = changed_cora(
-        "cora-unseen", seed, cora, np.stack(cora.incoming.nonzero()), np.where(known, cora.labels, -1), {}
-    )
+    edges, labels = np.stack(cora.incoming.nonzero()), np.where(known, cora.labels, -1)
+    contest = changed_cora("cora-unseen", seed, cora, edges, labels, {})
+    open_world = changed_cora("cora-unseen-open", seed, cora, edges, labels, {"train.consistency": 0})
     scores = {
-        f"BRONX `{column}`": contest.predictions[column].to_numpy() for column in ("ood_score", "entropy", "epistemic")
+        f"`{column}`{remark}": each.predictions[column].to_numpy()
+        for each, remark in ((contest, ""), (open_world, ", with `train.consistency=0`"))
+        for column in ("ood_score", "entropy", "epistemic")
     }
     scores["GCN softmax"] = -scipy.special.softmax(contest.gcn_logits, axis=1).max(1)
     scored = unseen | (known & (cora.split == TEST))

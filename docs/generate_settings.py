@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bronx_gnn.config.resolve import MANY_LABELS
+from bronx_gnn.config.defaults import MANY_LABELS
 from bronx_gnn.config.schema import Section, Settings
 
 INTRODUCTION = """\
@@ -22,7 +22,7 @@ diffusion:
 | `--preset` | Meaning |
 | --- | --- |
 | `tuned` (the default) | The data set's file in `bronx_gnn/config/presets/`, if any. It says how it was chosen. |
-| `paper` | The same, without the source term, node dropout and the consistency term. |
+| `paper` | The same, without the source term, node dropout, and the consistency and agreement terms. |
 | `none` | The defaults alone. |
 
 A run's `config.yaml` holds every setting as resolved, so `bronx run --config RUN/config.yaml` repeats the run.

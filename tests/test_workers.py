@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from bronx_gnn.graph.split import TRAIN
+from bronx_gnn.model.kinds import KINDS
 from bronx_gnn.world import World
 from tests.commands import torchrun
 from tests.graphs import make_shards, small_graph
@@ -14,10 +15,16 @@ from tests.oracles import relative_error
 from tests.worker_probe import probe
 
 
-def on_workers(workers, cases, tmp_path):
+def on_workers(workers, cases, tmp_path, epochs=20):
     cases = {name: (str(shards.folder), overrides) for name, (shards, overrides) in cases.items()}
     torchrun(
-        workers, "-m", "tests.worker_probe", json.dumps(cases), tmp_path / "out.pt", cwd=Path(__file__).parents[1]
+        workers,
+        "-m",
+        "tests.worker_probe",
+        json.dumps(cases),
+        tmp_path / "out.pt",
+        epochs,
+        cwd=Path(__file__).parents[1],
     ).ok()
     return torch.load(tmp_path / "out.pt")
 
@@ -72,3 +79,11 @@ def test_sampled_halos_give_the_same_on_one_two_and_three_workers(tmp_path):
     for workers in (2, 3):
         for case, found in on_workers(workers, cases, tmp_path).items():
             assert_same(found, expected[case], (workers, case))
+
+
+def test_every_other_kind_of_model_gives_the_single_process_result_too(tmp_path):
+    graph, short = small_graph(weighted=True), ["diffusion.time=2", "model.width=32", "train.samples=2"]
+    one, three = make_shards(graph, tmp_path / "1"), make_shards(graph, tmp_path / "3", 3)
+    cases = {kind: (three, [f"model.kind={kind}", *short]) for kind in KINDS if kind != "bronx"}
+    for kind, found in on_workers(2, cases, tmp_path, epochs=2).items():
+        assert_same(found, probe(one.folder, cases[kind][1], World(), epochs=2), kind)

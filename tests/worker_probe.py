@@ -14,7 +14,7 @@ from bronx_gnn.pipeline.assembly import exact_graph, training_decoder
 from tests.graphs import make_trainer, train_epoch
 
 
-def probe(folder, overrides, joined):
+def probe(folder, overrides, joined, epochs=20):
     shards = Shards.open(Path(folder))
     trainer, settings = make_trainer(shards, overrides, joined)
 
@@ -24,7 +24,7 @@ def probe(folder, overrides, joined):
 
     terms, gradients = first_step()
     _, again = first_step()
-    for epoch in range(20):
+    for epoch in range(epochs):
         train_epoch(trainer, epoch)
     exact = exact_graph(training_decoder(shards, settings), joined)
     mine = predictive.predict(trainer.network, Classes(3), exact.graph, exact.halo, seed=0, samples=4).moments
@@ -37,6 +37,6 @@ if __name__ == "__main__":
     # Room for a number of lanes that follows from a worker's size, so that workers would differ unless they agreed.
     predictive.BLOCK_BYTES = 600_000
     with world.join("cpu", 120, print) as joined:
-        results = {name: probe(*case, joined) for name, case in json.loads(sys.argv[1]).items()}
+        results = {name: probe(*case, joined, int(sys.argv[3])) for name, case in json.loads(sys.argv[1]).items()}
         if joined.leads:
             torch.save(results, sys.argv[2])

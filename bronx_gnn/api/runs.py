@@ -14,7 +14,7 @@ from bronx_gnn.api.graphs import describe
 from bronx_gnn.config import resolve
 from bronx_gnn.config.resolve import Choices
 from bronx_gnn.errors import Interrupted
-from bronx_gnn.model.network import Bronx
+from bronx_gnn.model.base import Model
 from bronx_gnn.pipeline import stages
 from bronx_gnn.pipeline.assembly import build_network
 from bronx_gnn.pipeline.jobs import EvalJob, Resources, TrainJob
@@ -115,7 +115,7 @@ class Run:
         """A row for each directed edge, with the `mean` and `spread` of its weight and its `kl`."""
         return self._table("edges_out", graph, {"eval.samples": 1}, _resources(workers, device))
 
-    def model(self) -> Bronx:
+    def model(self) -> Model:
         """The network with the best weights, on the CPU and in evaluation mode. It takes features already scaled."""
         trained = self._trained
         settings = resolve.changed(trained.settings, {"diffusion.backend": "auto"})

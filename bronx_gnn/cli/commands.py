@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 from bronx_gnn import console
-from bronx_gnn.cli import k8s
+from bronx_gnn.cli import k8s, research
 from bronx_gnn.cli import options as o
 from bronx_gnn.cli.printing import print_metrics, print_run
 from bronx_gnn.cli.tables import with_table_options
@@ -20,6 +20,7 @@ from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions
 from bronx_gnn.version import __version__
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(research.app)
 app.add_typer(k8s.app, name="k8s")
 
 
@@ -106,8 +107,7 @@ def partition(
     choices = Choices.parse(
         preset, config, overrides or (), {**tables, "data.source": source, "partition.parts": parts}
     )
-    if "data.source" not in choices.file | choices.flags:
-        raise BadInput("Give a SOURCE, or tables with --edges and --nodes.")
+    choices.check_names_source()
     from bronx_gnn.partition import report
     from bronx_gnn.pipeline import stages
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from bronx_gnn.config.defaults import BASELINES, MANY_LABELS
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.config.yaml_file import read_yaml
 from bronx_gnn.errors import BadInput, suggest
@@ -20,20 +21,8 @@ TABLES = "tables"
 """The SOURCE of a graph that the `tables.*` settings describe."""
 PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.feature_file")
 """The settings that say where the graph is."""
-MANY_LABELS = {
-    "model.width": 64,
-    "model.heads": 4,
-    "model.node_dropout": 0.0,
-    "diffusion.time": 2.0,
-    "train.samples": 1,
-    "train.consistency": 0.0,
-    "train.weight_decay": 2e-5,
-    "train.epochs": 500,
-    "train.patience": 100,
-}
-"""The defaults that differ where labels are plenty, and what guards against too few of them only does harm."""
 _OPEN_AFTER_TRAINING = ("eval.coverage", "eval.conformal", "eval.samples", "diffusion.backend")
-_WITHOUT_OUR_ADDITIONS = {"diffusion.source": 0, "model.node_dropout": 0, "train.consistency": 0}
+WITHOUT_OUR_ADDITIONS = {"diffusion.source": 0, "model.node_dropout": 0, "train.consistency": 0, "train.agreement": 0}
 
 
 @dataclass(frozen=True)
@@ -71,6 +60,10 @@ class Choices:
     def source(self) -> str:
         return str((self.file | self.flags).get("data.source", Settings().data.source))
 
+    def check_names_source(self) -> None:
+        if "data.source" not in self.file | self.flags:
+            raise BadInput("Give a SOURCE, or tables with --edges and --nodes.")
+
     def without_source(self) -> "Choices":
         """For when SOURCE is shards, which know their own."""
         file, flags = (
@@ -95,8 +88,9 @@ class Choices:
 
         `before` is what a run that is resumed had. It takes the place of the defaults.
         """
-        fixed, base = fixed or {}, flatten(before) if before else MANY_LABELS if many_labels else {}
-        preset = _preset(self.preset or ("none" if before else "tuned"), dataset)
+        fixed, kind = fixed or {}, str((self.file | self.flags).get("model.kind", before.model.kind if before else ""))
+        base = flatten(before) if before else (MANY_LABELS if many_labels else {}) | BASELINES.get(kind, {})
+        preset = _preset("none" if kind in BASELINES else self.preset or ("none" if before else "tuned"), dataset)
         flags = {key: value for key, value in self.flags.items() if not (key in fixed and value == "auto")}
         settings = build({**base, **preset, **self.file, **fixed, **flags})
         for key, value in flatten(settings).items():
@@ -179,7 +173,7 @@ def _preset(name: str, dataset: str) -> Flat:
     for file in (resources.files("bronx_gnn.config") / "presets").iterdir():
         if name != "none" and file.name == f"{dataset.lower()}.yaml":
             flat = _flat_settings(yaml.safe_load(file.read_bytes()), file.name)
-    return flat | _WITHOUT_OUR_ADDITIONS if name == "paper" else flat
+    return flat | WITHOUT_OUR_ADDITIONS if name == "paper" else flat
 
 
 def _explain(error: ValidationError, flat: Mapping[str, Any]) -> str:

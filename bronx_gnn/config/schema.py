@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from bronx_gnn.config.defaults import ABLATIONS, BASELINES
+
 
 def _no_truth_value(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads `yes` and `on` as true, which would pass for 1.
@@ -27,8 +29,10 @@ def _on_validation(value: Any) -> Any:
 
 
 def _kind(value: str) -> str:
-    if not re.fullmatch(r"bronx|[^\W\d][\w.]*:[^\W\d][\w.]*", value):
-        raise ValueError("should be bronx, or package.module:Class")
+    if value not in (kinds := ("bronx", *ABLATIONS, *BASELINES)) and not re.fullmatch(
+        r"[^\W\d][\w.]*:[^\W\d][\w.]*", value
+    ):
+        raise ValueError(f"should be package.module:Class, or one of {', '.join(kinds)}")
     return value
 
 
@@ -131,7 +135,7 @@ class Halo(Section):
 
 class Model(Section):
     kind: Annotated[str, AfterValidator(_kind)] = "bronx"
-    """The model, or `package.module:Class` for a subclass of your own."""
+    """BRONX, [a baseline or an ablation](results.md#models), or `package.module:Class` for a subclass of your own."""
     width: Count = 32
     """The width of the state that diffuses. A multiple of `model.heads`."""
     heads: Count = 8
@@ -146,6 +150,8 @@ class Model(Section):
     """Dropout of whole nodes before the diffusion, drawn for each sample."""
     output_dropout: Share = 0.5
     """Dropout before the last layer."""
+    edge_dropout: Share = 0.2
+    """For `gat`, `dropedge` and `gdc`."""
     readout: Literal["linear", "mlp"] = "linear"
     """`mlp` normalises each node's diffused state and adds a hidden layer. It suits graphs with many labels."""
 

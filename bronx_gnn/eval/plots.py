@@ -10,7 +10,7 @@ from bronx_gnn.eval.tally import BINS, Tally
 
 def reliability_diagrams(raw: Tally, scaled: Tally, split: str) -> bytes:
     """Accuracy against confidence, above the number of nodes in each bin."""
-    figure = _figure(9, 5.4)
+    figure = new_figure(9, 5.4)
     panels = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=[4, 1]).T
     for (top, bottom), tally, title in zip(panels, (raw, scaled), ("Before scaling", "After scaling"), strict=True):
         nodes, confidence, right = tally.by_confidence.numpy()
@@ -22,26 +22,26 @@ def reliability_diagrams(raw: Tally, scaled: Tally, split: str) -> bytes:
         bottom.set(xlabel="confidence")
     panels[0, 0].set(ylabel="accuracy")
     panels[0, 1].set(ylabel=f"{split} nodes")
-    return _png(figure)
+    return png(figure)
 
 
 def accuracy_against_share_kept(tally: Tally, split: str) -> bytes:
     nodes, _, right = tally.by_fine_confidence.numpy()[:, ::-1].cumsum(axis=1)
-    figure, some = _figure(5, 4), nodes > 0
+    figure, some = new_figure(5, 4), nodes > 0
     axes = figure.subplots()
     axes.plot(nodes[some] / nodes[-1], right[some] / nodes[some])
     axes.set(xlim=(0, 1), xlabel=f"share of {split} nodes kept, the most confident first", ylabel="accuracy")
     axes.grid(alpha=0.3)
-    return _png(figure)
+    return png(figure)
 
 
-def _figure(width: float, height: float) -> Any:
+def new_figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def _png(figure: Any) -> bytes:
+def png(figure: Any) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=110)
     return picture.getvalue()

@@ -1,5 +1,6 @@
 """The posterior predictive (equation 9): class probabilities averaged over edge samples, a block of lanes at a time."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +11,8 @@ from bronx_gnn.diffusion.halo import HaloExchange
 from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.graph.local import Edges, LocalGraph
-from bronx_gnn.model.edges import draw_logits
+from bronx_gnn.model.base import Model, Pass
+from bronx_gnn.model.edges import draw_logits, weights_of
 from bronx_gnn.model.likelihoods import Classes, Numbers, Predictive
 from bronx_gnn.model.network import Bronx
 
@@ -32,6 +34,18 @@ def lanes_that_fit(rows: int, edges: int, channels: int) -> int:
 
 @torch.no_grad()
 def predict(
+    network: Model, likelihood: Classes | Numbers, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int
+) -> Predictive:
+    if isinstance(network, Bronx):
+        return _in_blocks(network, likelihood, graph, halo, seed, samples)
+    home, on_device, samples = graph.nodes.ids.device, graph.to(network.device), samples if network.stochastic else 1
+    passes = (Pass(on_device, halo, Noise(seed, _EVALUATION_STEP - each), 1, training=False) for each in range(samples))
+    sums = (likelihood.sums(network.run(each).logits[: graph.num_owned]) for each in passes)
+    totals = functools.reduce(lambda first, second: Predictive(*map(torch.add, first, second)), sums)
+    return Predictive(*(total.to(home) / samples for total in totals))
+
+
+def _in_blocks(
     network: Bronx, likelihood: Classes | Numbers, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int
 ) -> Predictive:
     """The graph may be on the host while the network is on a GPU, which then holds the edges and one block."""
@@ -57,7 +71,7 @@ def predict(
 
 
 @torch.no_grad()
-def smooth(values: Tensor, network: Bronx, graph: LocalGraph, halo: HaloExchange | None) -> Tensor:
+def smooth(values: Tensor, network: Model, graph: LocalGraph, halo: HaloExchange | None) -> Tensor:
     """A number for each node, averaged over its neighbourhood. Nodes of an unseen kind tend to link to each other."""
     edges = graph.edges.to(network.device)
     weights = torch.ones_like(edges.keys, dtype=values.dtype) if edges.weights is None else edges.weights
@@ -100,7 +114,7 @@ class HeadBlock:
         first = samples.start * self._network.heads + self._heads.start
         lanes = range(first, first + len(samples) * len(self._heads))
         logits = draw_logits(self._edges.keys, self.mean, self.log_scale, noise, lanes)
-        return self._network.diffuse(logits, self._start, self._edges, self._halo)
+        return self._network.diffuse(weights_of(logits), self._start, self._edges, self._halo)
 
 
 def _ranges(total: int, size: int) -> list[range]:

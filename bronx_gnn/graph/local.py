@@ -72,6 +72,9 @@ class Edges:
     weights: Float[Tensor, " edges"] | None
     """The data's own weights, divided by their mean over the whole graph. Self-loops weigh 1."""
 
+    def weigh(self, values: Float[Tensor, "edges lanes"]) -> Tensor:
+        return values if self.weights is None else values * self.weights.unsqueeze(1)
+
     def to(self, device: torch.device) -> "Edges":
         weights = None if self.weights is None else self.weights.to(device)
         return Edges(self.adjacency.to(device), self.keys.to(device), weights)

@@ -21,9 +21,9 @@ class Posterior(nn.Module):
     The edge u→v has the mean `key[u] · mean_query[v]`, and likewise a log scale, relative to `model.edge_scale`.
     """
 
-    def __init__(self, width: int, heads: int, channels: int) -> None:
+    def __init__(self, width: int, heads: int, channels: int, queries: int = 2) -> None:
         super().__init__()
-        self.weight = _small(3, heads, channels, width)
+        self.weight = _small(1 + queries, heads, channels, width)
 
     def forward(self, x: Float[Tensor, "nodes width"]) -> tuple[Tensor, ...]:
         return tuple((x @ weight.flatten(0, 1).T).unflatten(1, weight.shape[:2]) for weight in self.weight)

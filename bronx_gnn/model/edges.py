@@ -3,6 +3,7 @@
 Plain `Normal` sites would draw from a generator, and keep some twenty tensors of edges × heads for the backward pass.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -77,6 +78,9 @@ def draw_logits(
 
 
 def weights_of(logits: Tensor) -> Tensor:
+    """It may overwrite `logits`."""
+    if not logits.requires_grad:
+        return logits.sigmoid_().clamp_min_(_LEAST_WEIGHT)
     weights = logits.sigmoid()
     # Behind autograd's back, which would keep another tensor of all the edges to undo it.
     weights.data.clamp_min_(_LEAST_WEIGHT)
@@ -121,10 +125,15 @@ class Clamp(torch.autograd.Function):
 @register_kl(EdgePosterior, EdgePrior)
 def _kl(posterior: EdgePosterior, prior: EdgePrior) -> Tensor:
     """In closed form between the normals. The sigmoid is one-to-one, so it is also the KL of the logit-normals."""
-    graph = posterior.graph
-    mean, log_scale = posterior.loc, posterior.log_scale
-    if graph.num_owned_edges < len(mean):
-        mean, log_scale = mean[: graph.num_owned_edges], log_scale[: graph.num_owned_edges]
-    kl = graph.kl_scale * posterior.backend.edge_kl(graph.edges.adjacency, mean, log_scale, prior.loc, prior.log_scale)
+    kl = owned_kl(
+        posterior.backend, posterior.graph, (posterior.loc, posterior.log_scale), (prior.loc, prior.log_scale)
+    )
     posterior.kl = kl.detach()
     return kl
+
+
+def owned_kl(backend: Backend, graph: LocalGraph, posterior: Sequence[Tensor], prior: Sequence[Tensor]) -> Tensor:
+    """Each is a mean and a log scale: the posterior's for each edge, and the prior's for each source."""
+    if graph.num_owned_edges < len(posterior[0]):
+        posterior = [values[: graph.num_owned_edges] for values in posterior]
+    return graph.kl_scale * backend.edge_kl(graph.edges.adjacency, *posterior, *prior)

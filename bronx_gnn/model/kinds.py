@@ -6,13 +6,29 @@ import sys
 from pathlib import Path
 
 from bronx_gnn.errors import BadInput
+from bronx_gnn.model import ablations, baselines
+from bronx_gnn.model.base import Model
 from bronx_gnn.model.network import Bronx
 
+KINDS: dict[str, type[Model]] = {
+    "bronx": Bronx,
+    "bronx-mle": ablations.MaximumLikelihood,
+    "bronx-prior": ablations.PriorAlone,
+    "bronx-plain-prior": ablations.PlainPrior,
+    "bronx-weights": ablations.WeightUncertainty,
+    "gcn": baselines.Gcn,
+    "gat": baselines.Gat,
+    "dropedge": baselines.DropEdge,
+    "gdc": baselines.GraphDropConnect,
+    "grand-diffusion": ablations.GraphNeuralDiffusion,
+    "grand-random": baselines.RandomPropagation,
+}
 
-def model_class(kind: str, *, may_import: bool) -> type[Bronx]:
+
+def model_class(kind: str, *, may_import: bool) -> type[Model]:
     """Importing runs code, so a name that came from a file needs the user's word."""
-    if kind == "bronx":
-        return Bronx
+    if kind in KINDS:
+        return KINDS[kind]
     if not may_import:
         raise BadInput(f"model.kind={kind} would import and run that code. If you trust it, pass --allow-import.")
     module, _, name = kind.partition(":")

@@ -40,9 +40,13 @@ class Classes:
     def inconsistency(self, distribution: Categorical, temperature: float) -> Tensor:
         """The squared distance of each sample's probabilities from their sharpened mean."""
         probabilities = distribution.logits.exp()
-        mean = probabilities.detach().mean(1, keepdim=True)
-        sharpened = (mean / mean.amax(-1, keepdim=True)).pow(1 / temperature)
-        return (probabilities - sharpened / sharpened.sum(-1, keepdim=True)).square().sum()
+        return (probabilities - sharpened_mean(probabilities.detach(), temperature)).square().sum()
+
+
+def sharpened_mean(probabilities: Tensor, temperature: float) -> Float[Tensor, "nodes 1 classes"]:
+    mean = probabilities.mean(1, keepdim=True)
+    sharpened = (mean / mean.amax(-1, keepdim=True)).pow(1 / temperature)
+    return sharpened / sharpened.sum(-1, keepdim=True)
 
 
 class Numbers:

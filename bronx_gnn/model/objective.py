@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
+from jaxtyping import Float
 from pyro import poutine
 from pyro.infer import TraceMeanField_ELBO
 from torch import Tensor, nn
@@ -14,8 +15,9 @@ from bronx_gnn.diffusion.halo import HaloExchange, with_halo
 from bronx_gnn.diffusion.noise import Noise
 from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.graph.vocabulary import Vocabulary
-from bronx_gnn.model.edges import EdgePosterior, EdgePrior
-from bronx_gnn.model.likelihoods import likelihood_for
+from bronx_gnn.model.base import Model, Pass
+from bronx_gnn.model.edges import EdgePosterior, EdgePrior, weights_of
+from bronx_gnn.model.likelihoods import likelihood_for, sharpened_mean
 from bronx_gnn.model.network import Bronx
 
 
@@ -31,91 +33,107 @@ class Terms(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Step:
-    graph: LocalGraph
-    halo: HaloExchange | None
-    noise: Noise
-    encoded: Tensor
+class _Encoded:
+    """What BRONX's model and guide both need."""
+
+    step: Pass
+    state: Tensor
     normalised: Tensor
     posterior: tuple[Tensor, Tensor]
     """The mean and log scale of each edge's logit."""
 
 
+class Totals(NamedTuple):
+    """Of the whole graph."""
+
+    nodes: int
+    edges: int
+    """Directed, with the self-loops."""
+    train_nodes: int
+
+
 class Objective(nn.Module):
-    def __init__(
-        self,
-        network: Bronx,
-        vocabulary: Vocabulary,
-        settings: Train,
-        global_nodes: int,
-        global_edges: int,
-        global_train_nodes: int,
-    ) -> None:
+    """The likelihood and the regularisers, for any kind of model. One without a guide gives its own KL."""
+
+    def __init__(self, network: Model, vocabulary: Vocabulary, settings: Train, totals: Totals) -> None:
         super().__init__()
-        self.network, self.vocabulary, self.settings = network, vocabulary, settings
+        self.network, self.vocabulary, self.settings, self.totals = network, vocabulary, settings, totals
         self.likelihood = likelihood_for(vocabulary)
-        self.global_nodes, self.global_edges, self.global_train_nodes = global_nodes, global_edges, global_train_nodes
         # The labels that are not fed in stand for all of them.
         self._label_weight = 1 / (settings.samples * (1 - network.encoder.label_share))
         weights = vocabulary.class_weights
         self._class_weights = None if weights is None else torch.tensor(weights, device=network.device)
 
     def forward(self, graph: LocalGraph, halo: HaloExchange | None, noise: Noise) -> Terms:
-        encoded = self.network.encoder(graph.nodes, noise)
-        elbo, normalised = _Elbo(), self.network.normalise(encoded)
-        posterior = self.network.edge_posterior(self.network.posterior(normalised), graph.edges, halo)
-        step = _Step(graph, halo, noise, encoded, normalised, posterior)
+        step, elbo = Pass(graph, halo, noise, self.settings.samples, True, graph.num_owned / self.totals.nodes), _Elbo()
         with pyro.validation_enabled(False):  # Its checks read the densities that `_Elbo` leaves out.
-            loss = elbo.differentiable_loss(self.model, self.guide, step)
+            if isinstance(self.network, Bronx):
+                loss = elbo.differentiable_loss(self.model, self.guide, self.network, _encode(self.network, step))
+                kl = elbo.guide_trace.nodes["edge_logits"]["fn"].kl
+            else:
+                logits, kl = self.network.run(step)
+                loss = elbo.differentiable_loss(self.observe, lambda *_: None, logits[: graph.num_owned], step)
+                loss, kl = loss + self.settings.kl_weight * kl, kl.detach()
         log_likelihood = self._label_weight * elbo.model_trace.nodes["labels"]["unscaled_log_prob"].detach()
-        kl = elbo.guide_trace.nodes["edge_logits"]["fn"].kl
         elbo.forget()
-        return Terms(*(term / self.global_train_nodes for term in (loss, log_likelihood, kl)))
+        return Terms(*(term / self.totals.train_nodes for term in (loss, log_likelihood, kl)))
 
-    def guide(self, step: _Step) -> None:
+    def guide(self, network: Bronx, encoded: _Encoded) -> None:
         """It stops at the logits, so the diffusion runs once a step."""
-        posterior = EdgePosterior(step.graph, self.settings.samples, *step.posterior, step.noise, self.network.backend)
+        step = encoded.step
         with _weighted(self.settings.kl_weight):
-            pyro.sample("edge_logits", posterior)
+            pyro.sample(
+                "edge_logits", EdgePosterior(step.graph, step.samples, *encoded.posterior, step.noise, network.backend)
+            )
 
-    def model(self, step: _Step) -> None:
-        network, settings, nodes, owned = self.network, self.settings, step.graph.nodes, slice(step.graph.num_owned)
-        prior = EdgePrior(step.graph, settings.samples, *network.edge_prior(step.normalised, step.halo))
-        with _weighted(settings.kl_weight):
+    def model(self, network: Bronx, encoded: _Encoded) -> None:
+        step, graph, owned = encoded.step, encoded.step.graph, slice(encoded.step.graph.num_owned)
+        prior = EdgePrior(graph, step.samples, *network.edge_prior(encoded.normalised, step.halo))
+        with _weighted(self.settings.kl_weight):
             edge_logits = pyro.sample("edge_logits", prior)
 
-        start = network.start(step.encoded, nodes, settings.samples, step.noise)
-        state = network.diffuse(edge_logits, start, step.graph.edges, step.halo)
-        likelihood = self.likelihood.distribution(network.read_out(state[owned], nodes.ids[owned], step.noise))
+        start = network.start(encoded.state, graph.nodes, step.samples, step.noise)
+        state = network.diffuse(weights_of(edge_logits), start, graph.edges, step.halo)
+        self.observe(network.read_out(state[owned], graph.nodes.ids[owned], step.noise), step)
+        if self.settings.agreement and self.vocabulary.target is None:
+            weight = self.settings.agreement * self.totals.train_nodes / (self.totals.edges * network.heads)
+            pyro.factor("agreement", -weight * graph.kl_scale * self._disagreement(network, encoded, state))
 
+    def observe(self, outputs: Float[Tensor, "owned samples outputs"], step: Pass) -> None:
+        nodes, owned, likelihood = step.graph.nodes, slice(len(outputs)), self.likelihood.distribution(outputs)
         labels = nodes.train_labels[owned, None]
         # A mask and `to_event`, because a plate may not be empty and a worker may have no labels.
-        scored = likelihood.mask((nodes.trains & ~network.encoder.shows_label(nodes, step.noise))[owned, None])
+        scored = likelihood.mask((nodes.trains & ~self.network.encoder.shows_label(nodes, step.noise))[owned, None])
         with _weighted(self._label_weight):
             pyro.sample("labels", scored.to_event(2), obs=labels)
             if self._class_weights is not None:  # Apart from the likelihood, so that the ELBO stays a bound.
                 pyro.factor("class_weights", ((self._class_weights[labels] - 1) * scored.log_prob(labels)).sum())
-        if settings.consistency:
-            weight = settings.consistency * self.global_train_nodes / (self.global_nodes * settings.samples)
-            distance = self.likelihood.inconsistency(likelihood, settings.consistency_temperature)
+        if self.settings.consistency:
+            weight = self.settings.consistency * self.totals.train_nodes / (self.totals.nodes * step.samples)
+            distance = self.likelihood.inconsistency(likelihood, self.settings.consistency_temperature)
             pyro.factor("consistency", -weight * distance)
-        if settings.agreement and self.vocabulary.target is None:
-            weight = settings.agreement * self.global_train_nodes / (self.global_edges * network.heads)
-            pyro.factor("agreement", -weight * step.graph.kl_scale * self._disagreement(step, state))
 
-    def _disagreement(self, step: _Step, state: Tensor) -> Tensor:
+    def _disagreement(self, network: Bronx, encoded: _Encoded, state: Tensor) -> Tensor:
         """The cross-entropy of each edge's typical weight against the chance that its two ends have the same class.
 
         A few labels say next to nothing of a single edge. The network's own predictions speak of them all.
         """
-        network, graph, owned = self.network, step.graph, slice(step.graph.num_owned_edges)
+        graph, halo, owned = encoded.step.graph, encoded.step.halo, slice(encoded.step.graph.num_owned_edges)
         with torch.no_grad():
-            beliefs = network.read_out(state, graph.nodes.ids).softmax(-1).mean(1, keepdim=True)
-            beliefs = (beliefs / beliefs.amax(-1, keepdim=True)).pow(1 / self.settings.consistency_temperature)
-            beliefs /= beliefs.sum(-1, keepdim=True)
-            same = network.backend.edge_scores(graph.edges.adjacency, with_halo(beliefs, step.halo), beliefs)
-        mean = step.posterior[0][owned]
+            beliefs = sharpened_mean(
+                network.read_out(state, graph.nodes.ids).softmax(-1), self.settings.consistency_temperature
+            )
+            same = network.backend.edge_scores(graph.edges.adjacency, with_halo(beliefs, halo), beliefs)
+        mean = encoded.posterior[0][owned]
         return nn.functional.binary_cross_entropy_with_logits(mean, same[owned].expand_as(mean), reduction="sum")
+
+
+def _encode(network: Bronx, step: Pass) -> _Encoded:
+    state = network.encoder(step.graph.nodes, step.noise)
+    normalised = network.normalise(state)
+    return _Encoded(
+        step, state, normalised, network.edge_posterior(network.posterior(normalised), step.graph.edges, step.halo)
+    )
 
 
 def _weighted(weight: float) -> Any:

@@ -8,10 +8,10 @@ from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.backends import choose_backend
 from bronx_gnn.diffusion.halo import HaloExchange
 from bronx_gnn.graph.vocabulary import Vocabulary
+from bronx_gnn.model.base import Model
 from bronx_gnn.model.kinds import model_class
 from bronx_gnn.model.likelihoods import likelihood_for
-from bronx_gnn.model.network import Bronx
-from bronx_gnn.model.objective import Objective
+from bronx_gnn.model.objective import Objective, Totals
 from bronx_gnn.partition import merged
 from bronx_gnn.partition.decode import Decoder
 from bronx_gnn.partition.shards import Shards
@@ -35,7 +35,7 @@ def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -
         shards.verify(schedule.all_parts_of(world.rank, world.size))
 
 
-def build_network(settings: Settings, vocabulary: Vocabulary, world: World, *, may_import: bool = False) -> Bronx:
+def build_network(settings: Settings, vocabulary: Vocabulary, world: World, *, may_import: bool = False) -> Model:
     """A collective call. The first weights are drawn on the host, so they are the same for every device."""
     with world.checking():
         backend = choose_backend(settings.diffusion.backend, world.device)
@@ -72,12 +72,5 @@ def build_trainer(decoder: Decoder, settings: Settings, world: World, *, may_imp
         decoder.shards.manifest,
         build_network(settings, decoder.vocabulary, world, may_import=may_import),
     )
-    objective = Objective(
-        network,
-        decoder.vocabulary,
-        settings.train,
-        manifest.num_nodes,
-        manifest.num_edges + manifest.num_nodes,
-        manifest.splits["train"],
-    )
-    return Trainer(objective, feed, settings, world)
+    totals = Totals(manifest.num_nodes, manifest.num_edges + manifest.num_nodes, manifest.splits["train"])
+    return Trainer(Objective(network, decoder.vocabulary, settings.train, totals), feed, settings, world)

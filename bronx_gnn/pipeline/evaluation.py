@@ -15,8 +15,8 @@ from bronx_gnn.eval.calibration import Calibration, Scored
 from bronx_gnn.eval.classification import Classification
 from bronx_gnn.eval.predictive import predict, smooth
 from bronx_gnn.graph.split import TEST, VAL
+from bronx_gnn.model.base import Model
 from bronx_gnn.model.likelihoods import Predictive, likelihood_for
-from bronx_gnn.model.network import Bronx
 from bronx_gnn.partition.decode import Decoder
 from bronx_gnn.partition.shards import Shards
 from bronx_gnn.pipeline import sizing
@@ -31,7 +31,7 @@ from bronx_gnn.world import World, local_workers
 class Evaluation:
     """One worker's share of the graph, and what the network makes of it. Its methods are collective calls."""
 
-    network: Bronx
+    network: Model
     exact: ExactFeed
     decoder: Decoder
     settings: Settings
@@ -43,7 +43,7 @@ class Evaluation:
     @classmethod
     def make(
         cls,
-        network: Bronx,
+        network: Model,
         exact: ExactFeed,
         decoder: Decoder,
         settings: Settings,

@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from bronx_gnn.errors import BadInput
 from bronx_gnn.eval import report
 from bronx_gnn.eval.edges import summarise_edges
 from bronx_gnn.eval.predictions import FORMAT_VERSION, prediction_table
+from bronx_gnn.model.network import Bronx
 from bronx_gnn.partition import merged
 from bronx_gnn.partition.decode import tensor
 from bronx_gnn.pipeline.evaluation import Evaluation
@@ -33,8 +35,12 @@ def write_predictions(path: Location, evaluation: Evaluation) -> None:
 
 def write_edges(path: Location, evaluation: Evaluation) -> None:
     """Each directed edge but the self-loops. The leader holds every node's id, to name the sources."""
-    shards, graph = evaluation.decoder.shards, evaluation.exact.graph
-    summary = summarise_edges(evaluation.network, graph, evaluation.exact.halo)
+    shards, graph, network = evaluation.decoder.shards, evaluation.exact.graph, evaluation.network
+    if not isinstance(network, Bronx):
+        raise BadInput(
+            f"model.kind={evaluation.settings.model.kind} has no posterior for each edge. Leave out --edges-out."
+        )
+    summary = summarise_edges(network, graph, evaluation.exact.halo)
     named = list(_on_the_leader(lambda part, _: shards.read("nodes", part, ["index", "node_id"]), evaluation))
     ids = pa.concat_tables(named).sort_by("index")["node_id"].combine_chunks() if named else None
 

@@ -12,10 +12,10 @@ def run_prediction(job: EvalJob, world: World) -> Metrics:
     world.agree({"--out": job.out is None, "--edges-out": job.edges_out is None})
     world.on_leader(lambda: _check_outputs(job))
     evaluation = Evaluation.of_run(job, world)
-    if job.out is not None:
-        outputs.write_predictions(job.out, evaluation)
     if job.edges_out is not None:
         outputs.write_edges(job.edges_out, evaluation)
+    if job.out is not None:
+        outputs.write_predictions(job.out, evaluation)
     return evaluation.metrics()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.calibration import CALIBRATION, Calibration
-from bronx_gnn.model.network import Bronx
+from bronx_gnn.model.base import Model
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.folder import RunFolder, RunInfo
 from bronx_gnn.storage.location import Location, locate
@@ -42,7 +42,7 @@ class Trained:
         calibration = CALIBRATION.read(folder.path, Calibration) if folder.calibration.exists() else None
         return cls(name, info, folder.settings(), weights, calibration, folder.metrics(), original.shards_of(info))
 
-    def restore(self, network: Bronx) -> None:
+    def restore(self, network: Model) -> None:
         try:
             network.load_state_dict(self.weights)
         except RuntimeError:

@@ -30,6 +30,10 @@ class S3Path:
     def name(self) -> str:
         return self.key.name
 
+    @property
+    def parent(self) -> "S3Path":
+        return S3Path(self.key.parent) if len(self.key.parts) > 1 else self
+
     def resolve(self) -> "S3Path":
         return self
 

@@ -16,7 +16,6 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.storage.location import Location
-from bronx_gnn.storage.s3 import S3Path
 
 _SUFFIXES = (".parquet", ".csv", ".csv.gz")
 _FORMULA = r"^[\s\x{a0}]*[=+\-@＝＋－＠]|^[\t\r]"
@@ -26,8 +25,7 @@ _PLAIN_NUMBER = r"^-\d+(\.\d+)?$"
 def check_free(path: Location, *, overwrite: bool) -> None:
     if not path.name.lower().endswith(_SUFFIXES):
         raise BadInput(f"{path} should end in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}.")
-    if not isinstance(path, S3Path):
-        check_writable(path.parent)
+    check_writable(path.parent)
     if path.is_dir() or (path.exists() and not overwrite):
         raise BadInput(f"{path} exists. Choose another name{'' if path.is_dir() else ', or pass --overwrite'}.")
 

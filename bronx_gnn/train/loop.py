@@ -16,7 +16,7 @@ from bronx_gnn.model.likelihoods import likelihood_for
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.train.trainer import Trainer, under
 
-_LOWER_IS_BETTER = ("val/nll", "val/brier", "val/rmse", "val/mae")
+LOWER_IS_BETTER = ("val/nll", "val/brier", "val/rmse", "val/mae")
 
 
 class Diverged(JobFailed):
@@ -105,7 +105,7 @@ class Loop:
 
         metrics |= self._validate()
         score = metrics.get(train.monitor, number)
-        if train.monitor in metrics and train.monitor in _LOWER_IS_BETTER:
+        if train.monitor in metrics and train.monitor in LOWER_IS_BETTER:
             score = -score
         progress.validated_epoch = number
         if score > progress.best_score or not self.best_weights:

@@ -1,0 +1,214 @@
+"""`bronx tune`: a search with Optuna. It looks at validation nodes alone, and never scores the test nodes."""
+
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+import yaml
+from pydantic import BaseModel
+
+from bronx_gnn import console
+from bronx_gnn.config import resolve
+from bronx_gnn.config.resolve import Choices, Flat
+from bronx_gnn.config.schema import Settings
+from bronx_gnn.errors import BadInput
+from bronx_gnn.partition.shards import Shards
+from bronx_gnn.pipeline import machine, planning, stages
+from bronx_gnn.pipeline.assembly import build_trainer, training_decoder, verify_own_shards
+from bronx_gnn.pipeline.jobs import Resources
+from bronx_gnn.pipeline.partitioning import Inputs, is_shards
+from bronx_gnn.pipeline.search_space import covers, search_space
+from bronx_gnn.storage import files
+from bronx_gnn.storage.layout import Layout, check_writable
+from bronx_gnn.storage.location import Location, locate
+from bronx_gnn.tracking.mirror import Mirror
+from bronx_gnn.tracking.options import TrackingOptions
+from bronx_gnn.tracking.record import Identity, News, Point
+from bronx_gnn.train.loop import LOWER_IS_BETTER, Diverged, Loop
+from bronx_gnn.world import World, choose_device
+
+
+class Trial(BaseModel):
+    settings: Flat
+    state: str
+    curve: dict[int, float]
+    """The best of the monitored metric so far, by epoch."""
+
+
+class Study(BaseModel):
+    """Kept beside the result, after every trial."""
+
+    format: str = "bronx-study"
+    version: int = 1
+    key: str
+    fingerprint: str
+    base: Flat
+    trials: list[Trial] = []
+
+
+@dataclass(frozen=True)
+class TuneJob:
+    choices: Choices
+    out: Location
+    trials: int
+    """In all, with those of earlier commands."""
+    timeout: float | None
+    overwrite: bool
+    allow_import: bool
+    tracking: TrackingOptions
+    resources: Resources
+
+
+def tune(job: TuneJob) -> str:
+    """Gives a line on the best trial."""
+    if not job.out.name.endswith((".yaml", ".yml")):
+        raise BadInput(f"{job.out} should end in .yaml.")
+    check_writable(job.out.parent)
+    machine.use_threads(job.resources.threads, 1)
+    machine.keep_freed_memory()
+    with tempfile.TemporaryDirectory(prefix="bronx-") as scratch:
+        if is_shards(job.choices.source):
+            shards = Shards.open(locate(job.choices.source))
+        else:
+            shards = stages.partition(job.choices, Inputs(), Path(scratch), overwrite=False)
+        return _Search(job, shards).run()
+
+
+class _Search:
+    def __init__(self, job: TuneJob, shards: Shards) -> None:
+        self._job, self._shards, self._tracking = job, shards, job.tracking.enabled
+        self._world = World(device=choose_device(job.resources.device, 0, 1))
+        self._base = planning.settings_for_shards(job.choices.without_source(), shards.manifest)
+        if not shards.manifest.splits["val"]:
+            raise BadInput(f"{shards.manifest.name} has no validation nodes to tune on. Give it some.")
+        verify_own_shards(shards, self._base, self._world)
+        self._space = search_space(self._base, job.choices, has_features=self._base.data.features != "none")
+        self._file = job.out.parent / f"{job.out.name.rpartition('.')[0]}.trials.json"
+        self._study = self._open_study()
+
+    def run(self) -> str:
+        monitor, trials = self._base.train.monitor, self._study.trials
+        deadline = time.monotonic() + (self._job.timeout or float("inf"))
+        while len(trials) < self._job.trials and (not trials or time.monotonic() < deadline):
+            trial, points = self._try_next()
+            trials.append(trial)
+            files.write(self._file, self._study.model_dump_json(indent=1))
+            self._write_best()
+            score = f"{monitor} {_score(trial):.4f}" if trial.curve else "no result"
+            console.say(f"Trial {len(trials)}/{self._job.trials}  {trial.state.lower()}  {score}")
+            self._track(trial, points)
+        if (best := self._write_best()) is None:
+            raise BadInput(f"No trial gave a {monitor}. Check the validation labels, or raise --trials.")
+        return f"The best of {console.count(len(trials), 'trial')} has {monitor} {_score(best):.4f}."
+
+    def _open_study(self) -> Study:
+        base = {key: value for key, value in resolve.flatten(self._base).items() if key not in resolve.PATHS}
+        fresh = Study(key=uuid.uuid4().hex, fingerprint=self._shards.manifest.fingerprint, base=base)
+        if self._job.overwrite or not self._file.exists():
+            if self._job.out.exists() and not self._job.overwrite:
+                raise BadInput(f"{self._job.out} exists. Choose another name, or pass --overwrite.")
+            return fresh
+        study = Layout("a study", fresh.format, fresh.version, self._file.name, ()).read(self._file.parent, Study)
+        if (study.fingerprint, study.base) != (fresh.fingerprint, fresh.base):
+            raise BadInput(f"{self._file} is a search on another graph or other settings. Choose another --out.")
+        return study
+
+    def _optuna_study(self) -> optuna.Study:
+        """Made anew from the file's trials each time, so that a resumed search goes on as an unbroken one would."""
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        study = optuna.create_study(
+            direction="minimize" if self._base.train.monitor in LOWER_IS_BETTER else "maximize",
+            sampler=optuna.samplers.TPESampler(seed=(self._base.seed + len(self._study.trials)) % 2**32),
+            pruner=optuna.pruners.MedianPruner(n_warmup_steps=self._base.train.epochs // 5),
+        )
+        for trial in self._study.trials:
+            inside = {key: value for key, value in trial.settings.items() if covers(self._space.get(key), value)}
+            frozen = optuna.trial.create_trial(
+                state=optuna.trial.TrialState[trial.state],
+                value=_score(trial) if trial.state != "FAIL" else None,
+                params=inside,
+                distributions={key: self._space[key] for key in inside},
+                intermediate_values=trial.curve,
+            )
+            study.add_trial(frozen)
+        return study
+
+    def _try_next(self) -> tuple[Trial, list[Point]]:
+        """The first trial is the settings as they stand, so the result is never worse than those."""
+        asked = self._optuna_study().ask(self._space)
+        chosen = asked.params if self._study.trials else {key: self._study.base[key] for key in self._space}
+        trial, points, monitor = Trial(settings=chosen, state="COMPLETE", curve={}), [], self._base.train.monitor
+        try:
+            for epoch, metrics, is_best in self._epochs(resolve.changed(self._base, chosen)):
+                points += [(name, epoch, value, int(time.time() * 1000)) for name, value in metrics.items()]
+                if monitor in metrics:
+                    trial.curve[epoch] = metrics[monitor] if is_best else _score(trial)
+                    asked.report(trial.curve[epoch], epoch)
+                    if asked.should_prune():
+                        trial.state = "PRUNED"
+                        break
+        except Diverged:
+            trial.state = "PRUNED"
+        if not trial.curve:
+            trial.state = "FAIL"
+        return trial, points
+
+    def _epochs(self, settings: Settings) -> Iterator[tuple[int, dict[str, float], bool]]:
+        may_import = self._job.allow_import or self._job.choices.names_model
+        trainer = build_trainer(training_decoder(self._shards, settings), settings, self._world, may_import=may_import)
+        return ((epoch.number, epoch.metrics, epoch.is_best) for epoch in Loop(trainer, settings).steps() if epoch)
+
+    def _write_best(self) -> Trial | None:
+        monitor, sign = self._base.train.monitor, 1 if self._base.train.monitor in LOWER_IS_BETTER else -1
+        complete = [trial for trial in self._study.trials if trial.state == "COMPLETE"]
+        if (best := min(complete, key=lambda trial: sign * _score(trial), default=None)) is not None:
+            nested: dict[str, Any] = resolve.changed(self._base, best.settings).model_dump()
+            content = {section: nested[section] for section in ("model", "diffusion", "train")}
+            content["data"] = {key: nested["data"][key] for key in ("scaling", "label_input", "positive")}
+            heading = f"# The best of {console.count(len(self._study.trials), 'trial')}: {monitor} {_score(best):.4f}\n"
+            files.write(
+                self._job.out, heading + yaml.safe_dump({"version": resolve.FILE_VERSION, **content}, sort_keys=False)
+            )
+        return best
+
+    def _track(self, trial: Trial, points: list[Point]) -> None:
+        if not self._tracking:
+            return
+        options, number = self._job.tracking, len(self._study.trials)
+
+        def push(key: str, name: str, settings: Flat, tags: dict[str, str], news: News) -> str:
+            parameters = {key: str(value) for key, value in settings.items()}
+            tags, folder = options.tags | tags, self._job.out.parent
+            mirror = Mirror(
+                Identity(
+                    key=key, experiment=options.experiment, name=name, parameters=parameters, tags=tags, folder=folder
+                )
+            )
+            mirror.add(news)
+            mirror.push()
+            return str(mirror.run_id)
+
+        try:
+            result = News(artifacts=[self._job.out.name] if self._job.out.exists() else [], status="FINISHED")
+            parent = push(self._study.key, options.run_name or self._job.out.name, self._study.base, {}, result)
+            status = {"COMPLETE": "FINISHED", "PRUNED": "KILLED", "FAIL": "FAILED"}[trial.state]
+            nesting = {"mlflow.parentRunId": parent}
+            push(
+                f"{self._study.key}-{number}",
+                f"trial {number}",
+                trial.settings,
+                nesting,
+                News(points=points, status=status),
+            )
+        except BadInput as error:
+            console.warn(f"{error}\nThe search goes on without it. Every trial is in {self._file}.")
+            self._tracking = False
+
+
+def _score(trial: Trial) -> float:
+    return trial.curve[max(trial.curve)]

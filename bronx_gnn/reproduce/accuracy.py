@@ -1,0 +1,169 @@
+"""Table 1 and the ablation: a run for each data set, model and seed. Finished runs are kept, and others resumed."""
+
+import itertools
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bronx_gnn import console
+from bronx_gnn.config import resolve
+from bronx_gnn.config.resolve import Choices, Flat
+from bronx_gnn.datasets import sources
+from bronx_gnn.datasets.catalogue import PLANETOID
+from bronx_gnn.errors import BadInput, suggest
+from bronx_gnn.eval.plots import new_figure, png
+from bronx_gnn.model.kinds import KINDS
+from bronx_gnn.partition.manifest import SHARDS
+from bronx_gnn.partition.shards import Shards
+from bronx_gnn.pipeline import machine, planning, stages
+from bronx_gnn.pipeline.assembly import build_trainer, training_decoder
+from bronx_gnn.pipeline.jobs import Metrics, Resources, TrainJob
+from bronx_gnn.pipeline.launch import launch
+from bronx_gnn.pipeline.partitioning import Inputs
+from bronx_gnn.reproduce import published
+from bronx_gnn.runs.folder import RunFolder
+from bronx_gnn.storage import files
+from bronx_gnn.storage.location import Location
+from bronx_gnn.tracking.options import TrackingOptions
+from bronx_gnn.world import World, choose_device
+
+_TIMED_STEPS = 3
+_VALIDATION_OVERHEAD = 1.2
+Results = dict[tuple[str, str], list[Metrics]]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    out: Location
+    datasets: Sequence[str]
+    models: Sequence[str]
+    seeds: int
+    overrides: Flat
+    tracking: TrackingOptions
+    resources: Resources
+
+    def check(self) -> None:
+        for noun, given, known in (
+            ("data set", self.datasets, sources.NAMES),
+            ("model", self.models, (*KINDS, published.PAPER_PRESET)),
+        ):
+            for name in (name for name in given if name not in known):
+                raise BadInput(f'There is no {noun} "{name}". {suggest(name, known)}')
+        for key in self.overrides.keys() & {"seed", "model.kind", "data.split_seed", *resolve.PATHS}:
+            raise BadInput(f"{key} is what the table varies. Use --datasets, --models and --seeds.")
+
+    def estimate(self) -> str:
+        """From a few timed steps of each model on each graph. Early stopping only shortens it."""
+        machine.use_threads(self.resources.threads, 1)
+        world, runs, seconds = World(device=choose_device(self.resources.device, 0, 1)), 0, 0.0
+        for dataset in self.datasets:
+            left = {
+                model: sum(not self._folder(dataset, model, seed).metrics() for seed in range(self.seeds))
+                for model in self.models
+            }
+            with tempfile.TemporaryDirectory(prefix="bronx-") as scratch:
+                shards = self._shards(dataset, 0, Path(scratch)) if any(left.values()) else None
+                for model, count in left.items():
+                    if shards is not None and count:
+                        runs, seconds = runs + count, seconds + count * self._time_a_run(shards, model, world)
+        return f"{console.count(runs, 'run')} to do, in at most about {seconds / 60:,.0f} minutes"
+
+    def run(self) -> str:
+        """Write the table and its picture, after each cell, and give the table."""
+        results: Results = {}
+        for dataset, model in itertools.product(self.datasets, self.models):
+            results[dataset, model] = [self._result(dataset, model, seed) for seed in range(self.seeds)]
+            files.write(self.out / f"{self.name}.md", page := self._page(results))
+            files.write(self.out / f"{self.name}.png", _picture(results))
+        return page
+
+    def _choices(self, model: str, seed: int) -> Choices:
+        preset, kind = ("paper", "bronx") if model == published.PAPER_PRESET else ("tuned", model)
+        return Choices.checked(preset, {}, self.overrides | {"model.kind": kind, "seed": seed})
+
+    def _folder(self, dataset: str, model: str, seed: int) -> RunFolder:
+        return RunFolder(self.out / "runs" / dataset / model / str(seed))
+
+    def _shards(self, dataset: str, seed: int, root: Location) -> Shards:
+        """The whole graph in one part. Where it has no split of its own, each seed draws one."""
+        split_seed = 0 if dataset in PLANETOID else seed
+        if SHARDS.holds(folder := root / "shards" / dataset / str(split_seed)):
+            return Shards.open(folder)
+        flags = {"partition.parts": 1, **self.overrides, "data.source": dataset, "data.split_seed": split_seed}
+        return stages.partition(Choices.checked(None, {}, flags), Inputs(), folder, overwrite=True)
+
+    def _time_a_run(self, shards: Shards, model: str, world: World) -> float:
+        settings = planning.settings_for_shards(self._choices(model, 0), shards.manifest)
+        trainer = build_trainer(training_decoder(shards, settings), settings, world)
+        trainer.step(0)  # It compiles the kernels.
+        started = time.perf_counter()
+        for step in range(_TIMED_STEPS):
+            trainer.step(step + 1)
+        steps = settings.train.epochs * trainer.feed.steps_per_epoch
+        return _VALIDATION_OVERHEAD * steps * (time.perf_counter() - started) / _TIMED_STEPS
+
+    def _result(self, dataset: str, model: str, seed: int) -> Metrics:
+        folder, choices = self._folder(dataset, model, seed), self._choices(model, seed)
+        shards = self._shards(dataset, seed, self.out)
+        if folder.config.exists() and folder.settings() != planning.settings_for_shards(choices, shards.manifest):
+            raise BadInput(
+                f"{folder.path} was run with other settings, which must not be mixed in. Choose another --out."
+            )
+        if not folder.metrics():
+            console.say(f"{model} on {dataset}, seed {seed}")
+            tracking = self.tracking.model_copy(update={"run_name": f"{dataset}-{model}-{seed}"})
+            launch(
+                TrainJob(
+                    shards=shards.folder,
+                    out=folder.path,
+                    choices=choices,
+                    resume=True,
+                    tracking=tracking,
+                    resources=self.resources,
+                )
+            )
+        seconds = sum(value for name, _, value, _ in folder.history().points if name == "speed/step_seconds")
+        return folder.metrics() | {"seconds": seconds}
+
+    def _page(self, results: Results) -> str:
+        lines = [f"Test nodes, mean and standard deviation over {console.count(self.seeds, 'seed')}."]
+        lines += [f"Changed from the presets: {key}={value}." for key, value in self.overrides.items()]
+        lines += ["", "| Graph | Model | Accuracy, % | The paper's | NLL | ECE | Training, s |", "| --- " * 7 + "|"]
+        for (dataset, model), runs in results.items():
+            accuracy = _accuracies(runs)
+            spread = f" ± {accuracy.std(ddof=1):.1f}" if len(runs) > 1 else ""
+            nll, ece, seconds = (np.mean([run[name] for run in runs]) for name in ("test/nll", "test/ece", "seconds"))
+            theirs = published.accuracy(model, dataset) or ""
+            cells = (
+                dataset,
+                model,
+                f"{accuracy.mean():.1f}{spread}",
+                theirs,
+                f"{nll:.3f}",
+                f"{ece:.3f}",
+                round(seconds),
+            )
+            lines.append(f"| {' | '.join(map(str, cells))} |")
+        return "\n".join(lines) + "\n"
+
+
+def _accuracies(runs: list[Metrics]) -> np.ndarray:
+    return 100 * np.array([run["test/accuracy"] for run in runs])
+
+
+def _picture(results: Results) -> bytes:
+    datasets, models = (list(dict.fromkeys(names)) for names in zip(*results, strict=True))
+    figure = new_figure(2 + 2.4 * len(datasets), 1.4 + 0.35 * len(models))
+    panels = figure.subplots(1, len(datasets), sharey=True, squeeze=False)[0]
+    for (dataset, model), runs in results.items():
+        axes, row = panels[datasets.index(dataset)], models.index(model)
+        [ours] = axes.plot(_accuracies(runs), [row] * len(runs), "o", color="C0", alpha=0.5)
+        [theirs] = axes.plot(published.accuracy(model, dataset) or np.nan, row, "|", color="C3", markersize=14)
+        axes.set(title=dataset, xlabel="test accuracy, %", yticks=range(len(models)), yticklabels=models)
+    figure.legend([ours, theirs], ["each seed", "the paper"], loc="outside lower center", ncols=2, frameon=False)
+    return png(figure)

@@ -1,0 +1,83 @@
+"""The baselines and the ablations."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from bronx_gnn.config.defaults import ABLATIONS, BASELINES
+from bronx_gnn.model.kinds import KINDS
+from tests.commands import UNTRACKED
+from tests.graphs import make_shards, small_graph
+from tests.oracles import dense_diffusion
+from tests.runs import metrics_of
+
+GRAPH = small_graph(30)
+EDGES, X = torch.tensor(np.stack(GRAPH.incoming.nonzero())).long(), torch.tensor(GRAPH.features)
+
+
+def built(kind, settings=None):
+    torch.manual_seed(0)
+    model = KINDS[kind](12, 3, settings).eval()
+    torch.nn.init.normal_(model.encoder.bias)
+    return model
+
+
+def test_the_settings_know_every_kind():
+    assert set(KINDS) == {"bronx", *ABLATIONS, *BASELINES}
+
+
+@pytest.mark.parametrize("kind", ["gcn", "dropedge", "gat"])
+def test_layers_agree_with_pygs(kind):
+    from torch_geometric.nn import GATConv, GCNConv
+
+    model = built(kind)
+    layers = (GATConv(12, 4, 8), GATConv(32, 3)) if kind == "gat" else (GCNConv(12, 32), GCNConv(32, 3))
+    ours = ((model.encoder.weight.T, model.encoder.bias), (model.output.weight, model.output.bias))
+    for depth, (layer, (weight, bias)) in enumerate(zip(layers, ours, strict=True)):
+        layer.lin.weight.data, layer.bias.data = weight, bias
+        if kind == "gat":
+            layer.att_src.data, layer.att_dst.data = model.attention[depth].unsqueeze(1)
+    activation = torch.nn.functional.elu if kind == "gat" else torch.relu
+    assert_close(model(X, EDGES, samples=1).logits[:, 0], layers[1](activation(layers[0](X, EDGES)), EDGES))
+
+
+def test_random_propagation_is_the_mean_of_the_powers():
+    model, linked = built("grand-random", {"diffusion.time": 3}), torch.tensor(GRAPH.incoming.toarray()) + torch.eye(30)
+    matrix = linked / (linked.sum(0) * linked.sum(1, keepdim=True)).sqrt()
+    mixed = sum(matrix.matrix_power(hops) for hops in range(4)) / 4 @ X
+    assert_close(
+        model(X, EDGES, samples=1).logits[:, 0],
+        model.output((mixed @ model.encoder.weight + model.encoder.bias).relu()),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "squash"), [("bronx-mle", torch.sigmoid), ("grand-diffusion", lambda z: (z / 2).exp())]
+)
+def test_certain_edges_give_the_matrix_exponential(kind, squash):
+    model = built(kind, {"diffusion.time": 2, "diffusion.source": 0, "diffusion.tolerance": 1e-7})
+    model.attention.weight.data *= 8
+    u, v = ends = torch.cat([EDGES, torch.arange(30).expand(2, -1)], dim=1)
+    start = X @ model.encoder.weight + model.encoder.bias
+    key, query = torch.einsum("khcw,nw->knhc", model.attention.weight, torch.layer_norm(start, [32]))
+    state = dense_diffusion(ends, squash((key[u] * query[v]).sum(-1)), start.view(30, 8, 4), 2.0)
+    assert_close(model(X, EDGES, samples=1).logits[:, 0], model.output(state.flatten(1).relu()))
+
+
+def test_the_plain_prior_is_the_unit_normal():
+    model = built("bronx-plain-prior")
+    model.posterior.weight.data.zero_()
+    of_one = torch.distributions.kl_divergence(
+        torch.distributions.Normal(0.0, 3.0), torch.distributions.Normal(0.0, 1.0)
+    )
+    assert_close(model(X, EDGES).kl, of_one * 8 * (EDGES.shape[1] + 30))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_learns_and_says_truly_whether_its_samples_differ(cli, kind):
+    make_shards(small_graph(), "shards")
+    cli("train", "shards", "--out", "run", *UNTRACKED, "--set", f"model.kind={kind}", "--set", "train.epochs=40").ok()
+    assert metrics_of("run")["test/accuracy"] > 0.75
+    first, second = built(kind)(X, EDGES, samples=2).logits.unbind(1)
+    assert torch.allclose(first, second) != KINDS[kind].stochastic
