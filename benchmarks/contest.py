@@ -13,7 +13,7 @@ import scipy.special
 import bronx_gnn
 from benchmarks import gcn
 from bronx_gnn.api.graphs import describe
-from bronx_gnn.config.resolve import Choices
+from bronx_gnn.config.resolve import Choices, Flat, flatten
 from bronx_gnn.graph.split import TEST
 from bronx_gnn.graph.whole import Graph
 from bronx_gnn.partition.manifest import SHARDS
@@ -71,6 +71,12 @@ class Contest:
     def probabilities(self) -> dict[str, np.ndarray]:
         ours = np.stack(self.predictions["probabilities"]).astype(float)
         return {"BRONX": ours, "GCN": scipy.special.softmax(self.gcn_logits, axis=1)}
+
+
+def preset_of(name: str) -> Flat:
+    """For a graph that is this one under another name."""
+    settings = flatten(Choices().settings(name))
+    return {key: value for key, value in settings.items() if key.startswith(("model.", "diffusion.", "train."))}
 
 
 def mean_of(values: list[float], digits: int = 3) -> str:

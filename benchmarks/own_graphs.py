@@ -8,13 +8,17 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 from sklearn.metrics import average_precision_score
 
 import bronx_gnn
-from benchmarks.contest import Contest, mean_of
+from benchmarks.contest import Contest, mean_of, preset_of
 from benchmarks.harness import hardware, table
+from bronx_gnn.config.schema import Data
+from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.download import data_folder
 from bronx_gnn.datasets.generated import generate
+from bronx_gnn.graph.split import SPLITS
 
 TABLES = {
     "facebook": ("facebook_edges.csv", "facebook_target.csv", "facebook.json", {"label": "page_type"}),
@@ -41,12 +45,34 @@ def rare(seed: int) -> bronx_gnn.Arrays:
     return bronx_gnn.Arrays(np.stack([pairs.col, pairs.row]), graph.features, graph.labels)
 
 
+def cora_as_tables(seed: int) -> Contest:
+    """Shuffled rows, text ids and a column for each word, in CSV files, under the settings that `cora` gets."""
+
+    def write() -> bronx_gnn.Tables:
+        cora, folder = sources.load(Data(source="cora")), contest.folder
+        ids, pairs = np.array([f"paper-{number}" for number in range(cora.num_nodes)]), cora.incoming.tocoo()
+        nodes = pd.DataFrame(cora.features.toarray().astype(int)).add_prefix("word").copy()
+        nodes = nodes.assign(id=ids, topic=cora.labels, part=np.array([*SPLITS, ""])[cora.split])
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, frame in (("nodes", nodes), ("edges", pd.DataFrame({"from": ids[pairs.row], "to": ids[pairs.col]}))):
+            frame.sample(frac=1, random_state=seed).to_csv(folder / f"{name}.csv", index=False)
+        return bronx_gnn.Tables(folder / "edges.csv", folder / "nodes.csv", label="topic", split="part")
+
+    return (contest := Contest("cora-tables", seed, write, preset_of("cora")))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graphs", nargs="*", default=[*TABLES, "rare"])
+    parser.add_argument("graphs", nargs="*", default=[*TABLES, "rare", "cora"])
     parser.add_argument("--seeds", type=int, default=5)
     args, rows = parser.parse_args(), []
-    for name in args.graphs:
+    if "cora" in args.graphs:
+        as_tables = [cora_as_tables(seed) for seed in range(args.seeds)]
+        assert all(each.predictions.index.is_unique and len(each.predictions) == 2708 for each in as_tables)
+        by_name = [Contest("cora", seed, lambda: "cora", {}) for seed in range(args.seeds)]
+        for title, contests in (("as tables", as_tables), ("by name", by_name)):
+            print(f"Cora {title}:", mean_of([each.run.metrics["test/accuracy"] for each in contests]))
+    for name in (name for name in args.graphs if name != "cora"):
         scores: dict[str, list[float]] = {"BRONX": [], "GCN": []}
         covered = []
         for seed in range(args.seeds):

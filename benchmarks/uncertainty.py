@@ -10,10 +10,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
 import bronx_gnn
-from benchmarks.contest import Contest, mean_of
+from benchmarks.contest import Contest, mean_of, preset_of
 from benchmarks.gcn import choosing_nodes
 from benchmarks.harness import hardware, table
-from bronx_gnn.config.resolve import Choices, Flat, flatten
+from bronx_gnn.config.resolve import Flat
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.eval.calibration import Calibration
@@ -65,13 +65,8 @@ def redivided(scores: np.ndarray) -> float:
 
 
 def changed_cora(name: str, seed: int, cora: Graph, edges: np.ndarray, labels: np.ndarray, changes: Flat) -> Contest:
-    preset = {
-        key: value
-        for key, value in flatten(Choices().settings("cora")).items()
-        if key.startswith(("model", "diffusion", "train"))
-    }
     arrays = bronx_gnn.Arrays(edges, cora.features, labels, np.array([*SPLITS, ""])[cora.split])
-    return Contest(name, seed, lambda: arrays, preset | changes)
+    return Contest(name, seed, lambda: arrays, preset_of("cora") | changes)
 
 
 def unseen_classes(cora: Graph, seed: int) -> dict[str, float]:

@@ -13,11 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bronx_gnn.datasets.tables import text
 from bronx_gnn.errors import BadInput
+from bronx_gnn.partition.shards import Shards
+from tests.graphs import make_trainer
 from tests.tables import EDGES, FLAGS, NODES, facts, read, write
 
 IDS = ["007", "NA", "9999999999999999999", "d", "e"]
@@ -325,3 +328,25 @@ def test_a_line_without_end_is_refused(monkeypatch):
     write("x" * 200)
     with pytest.raises(BadInput, match="line of over 100"):
         read()
+
+
+def test_a_bag_of_words_is_scaled_alike_from_columns_and_from_a_file_and_other_numbers_are_centred(cli):
+    words = (np.random.default_rng(0).random((40, 120)) < 0.1).astype(np.float32)
+    nodes = (
+        pd.DataFrame(words)
+        .add_prefix("w")
+        .assign(id=range(40), label=["a", "b"] * 20, year=[2000, 2010] * 10 + [2005] * 20)
+    )
+    write(nodes.to_csv(index=False), "a,b\n0,1\n")
+    scipy.sparse.save_npz("x.npz", scipy.sparse.csr_array(words))
+
+    def scaled(*flags):
+        cli("partition", *FLAGS, *flags, "--out", "shards", "--overwrite").ok()
+        nodes = make_trainer(Shards.open(Path("shards")))[0].feed.graph.nodes
+        rows = nodes.take(nodes.ids.argsort()).features
+        return scipy.sparse.csr_array((rows.values, rows.pattern.columns, rows.pattern.offsets)).toarray()
+
+    for flags in (("--drop-columns", "year"), ("--feature-file", "x.npz")):
+        np.testing.assert_allclose(scaled(*flags), words / words.sum(1, keepdims=True))
+    expected = np.c_[scipy.stats.zscore(nodes["year"]), words]
+    np.testing.assert_allclose(scaled("--feature-file", "x.npz", "--feature-columns", "year"), expected, atol=1e-6)

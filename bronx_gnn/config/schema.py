@@ -76,7 +76,7 @@ class Data(Section):
     """`none` leaves the node features out, and learns from the training labels alone."""
     scaling: Literal["auto", "row", "standard", "none"] = "auto"
     """`row` divides a node's features by their absolute sum. `standard` gives each feature unit spread over the whole
-    graph, and centres dense ones. `auto` is `row` for a sparse matrix and `standard` otherwise."""
+    graph, and centres dense ones. `auto` is `row` for a bag of words and `standard` otherwise."""
     label_input: Share | Auto = "auto"
     """The share of training labels fed in at each step; the loss is taken on the others. `auto` is 0.5 without
     features and 0 with them."""

@@ -11,15 +11,21 @@ def describe_features(graph: Graph) -> FeatureInfo | None:
     if (features := graph.features) is None:
         return None
     dense, (mean, spread) = isinstance(features, np.ndarray), _mean_and_spread(features)
-    # Centring a sparse feature would fill it in. A table's numbers are stored for every node, so they can be.
-    shift, scale, first = mean if dense else np.zeros_like(mean), np.where(spread > 0, spread, 1), 0
+    # Centring a sparse feature would fill it in, unless it is stored for every node, as a table's numbers may be.
+    full = (
+        np.full(len(mean), True)
+        if isinstance(features, np.ndarray)
+        else np.bincount(features.indices, minlength=len(mean)) == graph.num_nodes
+    )
+    shift, scale, first = np.where(full, mean, 0), np.where(spread > 0, spread, 1), 0
     for column in graph.columns:
-        numbers = slice(first, first + (column.length if column.kind in ("numeric", "list") else 0))
-        flags = slice(numbers.stop, first := first + column.width)
-        shift[numbers] = mean[numbers]
+        numbers = column.length if column.kind in ("numeric", "list") else 0
+        flags = slice(first + numbers, first := first + column.width)
         shift[flags], scale[flags] = 0, 1  # At unit spread, a rare category would be a huge number.
-    if graph.columns and not dense:
-        scale[first:] = 1
+    if not dense:
+        shift[first:] = 0
+        if graph.columns:
+            scale[first:] = 1
     return FeatureInfo(
         layout="dense" if dense else "sparse",
         width=features.shape[1],

@@ -21,7 +21,7 @@ class Traits(NamedTuple):
 
     edges: int
     features: str | None
-    """`dense`, `sparse`, or `columns` of a table."""
+    """`sparse` for counts of words and the like, and otherwise `dense`."""
     train_nodes: int = 0
     classes: int = 0
 
@@ -29,12 +29,12 @@ class Traits(NamedTuple):
     def of_graph(cls, graph: Graph) -> "Traits":
         features = None if graph.features is None else "sparse" if hasattr(graph.features, "nnz") else "dense"
         train_nodes = int((graph.split == TRAIN).sum())
-        return cls(graph.num_edges, "columns" if graph.columns else features, train_nodes, len(graph.classes))
+        return cls(graph.num_edges, features, train_nodes, len(graph.classes))
 
     @classmethod
     def of_shards(cls, manifest: Manifest) -> "Traits":
         info = manifest.features
-        features = None if info is None else "columns" if info.columns else info.layout
+        features = None if info is None else "dense" if any(info.shift) else info.layout
         return cls(manifest.num_edges, features, manifest.splits["train"], len(manifest.labels.classes))
 
     @property

@@ -61,6 +61,8 @@ class Source:
             settings = choices.settings(shards.manifest.name, fixed)
             size = sizing.size_of_shards(shards.manifest, settings)
             return cls(shards.manifest.name, settings, choices, size, inputs, shards)
+        if choices.source != resolve.TABLES and (stray := [key for key in choices.flags if key.startswith("tables.")]):
+            raise BadInput(f"{stray[0]} is for tables. Give them with --edges and --nodes.")
         like, before, downloads = None, None, Downloads()
         if inputs.like is not None:
             trained = Trained.load(inputs.like)

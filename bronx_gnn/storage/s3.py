@@ -53,7 +53,7 @@ class S3Path:
 
         with self._store() as store:
             found = store.get_file_info(FileSelector(str(self.key), allow_not_found=True))
-        return [self / info.base_name for info in found]
+        return [self / info.base_name for info in found if info.base_name not in ("", ".", "..")]
 
     def read_bytes(self) -> bytes:
         with self._store() as store, store.open_input_file(str(self.key)) as file:

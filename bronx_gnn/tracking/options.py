@@ -10,6 +10,7 @@ from bronx_gnn.errors import BadInput
 
 DEFAULT_URI = "sqlite:///mlflow.db"
 DEFAULT_EXPERIMENT = "bronx"
+_LONGEST_TAG = 5000
 
 
 class TrackingOptions(BaseModel, frozen=True):
@@ -29,6 +30,8 @@ class TrackingOptions(BaseModel, frozen=True):
             key, equals, value = tag.partition("=")
             if not equals or not re.fullmatch(r"\w[\w\-. /]{0,249}", key):
                 raise BadInput(f'--tag takes key=value, with a key of letters, digits and "_-./", not "{tag}".')
+            if len(value) > _LONGEST_TAG:
+                raise BadInput(f"--tag {key} has {len(value):,} characters, and MLflow takes {_LONGEST_TAG:,}.")
             pairs[key] = value
         return cls(enabled=enabled, experiment=experiment, run_name=run_name, tags=pairs)
 

@@ -11,12 +11,13 @@ from scipy.sparse import csr_array
 from bronx_gnn.datasets.tables.cells import Cells, first, is_text
 from bronx_gnn.datasets.tables.ids import looks_like_id
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.vocabulary import Column
+from bronx_gnn.graph.vocabulary import Column, FeatureInfo
 from bronx_gnn.graph.whole import Features
 
 MAX_CATEGORIES = 10_000
 MAX_WIDTH = 1_000_000
 _MOST_DENSE_CATEGORIES = 256
+_FEWEST_WORDS, _MOST_DENSITY = 100, 0.15
 _CURE = "Correct it, or name the column with --categorical or --drop-columns."
 
 
@@ -107,16 +108,28 @@ def encode(cells: Cells, column: Column, nodes: int, notes: list[str]) -> Featur
     return np.hstack([values, missing], dtype=np.float32) if column.marks_missing else values
 
 
-def join(pieces: Sequence[Features], columns: Sequence[Column]) -> Features:
-    """Dense, unless a sparse matrix or many categories are among them. Any matrix is the last piece."""
+def join(pieces: Sequence[Features], columns: Sequence[Column], like: FeatureInfo | None) -> Features:
+    """Sparse for a bag of words, however it came, or beside a sparse matrix or many categories. A matrix is last."""
     if (width := sum(piece.shape[1] for piece in pieces)) > MAX_WIDTH:
         raise BadInput(f"There are {width:,} features, and the limit is {MAX_WIDTH:,}. Leave some out.")
-    if not columns:
-        return pieces[0]
-    sparse_matrix = len(pieces) > len(columns) and not isinstance(pieces[-1], np.ndarray)
-    if not sparse_matrix and sum(len(column.categories) for column in columns) <= _MOST_DENSE_CATEGORIES:
-        return np.hstack([piece if isinstance(piece, np.ndarray) else piece.toarray() for piece in pieces])
-    return scipy.sparse.hstack([_stored_in_full(piece) for piece in pieces], format="csr")
+    if like is None:
+        bag = _is_bag_of_words([piece for piece in pieces if isinstance(piece, np.ndarray)])
+        sparse_matrix = len(pieces) > len(columns) and not isinstance(pieces[-1], np.ndarray)
+        sparse = bag or sparse_matrix or sum(len(column.categories) for column in columns) > _MOST_DENSE_CATEGORIES
+    else:
+        bag, sparse = not any(like.shift), like.layout == "sparse"
+    if sparse:
+        return scipy.sparse.hstack(
+            [csr_array(piece) if bag else _stored_in_full(piece) for piece in pieces], format="csr"
+        )
+    dense = [piece if isinstance(piece, np.ndarray) else piece.toarray() for piece in pieces]
+    return dense[0] if len(dense) == 1 else np.hstack(dense)
+
+
+def _is_bag_of_words(pieces: Sequence[np.ndarray]) -> bool:
+    if sum(piece.shape[1] for piece in pieces) < _FEWEST_WORDS or any(piece.min() < 0 for piece in pieces):
+        return False
+    return sum(map(np.count_nonzero, pieces)) < _MOST_DENSITY * sum(piece.size for piece in pieces)
 
 
 def _stored_in_full(piece: Features) -> csr_array:

@@ -54,7 +54,7 @@ def read_tables(name: str, settings: Settings, downloads: Downloads, given: InMe
     graph = Graph(
         name=name,
         incoming=edges.incoming,
-        features=features.join(pieces, columns) if pieces else None,
+        features=features.join(pieces, columns, like.features if like else None) if pieces else None,
         labels=np.pad(labels, added, constant_values=np.nan if labels.dtype.kind == "f" else NONE),
         classes=classes,
         split=np.pad(split, added, constant_values=NONE),
