@@ -77,8 +77,10 @@ def test_resume_starts_a_run_keeps_its_settings_and_refuses_another_job(cli):
     cli("run", *resume, "--no-tracking", "--threads", 1, "--set", "train.epochs=8").ok()
     assert_same_state("run", "whole")
     assert metrics_of("run") == metrics_of("whole")
+    os.truncate("run/checkpoints/best.safetensors", 10)
     cli("run", "g.npz", *resume, "--no-tracking", "--threads", 1).ok()
     assert metrics_of("run") == metrics_of("whole")
+    cli("eval", "run").ok()
 
 
 def test_old_checkpoints_are_pruned_and_a_truncated_one_is_passed_over(cli):

@@ -38,14 +38,13 @@ def fit(loop: Loop, settings: Train, recorder: Recorder | None) -> None:
             waited = time.monotonic() - saved_at
             due = waited >= settings.checkpoint_seconds or bool(epoch and epoch.is_best and waited >= _LEAST_SECONDS)
             stopping, saving = world.sum(torch.tensor([bool(received), due], dtype=torch.int32)).tolist()
-            if stopping or saving or loop.finished:
-                with world.checking():
-                    if recorder is not None:
-                        _save(loop, recorder)
+            if stopping or (saving and not loop.finished):
+                _save(loop, recorder)
                 saved_at = time.monotonic()
             if stopping:
                 message = f"Stopped after step {progress.steps}, with a checkpoint. Training continues with --resume."
                 raise Interrupted(received[0] if received else signal.SIGTERM, message)
+        _save(loop, recorder)
     if world.leads and progress.epochs < settings.epochs:
         console.say(f"Stopped after epoch {progress.epochs}: no better {settings.monitor} since {progress.best_epoch}")
     loop.trainer.network.load_state_dict(loop.best_weights)
@@ -66,15 +65,16 @@ def _remark(epoch: Epoch, monitor: str) -> str:
     return "  ".join(f"{name} {epoch.metrics[name]:.3f}" for name in shown)
 
 
-def _save(loop: Loop, recorder: Recorder) -> None:
-    """The checkpoint comes last, so that whatever it speaks of is there."""
-    recorder.save()
-    folder, progress = recorder.folder, loop.progress
-    if loop.best_weights:
-        checkpoint.save(
-            folder.best_checkpoint, checkpoint.Checkpoint(loop.best_weights, {"epoch": progress.best_epoch})
-        )
-    CheckpointSeries(folder.checkpoints).add(progress.steps, loop.state_dict())
+def _save(loop: Loop, recorder: Recorder | None) -> None:
+    """A collective call. The checkpoint comes last, so that whatever it speaks of is there."""
+    with loop.trainer.world.checking():
+        if recorder is not None:
+            recorder.save()
+            folder, progress = recorder.folder, loop.progress
+            if loop.best_weights:
+                best = checkpoint.Checkpoint(loop.best_weights, {"epoch": progress.best_epoch})
+                checkpoint.save(folder.best_checkpoint, best)
+            CheckpointSeries(folder.checkpoints).add(progress.steps, loop.state_dict())
 
 
 def peak_memory(world: World) -> Metrics:

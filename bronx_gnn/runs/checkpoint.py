@@ -25,7 +25,7 @@ class Checkpoint(NamedTuple):
 class Damaged(BadInput):
     def __init__(self, path: Location, reason: object) -> None:
         self.finding = f"{path} is damaged: {reason}."
-        super().__init__(f"{self.finding} Restore it from a copy, or train again.")
+        super().__init__(f"{self.finding} Restore it from a copy, or run --resume to write it again.")
 
 
 def save(path: Location, checkpoint: Checkpoint) -> None:
