@@ -24,12 +24,14 @@ TABLES = {
     "facebook": ("facebook_edges.csv", "facebook_target.csv", "facebook.json", {"label": "page_type"}),
     "twitch-de": ("DE_edges.csv", "DE_target.csv", "DE.json", {"label": "mature", "id": "new_id"}),
 }
-FOR_A_RARE_CLASS = {
-    "train.class_weights": "balanced",
-    "train.monitor": "val/average_precision",
-    "eval.conformal": "per_class",
+RARE = {
+    "rare": {"eval.conformal": "per_class"},
+    "rare-weighted": {
+        "eval.conformal": "per_class",
+        "train.class_weights": "balanced",
+        "train.monitor": "val/average_precision",
+    },
 }
-"""What `bronx` advises for such labels."""
 
 
 def tables(name: str) -> bronx_gnn.Tables:
@@ -63,7 +65,7 @@ def cora_as_tables(seed: int) -> Contest:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graphs", nargs="*", default=[*TABLES, "rare", "cora"])
+    parser.add_argument("graphs", nargs="*", default=[*TABLES, *RARE, "cora"])
     parser.add_argument("--seeds", type=int, default=5)
     args, rows = parser.parse_args(), []
     if "cora" in args.graphs:
@@ -76,19 +78,17 @@ def main() -> None:
         scores: dict[str, list[float]] = {"BRONX": [], "GCN": []}
         covered = []
         for seed in range(args.seeds):
-            source, settings = (
-                (partial(rare, seed), FOR_A_RARE_CLASS) if name == "rare" else (partial(tables, name), {})
-            )
+            source, settings = (partial(rare, seed), RARE[name]) if name in RARE else (partial(tables, name), {})
             contest = Contest(name, seed, source, settings)
             labels = contest.graph.labels[contest.test]
             for who, probabilities in contest.probabilities().items():
                 found = probabilities[contest.test]
                 accuracy = np.mean(found.argmax(1) == labels)
-                scores[who].append(average_precision_score(labels, found[:, 1]) if name == "rare" else accuracy)
-            if name == "rare":
+                scores[who].append(average_precision_score(labels, found[:, 1]) if name in RARE else accuracy)
+            if name in RARE:
                 sets = contest.predictions["prediction_set"][contest.test]
                 covered.append([np.mean([1 in each for each in sets[labels == side]]) for side in (1, 0)])
-        measure = "average precision" if name == "rare" else "accuracy"
+        measure = "average precision" if name in RARE else "accuracy"
         by_seed = ", ".join(f"{score:.3f}" for score in scores["BRONX"])
         rows.append([name, measure, *(mean_of(each, 4) for each in scores.values()), by_seed])
         if covered:
