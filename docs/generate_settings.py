@@ -28,7 +28,8 @@ diffusion:
 A run's `config.yaml` holds every setting as resolved, so `bronx run --config RUN/config.yaml` repeats the run.
 A setting that is fixed when the shards are made overrides a file's value, with a warning, and refuses a flag's.
 
-Some defaults differ where labels are many: 100 training nodes or more for each class, on average.
+Some defaults differ where labels are many: 100 training nodes or more for each class, on average. With many labels
+and under 16 features, there is also no input dropout.
 
 | Key | Default | With many labels | Meaning |
 | --- | --- | --- | --- |

@@ -21,7 +21,9 @@ paid = (region[payer] == region[payee]) | (rng.random(30_000) < 0.1)
 names = accounts["account"].to_numpy()
 payments = pd.DataFrame({"from": names[payer[paid]], "to": names[payee[paid]]})
 
-run = bronx_gnn.fit(bronx_gnn.Tables(payments, accounts, label="segment"), settings={"train.epochs": 100})
+# An account's own columns say little here, so its neighbours' are allowed to come from further away.
+settings = {"diffusion.time": 8, "train.epochs": 100}
+run = bronx_gnn.fit(bronx_gnn.Tables(payments, accounts, label="segment"), settings=settings)
 print(f"test accuracy {run.metrics['test/accuracy']:.2f}, coverage {run.metrics['test/coverage']:.2f}")
 
 unlabelled = run.predict(settings={"eval.coverage": 0.95}).query("label.isna()")

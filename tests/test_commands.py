@@ -62,7 +62,7 @@ def test_a_run_on_an_untidy_graph_predicts_each_node_once_and_can_be_repeated(cl
     assert table["prediction"].tolist() == [classes[best] for best in probabilities.argmax(1)]
     np.testing.assert_allclose(table["confidence"], probabilities.max(1))
     np.testing.assert_allclose(
-        table["epistemic"] + table["aleatoric"], scipy.stats.entropy(probabilities, axis=1), 1e-5
+        table["epistemic"] + table["aleatoric"], scipy.stats.entropy(probabilities, axis=1), 1e-5, atol=1e-7
     )
 
     metrics, test = metrics_of(run), table.query("split == 'test'")

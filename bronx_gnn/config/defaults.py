@@ -15,6 +15,9 @@ MANY_LABELS = {
 }
 """Where labels are plenty, what guards against too few of them only does harm."""
 
+FEW_FEATURES = {"model.input_dropout": 0.0}
+"""With many labels and a handful of features, to drop one is to lose what no other carries."""
+
 ABLATIONS = ("bronx-mle", "bronx-prior", "bronx-plain-prior", "bronx-weights")
 """They take BRONX's own defaults and presets."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from bronx_gnn.config.defaults import BASELINES, MANY_LABELS
+from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.config.yaml_file import read_yaml
 from bronx_gnn.errors import BadInput, suggest
@@ -81,15 +81,14 @@ class Choices:
         dataset: str,
         fixed: Mapping[str, Any] | None = None,
         before: Settings | None = None,
-        *,
-        many_labels: bool = False,
+        of_graph: Mapping[str, Any] | None = None,
     ) -> Settings:
         """`fixed` holds what existing shards have settled. It overrides a file, and flags may not contradict it.
 
-        `before` is what a run that is resumed had. It takes the place of the defaults.
+        `before` is what a run that is resumed had. It takes the place of the defaults, those `of_graph` too.
         """
         fixed, kind = fixed or {}, str((self.file | self.flags).get("model.kind", before.model.kind if before else ""))
-        base = flatten(before) if before else (MANY_LABELS if many_labels else {}) | BASELINES.get(kind, {})
+        base = flatten(before) if before else {**(of_graph or {}), **BASELINES.get(kind, {})}
         preset = _preset("none" if kind in BASELINES else self.preset or ("none" if before else "tuned"), dataset)
         flags = {key: value for key, value in self.flags.items() if not (key in fixed and value == "auto")}
         settings = build({**base, **preset, **self.file, **fixed, **flags})

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from bronx_gnn.config import resolve
+from bronx_gnn.config.defaults import FEW_FEATURES, MANY_LABELS
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.split import TRAIN
@@ -14,6 +15,7 @@ _MOST_EDGES_IN_ONE_PART = 50_000
 _MOST_EXACT_EDGES = 1_000_000
 _EDGES_IN_A_PART = 1_000_000
 _MANY_LABELS_FOR_A_CLASS = 100
+_FEW_FEATURES = 16
 
 
 class Traits(NamedTuple):
@@ -24,22 +26,37 @@ class Traits(NamedTuple):
     """`sparse` for counts of words and the like, and otherwise `dense`."""
     train_nodes: int = 0
     classes: int = 0
+    width: int = 0
 
     @classmethod
     def of_graph(cls, graph: Graph) -> "Traits":
         features = None if graph.features is None else "sparse" if hasattr(graph.features, "nnz") else "dense"
         train_nodes = int((graph.split == TRAIN).sum())
-        return cls(graph.num_edges, features, train_nodes, len(graph.classes))
+        return cls(
+            graph.num_edges,
+            features,
+            train_nodes,
+            len(graph.classes),
+            0 if graph.features is None else graph.features.shape[1],
+        )
 
     @classmethod
     def of_shards(cls, manifest: Manifest) -> "Traits":
         info = manifest.features
         features = None if info is None else "dense" if any(info.shift) else info.layout
-        return cls(manifest.num_edges, features, manifest.splits["train"], len(manifest.labels.classes))
+        return cls(
+            manifest.num_edges,
+            features,
+            manifest.splits["train"],
+            len(manifest.labels.classes),
+            info.width if info else 0,
+        )
 
     @property
-    def many_labels(self) -> bool:
-        return self.train_nodes >= _MANY_LABELS_FOR_A_CLASS * max(2, self.classes)
+    def defaults(self) -> resolve.Flat:
+        if self.train_nodes < _MANY_LABELS_FOR_A_CLASS * max(2, self.classes):
+            return {}
+        return MANY_LABELS | (FEW_FEATURES if 0 < self.width < _FEW_FEATURES else {})
 
 
 def choose_parts(num_edges: int) -> int:

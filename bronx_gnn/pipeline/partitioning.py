@@ -86,7 +86,7 @@ class Source:
         graph, assignment = self.graph(), None
         traits, given = Traits.of_graph(graph), resolve.flatten(self.settings)
         fixed = {key: value for key, value in given.items() if key.startswith((*_FIXED_BY_THE_GRAPH, "data.features"))}
-        settings = self.choices.without_source().settings(self.name, fixed, many_labels=traits.many_labels)
+        settings = self.choices.without_source().settings(self.name, fixed, of_graph=traits.defaults)
         if self.inputs.assignment is not None:
             from bronx_gnn.partition.assignment import read_assignment
 

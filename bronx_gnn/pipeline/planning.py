@@ -16,7 +16,7 @@ from bronx_gnn.pipeline.launch import leads
 
 def settings_for_shards(choices: Choices, manifest: Manifest, before: Settings | None = None) -> Settings:
     traits = Traits.of_shards(manifest)
-    settings = choices.settings(manifest.name, manifest.settings, before, many_labels=traits.many_labels)
+    settings = choices.settings(manifest.name, manifest.settings, before, traits.defaults)
     for key, value in manifest.settings.items():
         if choices.file.get(key, value) not in (value, "auto") and leads():
             console.warn(f"the settings file has {key}={choices.file[key]}, but the shards were made with {value}.")
