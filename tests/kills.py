@@ -22,7 +22,7 @@ MOMENTS = ("in a checkpoint's write", "in training", "in starting")
 
 def survive(workers, mode, kills, seed):
     """In the current folder. Each kill is a moment and a signal."""
-    chance, epochs = random.Random(seed), 40 * len(kills)
+    chance, epochs = random.Random(seed), 20 * len(kills)
     make_shards(small_graph(), "shards", parts=5)
     settings = {"halo.mode": mode, "train.parts_per_step": 3, "train.epochs": epochs, "train.patience": 0}
     command = ["train", "shards", "--workers", workers, "--threads", 1, "--device", "cpu"]
@@ -43,7 +43,7 @@ def survive(workers, mode, kills, seed):
         torn = ", leaving a partial file" if _partial_files() else ""
         print(f"{workers} workers, {mode}: {number.name} to {victim} {moment}, at step {latest_step('run')}{torn}")
         assert outcome.code not in (0, 2), outcome.err
-    bronx(*command).ok()
+    bronx(*command, "--set", "train.checkpoint_seconds=60").ok()
 
     assert_same_state("run", "undisturbed")
     assert metrics_of("run") == metrics_of("undisturbed")

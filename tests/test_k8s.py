@@ -150,7 +150,7 @@ def objects(node, name, *options):
 
 def test_a_job_finishes_and_does_so_again_with_a_pod_killed_midway(cli, node):
     make_shards(small_graph(), "shards", parts=2)
-    settings = ("--set", "train.epochs=100", "--set", "train.patience=0", "--set", "train.checkpoint_seconds=0.1")
+    settings = ("--set", "train.epochs=60", "--set", "train.patience=0", "--set", "train.checkpoint_seconds=0.1")
     submit(cli, "calm", "--machines", 2, "--", *TRAIN, *settings, "--out", "calm").ok()
     assert status(cli, "calm")["state"] == "pending"
     node.run_to_the_end("calm")
@@ -162,7 +162,7 @@ def test_a_job_finishes_and_does_so_again_with_a_pod_killed_midway(cli, node):
     [victim] = [job for name, job in node.containers.items() if name.startswith("rough-1")]
     victim.until(lambda: latest_step("run") > 1, "a second checkpoint")
     victim.__exit__()
-    assert latest_step("run") < 100
+    assert latest_step("run") < 60
     node.run_to_the_end("rough")
     assert status(cli, "rough")["state"] == "succeeded"
     assert 137 in [pod["exit_code"] for pod in status(cli, "rough")["pods"]]

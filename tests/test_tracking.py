@@ -144,3 +144,12 @@ def test_a_store_that_is_down_to_the_end_gets_the_run_later(cli, tmp_path, monke
         Path(client.download_artifacts(run.info.run_id, "config.yaml")).read_text()
         == Path("run/config.yaml").read_text()
     )
+
+
+def test_the_default_store_is_the_one_in_the_current_folder(cli, tmp_path, monkeypatch):
+    cli("train", make_shards(small_graph(), "shards").folder, "--out", "run", "--no-tracking", *QUICK).ok()
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        cli("sync", tmp_path / "run").ok()
+        assert len(runs_in(f"sqlite:///{folder}/mlflow.db")[1]) == 1

@@ -5,12 +5,15 @@ import functools
 import logging
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from bronx_gnn.errors import BadInput
 from bronx_gnn.tracking.options import tracking_uri, without_password
+
+_SQLITE = "sqlite:///"
 
 
 def mlflow() -> Any:
@@ -30,11 +33,14 @@ def mlflow() -> Any:
 
 
 def client() -> Any:
-    return _client(tracking_uri(), os.getcwd())  # noqa: PTH109 (only a key)
+    uri = tracking_uri()
+    if uri.startswith(_SQLITE):  # MLflow keeps one store for each URI, wherever the process has moved since.
+        uri = f"{_SQLITE}{Path.cwd() / uri.removeprefix(_SQLITE)}"
+    return _client(uri)
 
 
 @functools.cache
-def _client(uri: str, _folder: str) -> Any:
+def _client(uri: str) -> Any:
     with _lock(uri):
         opened = mlflow().MlflowClient(uri)
         opened.search_experiments(max_results=1)
@@ -54,6 +60,6 @@ def reporting_failure() -> Iterator[None]:
 
 def _lock(uri: str) -> contextlib.AbstractContextManager[Any]:
     """Processes that create one SQLite store at the same moment crash."""
-    if not uri.startswith("sqlite:///"):
+    if not uri.startswith(_SQLITE):
         return contextlib.nullcontext()
-    return FileLock(uri.removeprefix("sqlite:///").partition("?")[0] + ".lock")
+    return FileLock(uri.removeprefix(_SQLITE).partition("?")[0] + ".lock")
