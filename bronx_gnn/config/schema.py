@@ -205,7 +205,7 @@ class Train(Section):
     """Stop after this many epochs without a better `train.monitor`. 0 never stops early."""
     checkpoint_seconds: Amount = 60.0
     """The time between checkpoints. One is also written at the end, and when a signal stops the job."""
-    cache_gb: Amount = 0.5
+    cache_gb: Amount = 0.25
     """With sampled halos, the memory in which each worker keeps parts that it has read."""
 
 

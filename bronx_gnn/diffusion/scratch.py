@@ -44,6 +44,8 @@ def _take(size: int) -> np.ndarray:
         for position in reversed(range(len(_idle))):
             if size <= len(_idle[position]) <= 2 * size:
                 return _idle.pop(position)
+        # Those that are a little too small were for the same job, which has outgrown them.
+        _idle[:] = [buffer for buffer in _idle if not size // 2 < len(buffer) < size]
     # Sampled graphs differ a little in size from step to step, and untouched pages cost nothing. NumPy, unlike torch,
     # asks for huge pages, which spare a gather most of its address translations.
     buffer = np.empty(size + size // 8 + _CACHE_LINE_BYTES, np.uint8)
