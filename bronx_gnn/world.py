@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -144,7 +145,7 @@ def join(device_name: str, peer_timeout: float, report: Callable[[JobFailed], No
                 backend, store=store, rank=rank, world_size=size, device_id=device if on_gpu else None
             )
             yield joined
-            joined.gather(None)  # No machine may report success while the leader can still fail.
+            dist.barrier()  # No machine may report success while the leader can still fail.
     except RuntimeError as error:
         if isinstance(error, JobFailed) or not (isinstance(error, dist.DistError) or _LOST_PEER.search(str(error))):
             raise
@@ -154,6 +155,8 @@ def join(device_name: str, peer_timeout: float, report: Callable[[JobFailed], No
         ) from None
     # Not on the way out of a failure: closing a group can wait for peers that are stuck in a call to us.
     dist.destroy_process_group()
+    # gloo's threads may outlive that. One that frees its last tensors as the interpreter shuts down aborts the process.
+    time.sleep(0.2)
 
 
 def local_workers() -> int:
