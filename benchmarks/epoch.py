@@ -82,7 +82,7 @@ def cluster_gcn(assignment_file: str) -> float:
 
 
 def two_jobs_at_once(shards: Path, mode: str) -> float:
-    """An epoch of one worker while another job has the other core. No scheme could do better on this machine."""
+    """An epoch of one worker while another job has the other core. It shows what that core is worth."""
     with ThreadPoolExecutor(2) as pool:
         return statistics.mean(pool.map(lambda _: training.measure(shards, mode, 1, 1, epochs=7)["seconds"], range(2)))
 

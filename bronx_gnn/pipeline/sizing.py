@@ -1,6 +1,6 @@
 """How much memory and disk a job needs, worked out before it starts.
 
-The factors count the arrays that each stage holds at its peak. `benchmarks/scale.py` is there to check them.
+The factors count the arrays that each stage holds at its peak. `benchmarks/scale.py` checks them.
 """
 
 from typing import NamedTuple
