@@ -40,7 +40,7 @@ def plot(sampled: dict[float, dict[str, float]], exact: dict[str, float], path: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=float, nargs="+", default=[0, 0.25, 0.5, 1])
-    parser.add_argument("--exact-epochs", type=int, default=100, help="An exact epoch is one step, and a sampled one 8.")
+    parser.add_argument("--exact-epochs", type=int, default=100, help="An exact epoch is 1 step, and a sampled one 8.")
     parser.add_argument("--plot", type=Path, default=Path("docs/images/halos.png"))
     args = parser.parse_args()
     sampled = {size: measure(f"{size:g}", f"halo.size={size}") for size in args.sizes}
