@@ -13,6 +13,7 @@ import scipy.special
 import torch
 from torch import Tensor, nn
 
+from bronx_gnn.config.schema import Eval
 from bronx_gnn.eval.calibration import validation_roles
 from bronx_gnn.graph.local import Nodes
 from bronx_gnn.graph.split import TRAIN
@@ -26,7 +27,7 @@ SETTINGS = ((True, 5e-4), (False, 5e-4), (False, 1e-2))
 
 def choosing_nodes(graph: Graph) -> np.ndarray:
     nodes = Nodes(torch.arange(graph.num_nodes), None, torch.from_numpy(graph.labels), torch.from_numpy(graph.split))
-    return validation_roles(nodes, 0.33)[0].numpy()
+    return validation_roles(nodes, Eval().conformal_share)[0].numpy()
 
 
 def scaled(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
