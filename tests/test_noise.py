@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bronx_gnn.diffusion.noise import Noise, pair_keys, uniform_in_torch
+from bronx_gnn.diffusion.sparse import sparse_linear, times_in_torch
+from bronx_gnn.model.inputs import nodes_from_tensors
 
 KEYS = pair_keys(torch.arange(20_000) // 100, torch.arange(20_000) % 100)
 
@@ -46,3 +48,21 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     mask = Noise(0, 0).dropout("node_dropout", KEYS, 8, 0.3)
     assert (mask == 0).float().mean() == pytest.approx(0.3, abs=0.005)
     assert mask.mean() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(("width", "rate"), [(8, 0.0), (8, 0.4), (192, 0.4)])
+def test_sparse_dropout_is_the_dense_product_under_the_mask_of_each_node_and_feature(width, rate):
+    generator, noise = torch.Generator().manual_seed(0), Noise(3, 7)
+    x = torch.randn(20, 600, generator=generator) * (torch.rand(20, 600, generator=generator) < 0.6)
+    x[4] = 0
+    weight, ids = torch.randn(600, width, generator=generator, requires_grad=True), 1000 * torch.arange(20).flip(0)
+    keys = pair_keys(ids.repeat_interleave(600), torch.arange(600).repeat(20))
+    expected = (x * noise.dropout("input_dropout", keys, 1, rate).view(x.shape)) @ weight
+
+    features = nodes_from_tensors(x.to_sparse()).features
+    found = sparse_linear(features, ids, weight, noise, rate)
+    for_gpus = times_in_torch(features, weight, ids << 32, torch.arange(600), noise.stream("input_dropout"), rate)
+    grad = torch.randn(expected.shape, generator=generator)
+    pairs = [(found, expected), (for_gpus, expected), [torch.autograd.grad(y, weight, grad) for y in (found, expected)]]
+    for pair in pairs:
+        torch.testing.assert_close(*pair, atol=1e-4, rtol=1e-4)  # Sums of 360 float32 terms.

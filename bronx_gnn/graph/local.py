@@ -28,6 +28,12 @@ class SparseRows:
         pattern = Adjacency(offsets, self.pattern.columns.index_select(0, entries), self.pattern.num_columns)
         return SparseRows(pattern, self.values.index_select(0, entries))
 
+    @cached_property
+    def transpose(self) -> "SparseRows":
+        pattern = self.pattern
+        by_column, order = Adjacency.from_edges(pattern.columns, pattern.rows(), pattern.num_columns, pattern.num_rows)
+        return SparseRows(by_column, self.values.index_select(0, order))
+
     def to(self, device: torch.device) -> "SparseRows":
         return SparseRows(self.pattern.to(device), self.values.to(device))
 

@@ -1,14 +1,13 @@
 """From a node's features, and perhaps its training label, to the state that diffuses."""
 
 import math
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from bronx_gnn.diffusion.noise import Noise, pair_keys
-from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.diffusion.noise import Noise
+from bronx_gnn.diffusion.sparse import sparse_linear
 from bronx_gnn.graph.local import Nodes, SparseRows
 
 
@@ -45,39 +44,8 @@ class Encoder(nn.Module):
         return nodes.trains & (noise.uniform("label_input", nodes.ids).squeeze(1) < self.label_share)
 
     def _from_features(self, ids: Tensor, features: Tensor | SparseRows, weight: Tensor, noise: Noise | None) -> Tensor:
-        if isinstance(features, Tensor):
-            if noise is not None and self.dropout:
-                features = features * noise.dropout("input_dropout", ids, features.shape[1], self.dropout)
-            return features.to(weight.dtype) @ weight
-        pattern, values = features.pattern, features.values
+        if isinstance(features, SparseRows):
+            return sparse_linear(features, ids, weight, noise, self.dropout)
         if noise is not None and self.dropout:
-            keys = pair_keys(ids.index_select(0, pattern.rows()), pattern.columns)
-            values = values * noise.dropout("input_dropout", keys, 1, self.dropout).squeeze(1)
-        return _SparseLinear.apply(weight, pattern, values.to(weight.dtype))
-
-
-class _SparseLinear(torch.autograd.Function):
-    """torch's own backward pass sorts the entries anew each time. The pattern keeps its transpose."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, pattern: Adjacency, values: Tensor) -> Tensor:
-        ctx.pattern, ctx.values = pattern, values
-        return _times(pattern, values, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        by_feature, order = ctx.pattern.transpose
-        return _times(by_feature, ctx.values.index_select(0, order), grad.contiguous()), None, None
-
-
-def _times(pattern: Adjacency, values: Tensor, dense: Tensor) -> Tensor:
-    if not pattern.num_edges:
-        return dense.new_zeros(pattern.num_rows, dense.shape[1])
-    return nn.functional.embedding_bag(
-        pattern.columns,
-        dense.detach(),
-        pattern.offsets,
-        mode="sum",
-        per_sample_weights=values,
-        include_last_offset=True,
-    )
+            features = features * noise.dropout("input_dropout", ids, features.shape[1], self.dropout)
+        return features.to(weight.dtype) @ weight

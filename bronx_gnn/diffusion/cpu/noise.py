@@ -25,14 +25,23 @@ def _mix(value: np.uint64) -> np.uint64:
     return value ^ (value >> np.uint64(31))
 
 
+@register_jitable
+def seeded(key: int, stream: int) -> np.uint64:
+    return _mix(np.uint64(key ^ stream))
+
+
+@register_jitable
+def lane_value(state: np.uint64, lane: int) -> np.float32:
+    bits = _mix(state + np.uint64(lane + 1) * _GAMMA) >> np.uint64(64 - BITS)
+    return (np.float32(np.int32(bits)) + np.float32(0.5)) * np.float32(1 / (1 << BITS))
+
+
 def _uniform() -> Kernel:
     def kernel(bounds: np.ndarray, stream: int, keys: np.ndarray, first: int, lanes: int, out: np.ndarray) -> None:
         for thread in prange(len(bounds) - 1):
             for row in range(bounds[thread], bounds[thread + 1]):
-                state = _mix(np.uint64(keys[row] ^ stream))
+                state = seeded(keys[row], stream)
                 for lane in range(lanes):
-                    bits = _mix(state + np.uint64(first + lane + 1) * _GAMMA) >> np.uint64(64 - BITS)
-                    value = (np.float32(np.int32(bits)) + np.float32(0.5)) * np.float32(1 / (1 << BITS))
-                    out[np.uint64(row * lanes + lane)] = value
+                    out[np.uint64(row * lanes + lane)] = lane_value(state, first + lane)
 
     return kernel
