@@ -21,6 +21,7 @@ BYTES_PER_EDGE = {"dgl.distributed.partition_graph": 200, "dgl.metis_partition_a
 """The child's peak memory for each directed edge."""
 
 _MOST_BYTES_FOR_PARTITION_GRAPH = 4e9
+_MOST_EDGES_IN_CLEARED_MEMORY = 20_000_000
 
 
 def choose_method(num_edges: int, parts: int, memory: float) -> str:
@@ -54,7 +55,7 @@ def assign(graph: Graph, parts: int, method: str, scratch: Path) -> np.ndarray:
         child = subprocess.run(
             [sys.executable, "-P", str(Path(__file__).with_name("metis_child.py")), method, str(parts)],
             cwd=folder,
-            env=os.environ | {"DGLBACKEND": "pytorch"},
+            env=_environment(graph.num_edges),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -64,3 +65,13 @@ def assign(graph: Graph, parts: int, method: str, scratch: Path) -> np.ndarray:
             cause = "it was killed, most likely for want of memory" if child.returncode == -9 else child.stderr[-2000:]
             raise JobFailed(f"METIS failed in {method} with exit code {child.returncode}: {cause}")
         return np.load(folder / "assignment.npy")
+
+
+def _environment(num_edges: int) -> dict[str, str]:
+    """DGL's METIS reads heap memory that it has not written, so that the same graph gets one of several cuts.
+
+    glibc can clear every block that it hands out. That also commits the pages which METIS reserves and never uses,
+    which the largest graphs cannot spare.
+    """
+    cleared = {"MALLOC_PERTURB_": "255"} if num_edges <= _MOST_EDGES_IN_CLEARED_MEMORY else {}
+    return os.environ | {"DGLBACKEND": "pytorch"} | cleared
