@@ -153,3 +153,8 @@ def test_the_default_store_is_the_one_in_the_current_folder(cli, tmp_path, monke
         monkeypatch.chdir(folder)
         cli("sync", tmp_path / "run").ok()
         assert len(runs_in(f"sqlite:///{folder}/mlflow.db")[1]) == 1
+
+
+@pytest.mark.parametrize("key", ["a//b", "a/", "a/../b", "a/./b", "bronx.key"])
+def test_a_tag_that_would_cost_the_run_its_record_is_refused(cli, key):
+    cli("run", "--tag", f"{key}=1").refused(key)

@@ -5,10 +5,10 @@ from typing import Any
 
 from bronx_gnn.errors import BadInput
 from bronx_gnn.storage.location import Downloads
+from bronx_gnn.tracking.options import KEY_TAG
 from bronx_gnn.tracking.record import Identity, News, Point
 from bronx_gnn.tracking.store import client, mlflow, reporting_failure
 
-_KEY_TAG = "bronx.key"
 _METRICS_IN_A_BATCH = 1000
 _OTHERS_IN_A_BATCH = 100
 """Both are the most that MLflow takes."""
@@ -62,8 +62,8 @@ class Mirror:
     def _open(self) -> set[tuple[str, int]]:
         identity, entities = self._identity, mlflow().entities
         experiment = experiment_id(identity.experiment)
-        found = client().search_runs([experiment], f"tags.`{_KEY_TAG}` = '{identity.key}'", max_results=1)
-        run = found[0] if found else client().create_run(experiment, None, {_KEY_TAG: identity.key}, identity.name)
+        found = client().search_runs([experiment], f"tags.`{KEY_TAG}` = '{identity.key}'", max_results=1)
+        run = found[0] if found else client().create_run(experiment, None, {KEY_TAG: identity.key}, identity.name)
         self.run_id = run.info.run_id
         if found and self.status is None:
             client().update_run(self.run_id, "RUNNING")

@@ -1,6 +1,7 @@
 """Where runs are recorded, and under what names. This much needs no MLflow."""
 
 import os
+import posixpath
 import re
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from bronx_gnn.errors import BadInput
 
 DEFAULT_URI = "sqlite:///mlflow.db"
 DEFAULT_EXPERIMENT = "bronx"
+KEY_TAG = "bronx.key"
+"""A run is found again by it."""
 _LONGEST_TAG = 5000
 
 
@@ -30,6 +33,8 @@ class TrackingOptions(BaseModel, frozen=True):
             key, equals, value = tag.partition("=")
             if not equals or not re.fullmatch(r"\w[\w\-. /]{0,249}", key):
                 raise BadInput(f'--tag takes key=value, with a key of letters, digits and "_-./", not "{tag}".')
+            if key == KEY_TAG or key != posixpath.normpath(key):  # MLflow may use a key as a file's name.
+                raise BadInput(f'MLflow cannot take "{key}" as the key of a --tag. Choose another.')
             if len(value) > _LONGEST_TAG:
                 raise BadInput(f"--tag {key} has {len(value):,} characters, and MLflow takes {_LONGEST_TAG:,}.")
             pairs[key] = value
