@@ -17,11 +17,10 @@ from bronx_gnn.errors import Interrupted
 from bronx_gnn.model.base import Model
 from bronx_gnn.pipeline import stages
 from bronx_gnn.pipeline.assembly import build_network
-from bronx_gnn.pipeline.jobs import EvalJob, Resources, TrainJob
+from bronx_gnn.pipeline.jobs import EvalJob, Resources
 from bronx_gnn.pipeline.launch import launch
 from bronx_gnn.pipeline.partitioning import Inputs, is_shards
 from bronx_gnn.pipeline.trained import Trained
-from bronx_gnn.runs.folder import RunFolder
 from bronx_gnn.storage.location import locate
 from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions
 from bronx_gnn.world import World
@@ -58,11 +57,9 @@ def fit(
     given = dict(settings or {})
     naming, in_memory = describe(graph, regression=given.get("data.task") == "regression")
     choices = Choices.checked(preset, {}, naming | given)
-    folder = stages.default_out(choices) if out is None else locate(out)
-    job = TrainJob(
-        shards=RunFolder(folder).own_shards,
-        out=folder,
-        choices=choices,
+    job = stages.whole_job(
+        choices,
+        out,
         overwrite=overwrite,
         resume=resume,
         tracking=TrackingOptions.parse(experiment or DEFAULT_EXPERIMENT, None, (), enabled=experiment is not None),
@@ -70,7 +67,7 @@ def fit(
     )
     with _as_a_guest():
         stages.run(job, Inputs(in_memory=in_memory))
-    return Run(str(folder.resolve()), allow_import=choices.names_model)
+    return Run(str(job.out.resolve()), allow_import=choices.names_model)
 
 
 class Run:

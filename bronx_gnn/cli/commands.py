@@ -1,22 +1,22 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
 from bronx_gnn import console
-from bronx_gnn.cli import k8s, research
+from bronx_gnn.cli import groups, k8s, research
 from bronx_gnn.cli import options as o
+from bronx_gnn.cli.groups import with_groups
 from bronx_gnn.cli.printing import print_metrics, print_run
-from bronx_gnn.cli.tables import with_table_options
-from bronx_gnn.config.resolve import Choices, eval_changes
-from bronx_gnn.errors import BadInput
-from bronx_gnn.pipeline.jobs import DEFAULT_PEER_TIMEOUT, EvalJob, Resources, TrainJob
+from bronx_gnn.cli.tables import table_settings
+from bronx_gnn.config.resolve import Choices, Flat, eval_changes
+from bronx_gnn.pipeline.jobs import EvalJob, Resources, TrainJob
 from bronx_gnn.pipeline.launch import launch, leads
 from bronx_gnn.runs.folder import RunFolder
 from bronx_gnn.storage.location import locate
-from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions
+from bronx_gnn.tracking.options import TrackingOptions
 from bronx_gnn.version import __version__
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -38,9 +38,12 @@ def bronx(
 
 
 @app.command()
-@with_table_options
+@with_groups(choose=groups.settings, resources=groups.workers, tracking=groups.tracking, tables=table_settings)
 def run(
-    tables: dict[str, Any],
+    choose: groups.Choose,
+    resources: Resources,
+    tracking: TrackingOptions,
+    tables: Flat,
     source: Annotated[str | None, Argument(metavar="[SOURCE]", help=o.SOURCE_HELP, show_default="generated")] = None,
     parts: o.Parts = None,
     assignment: o.Assignment = None,
@@ -50,46 +53,27 @@ def run(
     overwrite: o.Overwrite = False,
     resume: o.Resume = False,
     allow_import: o.AllowImport = False,
-    preset: o.PresetOption = None,
-    config: o.Config = None,
-    seed: o.Seed = None,
-    overrides: o.Set = None,
-    workers: o.Workers = 1,
-    device: o.DeviceOption = o.Device.auto,
-    threads: o.Threads = None,
-    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
-    experiment: o.Experiment = DEFAULT_EXPERIMENT,
-    run_name: o.RunName = None,
-    tag: o.Tag = None,
-    no_tracking: o.NoTracking = False,
 ) -> None:
     """Partition a graph, train on it and evaluate."""
-    choices = Choices.parse(
-        preset, config, overrides or (), {**tables, "data.source": source, "partition.parts": parts, "seed": seed}
-    )
-    tracking = TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
+    choices = choose({**tables, "data.source": source, "partition.parts": parts})
     from bronx_gnn.pipeline import stages
 
-    if resume and out is None:
-        raise BadInput("--resume needs --out, the run to continue.")
-    folder = locate(out) if out else stages.default_out(choices)
-    job = TrainJob(
-        shards=RunFolder(folder).own_shards,
-        out=folder,
-        choices=choices,
+    job = stages.whole_job(
+        choices,
+        out or None,
         overwrite=overwrite,
         resume=resume,
         allow_import=allow_import,
         tracking=tracking,
-        resources=Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout),
+        resources=resources,
     )
     print_run(stages.run(job, stages.Inputs(locate(assignment) if assignment else None)), job)
 
 
 @app.command()
-@with_table_options
+@with_groups(tables=table_settings)
 def partition(
-    tables: dict[str, Any],
+    tables: Flat,
     out: Annotated[str, Option(metavar="SHARDS", help="The folder for the shards.")],
     source: Annotated[str | None, Argument(metavar="[SOURCE]", help=o.SOURCE_HELP, show_default=False)] = None,
     like: Annotated[
@@ -138,37 +122,27 @@ def inspect(
 
 
 @app.command()
+@with_groups(choose=groups.settings, resources=groups.workers, tracking=groups.tracking)
 def train(
+    choose: groups.Choose,
+    resources: Resources,
+    tracking: TrackingOptions,
     shards: o.ShardsArgument,
     out: Annotated[str, Option(metavar="RUN", help="The run folder.")],
     overwrite: o.Overwrite = False,
     resume: o.Resume = False,
     allow_import: o.AllowImport = False,
-    preset: o.PresetOption = None,
-    config: o.Config = None,
-    seed: o.Seed = None,
-    overrides: o.Set = None,
-    workers: o.Workers = 1,
-    device: o.DeviceOption = o.Device.auto,
-    threads: o.Threads = None,
-    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
-    experiment: o.Experiment = DEFAULT_EXPERIMENT,
-    run_name: o.RunName = None,
-    tag: o.Tag = None,
-    no_tracking: o.NoTracking = False,
 ) -> None:
     """Train on shards, then evaluate. It also runs under torchrun."""
-    choices = Choices.parse(preset, config, overrides or (), {"seed": seed})
-    tracking = TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
     job = TrainJob(
         shards=locate(shards),
         out=locate(out),
-        choices=choices,
+        choices=choose({}),
         overwrite=overwrite,
         resume=resume,
         allow_import=allow_import,
         tracking=tracking,
-        resources=Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout),
+        resources=resources,
     )
     metrics = launch(job)
     if leads():
@@ -176,16 +150,14 @@ def train(
 
 
 @app.command("eval")
+@with_groups(resources=groups.workers)
 def evaluate(
+    resources: Resources,
     run: o.TrainedRun,
     shards: o.OtherShards = None,
     as_json: o.Json = False,
     overrides: o.SetEval = None,
     allow_import: o.AllowImport = False,
-    workers: o.Workers = 1,
-    device: o.DeviceOption = o.Device.auto,
-    threads: o.Threads = None,
-    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
 ) -> None:
     """Score a run's best weights on the whole graph. It also runs under torchrun."""
     job = EvalJob(
@@ -193,7 +165,7 @@ def evaluate(
         shards=locate(shards) if shards else None,
         changes=eval_changes(Choices.parse(None, None, overrides or (), {}).flags),
         allow_import=allow_import,
-        resources=Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout),
+        resources=resources,
     )
     metrics = launch(job)
     if leads():
@@ -201,7 +173,9 @@ def evaluate(
 
 
 @app.command()
+@with_groups(resources=groups.workers)
 def predict(
+    resources: Resources,
     run: o.TrainedRun,
     out: Annotated[str, Option(metavar="FILE", help="A row for each node, as .parquet or .csv.")],
     edges_out: Annotated[str | None, Option(metavar="FILE", help="A row for each edge, with its posterior.")] = None,
@@ -212,10 +186,6 @@ def predict(
     overrides: o.SetEval = None,
     overwrite: o.Overwrite = False,
     allow_import: o.AllowImport = False,
-    workers: o.Workers = 1,
-    device: o.DeviceOption = o.Device.auto,
-    threads: o.Threads = None,
-    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
 ) -> None:
     """Write each node's calibrated prediction and how far to trust it. It also runs under torchrun."""
     job = EvalJob(
@@ -226,7 +196,7 @@ def predict(
         edges_out=locate(edges_out) if edges_out else None,
         overwrite=overwrite,
         allow_import=allow_import,
-        resources=Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout),
+        resources=resources,
     )
     launch(job)
     if leads():

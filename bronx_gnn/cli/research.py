@@ -1,14 +1,16 @@
 """`bronx tune` and `bronx reproduce`."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option, Typer
 
 from bronx_gnn import console
+from bronx_gnn.cli import groups
 from bronx_gnn.cli import options as o
-from bronx_gnn.cli.tables import with_table_options
-from bronx_gnn.config.resolve import Choices
+from bronx_gnn.cli.groups import with_groups
+from bronx_gnn.cli.tables import table_settings
+from bronx_gnn.config.resolve import Choices, Flat
 from bronx_gnn.config.schema import Data
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.jobs import Resources
@@ -27,39 +29,32 @@ class Subject(StrEnum):
 
 
 @app.command()
-@with_table_options
+@with_groups(choose=groups.settings, resources=groups.one_worker, tracking=groups.tracking, tables=table_settings)
 def tune(
-    tables: dict[str, Any],
+    choose: groups.Choose,
+    resources: Resources,
+    tracking: TrackingOptions,
+    tables: Flat,
     out: Annotated[str, Option(metavar="FILE.yaml", help="The best settings. The same command again resumes.")],
     source: Annotated[str | None, Argument(metavar="[SOURCE]", help=o.SOURCE_HELP, show_default=False)] = None,
     trials: Annotated[int, Option(min=1, metavar="N", help="In all, with those done before.")] = 50,
     timeout: Annotated[float | None, Option(min=1, metavar="SECONDS", help="Start no trial after this long.")] = None,
     overwrite: o.Overwrite = False,
     allow_import: o.AllowImport = False,
-    preset: o.PresetOption = None,
-    config: o.Config = None,
-    seed: o.Seed = None,
-    overrides: o.Set = None,
-    device: o.DeviceOption = o.Device.auto,
-    threads: o.Threads = None,
-    experiment: o.Experiment = DEFAULT_EXPERIMENT,
-    run_name: o.RunName = None,
-    tag: o.Tag = None,
-    no_tracking: o.NoTracking = False,
 ) -> None:
     """Search for settings on the validation nodes. Those that you give stay as they are."""
-    choices = Choices.parse(preset, config, overrides or (), {**tables, "data.source": source, "seed": seed})
+    choices = choose({**tables, "data.source": source})
     choices.check_names_source()
-    tracking = TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
     from bronx_gnn.pipeline import tuning
 
-    resources = Resources(device=device.value, threads=threads)
     job = tuning.TuneJob(choices, locate(out), trials, timeout, overwrite, allow_import, tracking, resources)
     print(f"{tuning.tune(job)}\nTo train with those settings, pass: --config {out}")
 
 
 @app.command()
+@with_groups(resources=groups.one_worker)
 def reproduce(
+    resources: Resources,
     subject: Annotated[Subject, Argument(help="What of the paper to make again.")],
     out: Annotated[
         str, Option(metavar="DIR", help="For the runs, tables and pictures. The same command again resumes.")
@@ -69,8 +64,6 @@ def reproduce(
     seeds: Annotated[int, Option(min=1, metavar="N")] = 10,
     dry_run: Annotated[bool, Option("--dry-run", help="Print how long it will take, and stop.")] = False,
     overrides: o.Set = None,
-    device: o.DeviceOption = o.Device.auto,
-    threads: o.Threads = None,
     experiment: o.Experiment = DEFAULT_EXPERIMENT,
     no_tracking: o.NoTracking = False,
 ) -> None:
@@ -95,7 +88,7 @@ def reproduce(
         seeds=seeds,
         overrides=Choices.parse(None, None, overrides or (), {}).flags,
         tracking=TrackingOptions.parse(experiment, None, (), enabled=not no_tracking),
-        resources=Resources(device=device.value, threads=threads),
+        resources=resources,
     )
     plan.check()
     if dry_run:

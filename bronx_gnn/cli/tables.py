@@ -1,12 +1,11 @@
-"""The options that describe a user's tables. `run` and `partition` share them."""
+"""The options that describe a user's tables."""
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Option
 
+from bronx_gnn.config.resolve import Flat
 from bronx_gnn.config.schema import Tables
 
 _PLACEHOLDERS = {
@@ -28,18 +27,9 @@ _PLACEHOLDERS = {
 }
 
 
-def with_table_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Put a flag for each `tables.*` setting in the place of the parameter `tables`, which gets those settings."""
-
-    @functools.wraps(command)
-    def wrapped(**options: Any) -> None:
-        command(tables={f"tables.{name}": options.pop(name) or None for name in _PLACEHOLDERS}, **options)
-
-    own = [each for name, each in inspect.signature(command).parameters.items() if name != "tables"]
-    parameters = [*own, *map(_parameter, _PLACEHOLDERS)]
-    wrapped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapped.__annotations__ = {each.name: each.annotation for each in parameters}
-    return wrapped
+def table_settings(**options: Any) -> Flat:
+    """A group of options, with a flag for each `tables.*` setting."""
+    return {f"tables.{name}": value or None for name, value in options.items()}
 
 
 def _parameter(name: str) -> inspect.Parameter:
@@ -49,3 +39,6 @@ def _parameter(name: str) -> inspect.Parameter:
     )
     kind, default = (str | None, None) if placeholder else (bool, False)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+
+
+table_settings.__signature__ = inspect.Signature(list(map(_parameter, _PLACEHOLDERS)))  # type: ignore[attr-defined]

@@ -22,7 +22,13 @@ TABLES = "tables"
 PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.feature_file")
 """The settings that say where the graph is."""
 _OPEN_AFTER_TRAINING = ("eval.coverage", "eval.conformal", "eval.samples", "diffusion.backend")
-WITHOUT_OUR_ADDITIONS = {"diffusion.source": 0, "model.node_dropout": 0, "train.consistency": 0, "train.agreement": 0}
+WITHOUT_OUR_ADDITIONS = {
+    "diffusion.source": 0,
+    "diffusion.symmetric": False,
+    "model.node_dropout": 0,
+    "train.consistency": 0,
+    "train.agreement": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -57,11 +63,15 @@ class Choices:
         return choices
 
     @property
+    def given(self) -> Flat:
+        return self.file | self.flags
+
+    @property
     def source(self) -> str:
-        return str((self.file | self.flags).get("data.source", Settings().data.source))
+        return str(self.given.get("data.source", Settings().data.source))
 
     def check_names_source(self) -> None:
-        if "data.source" not in self.file | self.flags:
+        if "data.source" not in self.given:
             raise BadInput("Give a SOURCE, or tables with --edges and --nodes.")
 
     def without_source(self) -> "Choices":
@@ -87,9 +97,10 @@ class Choices:
 
         `before` is what a run that is resumed had. It takes the place of the defaults, those `of_graph` too.
         """
-        fixed, kind = fixed or {}, str((self.file | self.flags).get("model.kind", before.model.kind if before else ""))
+        fixed, kind = fixed or {}, str(self.given.get("model.kind", before.model.kind if before else ""))
         base = flatten(before) if before else {**(of_graph or {}), **BASELINES.get(kind, {})}
-        preset = _preset("none" if kind in BASELINES else self.preset or ("none" if before else "tuned"), dataset)
+        name = self.preset or ("none" if before else "tuned")
+        preset = _preset("baselines" if kind in BASELINES and name != "none" else name, dataset)
         flags = {key: value for key, value in self.flags.items() if not (key in fixed and value == "auto")}
         settings = build({**base, **preset, **self.file, **fixed, **flags})
         for key, value in flatten(settings).items():
@@ -168,10 +179,12 @@ def _parse_assignment(text: str) -> tuple[str, str]:
 
 
 def _preset(name: str, dataset: str) -> Flat:
+    """Where `paper` has no file of its own for the data set, it starts from that of `tuned`."""
     flat: Flat = {}
-    for file in (resources.files("bronx_gnn.config") / "presets").iterdir():
-        if name != "none" and file.name == f"{dataset.lower()}.yaml":
-            flat = _flat_settings(yaml.safe_load(file.read_bytes()), file.name)
+    for folder in {"none": (), "paper": ("tuned", "paper")}.get(name, (name,)):
+        for file in (resources.files("bronx_gnn.config") / "presets" / folder).iterdir():
+            if file.name == f"{dataset.lower()}.yaml":
+                flat = _flat_settings(yaml.safe_load(file.read_bytes()), file.name)
     return flat | WITHOUT_OUR_ADDITIONS if name == "paper" else flat
 
 

@@ -1,8 +1,10 @@
 """The stages, strung together as the commands need them."""
 
 import itertools
+import os
 import time
 from pathlib import Path
+from typing import Any
 
 from bronx_gnn import console
 from bronx_gnn.config import resolve
@@ -26,8 +28,16 @@ from bronx_gnn.storage.location import Location, locate
 from bronx_gnn.world import choose_device
 
 
-def default_out(choices: Choices) -> Path:
-    source = (choices.file | choices.flags).get("tables.nodes") or choices.source
+def whole_job(choices: Choices, out: str | os.PathLike[str] | None, *, resume: bool, **options: Any) -> TrainJob:
+    """The job for `run`, which keeps its shards in the run folder."""
+    if resume and out is None:
+        raise BadInput("--resume needs --out, the run to continue.")
+    folder = _default_out(choices) if out is None else locate(out)
+    return TrainJob(shards=RunFolder(folder).own_shards, out=folder, choices=choices, resume=resume, **options)
+
+
+def _default_out(choices: Choices) -> Path:
+    source = choices.given.get("tables.nodes") or choices.source
     stem = f"{Path(locate(source).resolve().name).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
     return next(path for name in names if not (path := Path("runs", name)).exists())
@@ -79,7 +89,7 @@ def run(job: TrainJob, inputs: Inputs) -> Metrics:
 def _shards_made_before(job: TrainJob) -> Location:
     folder = RunFolder(job.out)
     shards = Shards.open(folder.shards_of(folder.info()) if folder.has_run() else job.shards)
-    given = job.choices.file | job.choices.flags
+    given = job.choices.given
     for key in (key for key in resolve.PATHS if given.get(key)):
         if sources.absolute(given[key]) != (made_from := shards.manifest.settings.get(key)):
             raise BadInput(f"{job.out} is a run on {made_from}, not on {given[key]}. Choose another --out.")

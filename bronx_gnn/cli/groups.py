@@ -1,0 +1,62 @@
+"""Options that go together, and reach a command as one argument."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from bronx_gnn.cli import options as o
+from bronx_gnn.config.resolve import Choices, Flat
+from bronx_gnn.pipeline.jobs import DEFAULT_PEER_TIMEOUT, Resources
+from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions
+
+Command = Callable[..., None]
+Choose = Callable[[Flat], Choices]
+"""Takes the settings for which the command has flags of its own."""
+
+
+def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Each keyword names a parameter of the command, and the function that makes it from options of its own."""
+    options = {name: inspect.signature(make).parameters for name, make in groups.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapped(**given: Any) -> None:
+            made = {name: make(**{key: given.pop(key) for key in options[name]}) for name, make in groups.items()}
+            command(**made, **given)
+
+        own = [each for name, each in inspect.signature(command).parameters.items() if name not in groups]
+        shared = [each.replace(kind=each.KEYWORD_ONLY) for group in options.values() for each in group.values()]
+        wrapped.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        wrapped.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
+        return wrapped
+
+    return decorate
+
+
+def settings(
+    preset: o.PresetOption = None, config: o.Config = None, seed: o.Seed = None, overrides: o.Set = None
+) -> Choose:
+    return lambda named: Choices.parse(preset, config, overrides or (), named | {"seed": seed})
+
+
+def workers(
+    workers: o.Workers = 1,
+    device: o.DeviceOption = o.Device.auto,
+    threads: o.Threads = None,
+    peer_timeout: o.PeerTimeout = DEFAULT_PEER_TIMEOUT,
+) -> Resources:
+    return Resources(workers=workers, device=device.value, threads=threads, peer_timeout=peer_timeout)
+
+
+def one_worker(device: o.DeviceOption = o.Device.auto, threads: o.Threads = None) -> Resources:
+    return Resources(device=device.value, threads=threads)
+
+
+def tracking(
+    experiment: o.Experiment = DEFAULT_EXPERIMENT,
+    run_name: o.RunName = None,
+    tag: o.Tag = None,
+    no_tracking: o.NoTracking = False,
+) -> TrackingOptions:
+    return TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)

@@ -1,4 +1,0 @@
-# The lowest validation NLL on one seed, among five settings.
-model: {width: 64}
-diffusion: {time: 2}
-train: {epochs: 400, samples: 1, consistency: 0, edge_learning_rate: 1.0e-4, weight_decay: 5.0e-5}
