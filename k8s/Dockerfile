@@ -7,7 +7,7 @@ FROM ${BASE_IMAGE}
 ARG PIP_OPTIONS=""
 ENV PATH=/opt/bronx/bin:${PATH} PYTHONUNBUFFERED=1
 
-COPY pyproject.toml constraints.txt README.md /src/
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY bronx_gnn /src/bronx_gnn
 RUN python3 -m venv /opt/bronx \
     && pip install --no-cache-dir ${PIP_OPTIONS} --constraint /src/constraints.txt /src \
