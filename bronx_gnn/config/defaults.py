@@ -2,16 +2,23 @@
 
 from typing import Any
 
-MANY_LABELS = {
+_FROM_LABELS = {
+    "model.output_dropout": 0.5,
+    "train.learning_rate": 0.01,
+    "train.kl_weight": 1e-3,
+    "train.agreement": 0.0,
+}
+"""What goes with edges that learn from the labels alone."""
+
+MANY_LABELS = _FROM_LABELS | {
     "model.width": 64,
-    "model.heads": 4,
     "model.node_dropout": 0.0,
     "diffusion.time": 2.0,
     "train.samples": 1,
     "train.consistency": 0.0,
     "train.weight_decay": 2e-5,
     "train.epochs": 500,
-    "train.patience": 100,
+    "train.edge_learning_rate": 1e-3,
 }
 """Where labels are plenty, what guards against too few of them only does harm."""
 
@@ -21,19 +28,22 @@ FEW_FEATURES = {"model.input_dropout": 0.0}
 ABLATIONS = ("bronx-mle", "bronx-prior", "bronx-plain-prior", "bronx-weights")
 """They take BRONX's own defaults and presets."""
 
-_PLAIN = {"model.width": 64, "model.node_dropout": 0.0, "train.samples": 1, "train.consistency": 0.0}
+_BASELINE = _FROM_LABELS | {"train.edge_learning_rate": 5e-4, "train.epochs": 400}
+_PLAIN = _BASELINE | {"model.width": 64, "model.node_dropout": 0.0, "train.samples": 1, "train.consistency": 0.0}
 BASELINES: dict[str, dict[str, Any]] = {
     "gcn": _PLAIN,
     "gat": _PLAIN
     | {
+        "model.heads": 8,
         "model.input_dropout": 0.6,
         "model.output_dropout": 0.6,
         "model.edge_dropout": 0.6,
         "train.learning_rate": 0.005,
+        "train.epochs": 1000,
     },
     "dropedge": _PLAIN,
-    "gdc": _PLAIN | {"model.heads": 4},
-    "grand-diffusion": _PLAIN,
-    "grand-random": {},
+    "gdc": _PLAIN,
+    "grand-diffusion": _PLAIN | {"diffusion.time": 8.0},
+    "grand-random": _BASELINE | {"diffusion.time": 8.0, "train.samples": 4, "train.epochs": 1000, "train.warmup": 0},
 }
-"""They take no data set's preset, since those were chosen for BRONX."""
+"""They have presets of their own, since the others were chosen for BRONX."""

@@ -74,9 +74,9 @@ class Data(Section):
     """Draws the split of a graph that has none of its own. Fixed when the shards are made."""
     features: Literal["auto", "none"] = "auto"
     """`none` leaves the node features out, and learns from the training labels alone."""
-    scaling: Literal["auto", "row", "standard", "none"] = "auto"
-    """`row` divides a node's features by their absolute sum. `standard` gives each feature unit spread over the whole
-    graph, and centres dense ones. `auto` is `row` for a bag of words and `standard` otherwise."""
+    scaling: Literal["auto", "unit", "row", "standard", "none"] = "auto"
+    """`unit` gives a node's features length 1, and `row` an absolute sum of 1. `standard` gives each feature unit
+    spread over the whole graph, and centres dense ones. `auto` is `unit` for a bag of words, or else `standard`."""
     label_input: Share | Auto = "auto"
     """The share of training labels fed in at each step; the loss is taken on the others. `auto` is 0.5 without
     features and 0 with them."""
@@ -138,7 +138,7 @@ class Model(Section):
     """BRONX, [a baseline or an ablation](results.md#models), or `package.module:Class` for a subclass of your own."""
     width: Count = 32
     """The width of the state that diffuses. A multiple of `model.heads`."""
-    heads: Count = 8
+    heads: Count = 4
     """Each head has its own weight for every edge."""
     edge_channels: Count = 4
     """The length of each head's key and queries, whose dot products give an edge's mean and scale."""
@@ -148,7 +148,7 @@ class Model(Section):
     """Dropout on the features."""
     node_dropout: Share = 0.5
     """Dropout of whole nodes before the diffusion, drawn for each sample."""
-    output_dropout: Share = 0.5
+    output_dropout: Share = 0.2
     """Dropout before the last layer."""
     edge_dropout: Share = 0.2
     """For `gat`, `dropedge` and `gdc`."""
@@ -167,41 +167,47 @@ class Diffusion(Section):
     """`dopri5` trains only where a diffusion stays on one worker."""
     backend: Literal["auto", "numba", "triton", "torch"] = "auto"
     """`auto` is `numba` on CPUs and `triton` on GPUs. `torch` is the plain reference."""
-    time: Annotated[Amount, Field(le=1000)] = 8.0
+    time: Annotated[Amount, Field(le=1000)] = 5.0
     """How long features diffuse: the mean number of hops."""
     source: Amount = 1.0
     """How strongly the encoded features keep flowing in. The paper's model has 0."""
+    symmetric: bool = False
+    """Scale what flows from u to v by the root of v's degree over u's, as a GCN does, so that hubs say less."""
     tolerance: Annotated[Positive, Field(lt=1)] = 1e-3
     """The largest error of any entry of the diffused state, as a share of the largest entry that went in."""
 
 
 class Train(Section):
-    epochs: Count = 1000
+    epochs: Count = 300
     """The most passes over all parts."""
-    samples: Count = 4
+    samples: Count = 2
     """Edge samples in each step."""
     parts_per_step: Count = 4
     """With sampled halos, the parts in each step, whatever the number of workers. Workers beyond it sit idle."""
-    learning_rate: Positive = 0.01
+    learning_rate: Positive = 0.02
     """Adam's."""
-    edge_learning_rate: Amount = 0.001
+    edge_learning_rate: Amount = 3e-3
     """Adam's, for the edge posterior and prior. 0 freezes them."""
-    weight_decay: Amount = 5e-4
+    weight_decay: Amount = 1e-3
     """An L2 penalty on the encoder and the readout."""
-    kl_weight: Amount = 1e-3
+    kl_weight: Amount = 1e-5
     """The weight of the KL in the loss. `train/elbo` always has the whole KL."""
     consistency: Amount = 1.0
     """The weight of the distance between each sample's probabilities and their sharpened mean, over all nodes."""
     consistency_temperature: Annotated[Amount, Field(ge=0.01)] = 0.5
     """The temperature that sharpens that mean."""
-    agreement: Amount = 0.0
+    distillation: Amount = 0.5
+    """How much, beside the samples, that term counts what a node's own features predict with no diffusion."""
+    agreement: Amount = 1.0
     """The weight of a term that teaches the edge posterior which edges join nodes of one predicted class."""
+    warmup: Whole = 30
+    """Steps over which the consistency and agreement terms rise from 0, lest they draw all nodes into one class."""
     class_weights: Annotated[str, AfterValidator(_class_weights)] = "none"
     """`balanced` makes all classes weigh the same in the loss, and `fraud:20` weighs one. Scaling undoes the bias."""
     monitor: Annotated[Monitor, BeforeValidator(_on_validation)] = "val/nll"
     """The metric that picks the best weights and stops training: `val/` and then `nll`, `accuracy`, `macro_f1`,
     `brier`, `average_precision`, `auroc`, `rmse` or `mae`."""
-    patience: Whole = 200
+    patience: Whole = 100
     """Stop after this many epochs without a better `train.monitor`. 0 never stops early."""
     checkpoint_seconds: Amount = 60.0
     """The time between checkpoints. One is also written at the end, and when a signal stops the job."""

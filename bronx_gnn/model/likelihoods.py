@@ -37,16 +37,15 @@ class Classes:
         each = outputs.softmax(-1)
         return Predictive(each.sum(1), torch.special.entr(each).sum((1, 2)), -outputs.logsumexp(-1).sum(1))
 
-    def inconsistency(self, distribution: Categorical, temperature: float) -> Tensor:
-        """The squared distance of each sample's probabilities from their sharpened mean."""
-        probabilities = distribution.logits.exp()
-        return (probabilities - sharpened_mean(probabilities.detach(), temperature)).square().sum()
+    def summary(self, outputs: Tensor) -> Tensor:
+        """What should agree between samples."""
+        return outputs.softmax(-1)
 
-
-def sharpened_mean(probabilities: Tensor, temperature: float) -> Float[Tensor, "nodes 1 classes"]:
-    mean = probabilities.mean(1, keepdim=True)
-    sharpened = (mean / mean.amax(-1, keepdim=True)).pow(1 / temperature)
-    return sharpened / sharpened.sum(-1, keepdim=True)
+    def consensus(self, summaries: Tensor, temperature: float) -> Float[Tensor, "nodes 1 classes"]:
+        """The mean over samples, sharpened."""
+        mean = summaries.detach().mean(1, keepdim=True)
+        sharpened = (mean / mean.amax(-1, keepdim=True)).pow(1 / temperature)
+        return sharpened / sharpened.sum(-1, keepdim=True)
 
 
 class Numbers:
@@ -63,8 +62,11 @@ class Numbers:
         moments = torch.stack([each.loc.sum(1), each.loc.square().sum(1)], dim=1)
         return Predictive(moments, each.scale.square().sum(1), each.scale.log().sum(1))
 
-    def inconsistency(self, distribution: Normal, temperature: float) -> Tensor:
-        return (distribution.loc - distribution.loc.detach().mean(1, keepdim=True)).square().sum()
+    def summary(self, outputs: Tensor) -> Tensor:
+        return outputs[..., :1]
+
+    def consensus(self, summaries: Tensor, temperature: float) -> Tensor:
+        return summaries.detach().mean(1, keepdim=True)
 
 
 def likelihood_for(vocabulary: Vocabulary) -> Classes | Numbers:

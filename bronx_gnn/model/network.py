@@ -1,5 +1,6 @@
 """BRONX as a plain `nn.Module`. The Pyro program and the predictive call the same steps that `run` does."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -51,7 +52,11 @@ class Diffuser(Model):
         """One sample of the weights serves the whole diffusion, as the paper's Theorem 1 needs."""
         lanes, chosen = start.expand(-1, weights.shape[1], -1, -1).flatten(1, 2), self.diffusion
         diffusion = Diffusion(self.backend, chosen.time, chosen.source, chosen.tolerance, chosen.solver)
-        return diffusion(edges.adjacency, edges.weigh(weights.flatten(1)), lanes, halo).unflatten(1, weights.shape[1:])
+        flow = functools.partial(diffusion, edges.adjacency, edges.weigh(weights.flatten(1)), halo=halo)
+        if chosen.symmetric:  # Any series in `D^½ P D^−½` is that series in `P`, with `D^±½` on the outside alone.
+            root = edges.adjacency.offsets.diff().to(lanes.dtype).sqrt().view(-1, 1, 1)
+            return (root * flow(lanes / root)).unflatten(1, weights.shape[1:])
+        return flow(lanes).unflatten(1, weights.shape[1:])
 
     def read_out(
         self, state: Float[Tensor, "nodes samples heads channels"], ids: Tensor, noise: Noise | None = None
@@ -59,6 +64,10 @@ class Diffuser(Model):
         # The source term makes the state grow by this much.
         hidden = self.hidden(state.flatten(2) / (1 + self.diffusion.source * self.diffusion.time)).relu()
         return self.output(self.drop_units(hidden, ids, noise))
+
+    def read_out_undiffused(self, encoded: Float[Tensor, "nodes width"]) -> Float[Tensor, "nodes 1 classes"]:
+        """What each node would be taken for if it had no edge."""
+        return self.output(self.hidden(encoded).relu()).unsqueeze(1)
 
     def logits_under(self, weights: Float[Tensor, "edges samples_or_1 heads"], encoded: Tensor, step: Pass) -> Tensor:
         start = self.start(encoded, step.graph.nodes, step.samples, step.dropout)

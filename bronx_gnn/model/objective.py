@@ -17,8 +17,8 @@ from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.graph.vocabulary import Vocabulary
 from bronx_gnn.model.base import Model, Pass
 from bronx_gnn.model.edges import EdgePosterior, EdgePrior, weights_of
-from bronx_gnn.model.likelihoods import likelihood_for, sharpened_mean
-from bronx_gnn.model.network import Bronx
+from bronx_gnn.model.likelihoods import likelihood_for
+from bronx_gnn.model.network import Bronx, Diffuser
 
 
 class Terms(NamedTuple):
@@ -72,7 +72,7 @@ class Objective(nn.Module):
                 kl = elbo.guide_trace.nodes["edge_logits"]["fn"].kl
             else:
                 logits, kl = self.network.run(step)
-                loss = elbo.differentiable_loss(self.observe, lambda *_: None, logits[: graph.num_owned], step)
+                loss = elbo.differentiable_loss(self.observe, lambda *_: None, logits[: graph.num_owned], step, None)
                 loss, kl = loss + self.settings.kl_weight * kl, kl.detach()
         log_likelihood = self._label_weight * elbo.model_trace.nodes["labels"]["unscaled_log_prob"].detach()
         elbo.forget()
@@ -94,12 +94,12 @@ class Objective(nn.Module):
 
         start = network.start(encoded.state, graph.nodes, step.samples, step.noise)
         state = network.diffuse(weights_of(edge_logits), start, graph.edges, step.halo)
-        self.observe(network.read_out(state[owned], graph.nodes.ids[owned], step.noise), step)
+        self.observe(network.read_out(state[owned], graph.nodes.ids[owned], step.noise), step, encoded.state)
         if self.settings.agreement and self.vocabulary.target is None:
-            weight = self.settings.agreement * self.totals.train_nodes / (self.totals.edges * network.heads)
-            pyro.factor("agreement", -weight * graph.kl_scale * self._disagreement(network, encoded, state))
+            weight = self.settings.agreement * graph.kl_scale / (self.totals.edges * network.heads)
+            self._penalise("agreement", weight * self._disagreement(network, encoded, state), step)
 
-    def observe(self, outputs: Float[Tensor, "owned samples outputs"], step: Pass) -> None:
+    def observe(self, outputs: Float[Tensor, "owned samples outputs"], step: Pass, encoded: Tensor | None) -> None:
         nodes, owned, likelihood = step.graph.nodes, slice(len(outputs)), self.likelihood.distribution(outputs)
         labels = nodes.train_labels[owned, None]
         # A mask and `to_event`, because a plate may not be empty and a worker may have no labels.
@@ -109,9 +109,24 @@ class Objective(nn.Module):
             if self._class_weights is not None:  # Apart from the likelihood, so that the ELBO stays a bound.
                 pyro.factor("class_weights", ((self._class_weights[labels] - 1) * scored.log_prob(labels)).sum())
         if self.settings.consistency:
-            weight = self.settings.consistency * self.totals.train_nodes / (self.totals.nodes * step.samples)
-            distance = self.likelihood.inconsistency(likelihood, self.settings.consistency_temperature)
-            pyro.factor("consistency", -weight * distance)
+            distance = self._inconsistency(outputs, step, encoded) / self.totals.nodes
+            self._penalise("consistency", self.settings.consistency * distance, step)
+
+    def _inconsistency(self, outputs: Tensor, step: Pass, encoded: Tensor | None) -> Tensor:
+        """How far each node's predictions lie from their own consensus. It needs no label."""
+        network, summaries = self.network, self.likelihood.summary(outputs)
+        consensus = self.likelihood.consensus(summaries, self.settings.consistency_temperature)
+        distance = (summaries - consensus).square().sum() / step.samples
+        if not (self.settings.distillation and isinstance(network, Diffuser)):
+            return distance
+        encoded = network.encoder(step.graph.nodes, step.noise) if encoded is None else encoded
+        alone = self.likelihood.summary(network.read_out_undiffused(encoded[: len(outputs)]))
+        return distance + self.settings.distillation * (alone - consensus).square().sum()
+
+    def _penalise(self, name: str, mean: Tensor, step: Pass) -> None:
+        """`mean` is this graph's share of a mean over the whole one. It is made to weigh as much as the labels' own."""
+        risen = min(1.0, (step.noise.step + 1) / (self.settings.warmup + 1))
+        pyro.factor(name, -risen * self.totals.train_nodes * mean)
 
     def _disagreement(self, network: Bronx, encoded: _Encoded, state: Tensor) -> Tensor:
         """The cross-entropy of each edge's typical weight against the chance that its two ends have the same class.
@@ -120,9 +135,8 @@ class Objective(nn.Module):
         """
         graph, halo, owned = encoded.step.graph, encoded.step.halo, slice(encoded.step.graph.num_owned_edges)
         with torch.no_grad():
-            beliefs = sharpened_mean(
-                network.read_out(state, graph.nodes.ids).softmax(-1), self.settings.consistency_temperature
-            )
+            summaries = self.likelihood.summary(network.read_out(state, graph.nodes.ids))
+            beliefs = self.likelihood.consensus(summaries, self.settings.consistency_temperature)
             same = network.backend.edge_scores(graph.edges.adjacency, with_halo(beliefs, halo), beliefs)
         mean = encoded.posterior[0][owned]
         return nn.functional.binary_cross_entropy_with_logits(mean, same[owned].expand_as(mean), reduction="sum")

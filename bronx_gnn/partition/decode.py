@@ -19,6 +19,7 @@ from bronx_gnn.graph.vocabulary import FeatureInfo, Vocabulary
 from bronx_gnn.partition.shards import Shards, damaged
 
 _FEATURE_COLUMNS = {"dense": ["features"], "sparse": ["feature_indices", "feature_values"]}
+_NORMS = {"row": 1, "unit": 2}
 _LIKE = "Make the shards with `bronx partition --like RUN`."
 
 
@@ -72,8 +73,8 @@ class Decoder:
 
     def _dense(self, table: pa.Table, info: FeatureInfo) -> Tensor:
         values = tensor(pc.list_flatten(table["features"])).view(len(table), info.width)
-        if self.scaling == "row":
-            values /= _or_one(torch.linalg.vector_norm(values, ord=1, dim=1, keepdim=True))
+        if order := _NORMS.get(self.scaling):
+            values /= _or_one(torch.linalg.vector_norm(values, ord=order, dim=1, keepdim=True))
         elif self.scaling == "standard":
             values.sub_(torch.tensor(info.shift)).div_(torch.tensor(info.scale))
         return values
@@ -84,9 +85,10 @@ class Decoder:
         if len(columns) != len(values) or (len(columns) and not 0 <= columns.min() <= columns.max() < info.width):
             raise damaged(self.shards.folder, "a feature's index is out of range")
         pattern = Adjacency(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), columns, info.width)
-        if self.scaling == "row":
+        if order := _NORMS.get(self.scaling):
             rows = pattern.rows()
-            values /= _or_one(torch.zeros(len(table)).index_add_(0, rows, values.abs()))[rows]
+            sums = torch.zeros(len(table), dtype=torch.float64).index_add_(0, rows, values.double().abs_().pow_(order))
+            values /= _or_one(sums.pow_(1 / order).float())[rows]
         elif self.scaling == "standard":
             values.sub_(torch.tensor(info.shift)[columns]).div_(torch.tensor(info.scale)[columns])
         return SparseRows(pattern, values)

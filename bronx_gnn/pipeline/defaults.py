@@ -73,7 +73,7 @@ def settle(settings: Settings, traits: Traits) -> Settings:
     automatic = {
         "partition.parts": choose_parts(traits.edges),
         "halo.mode": "exact" if traits.edges <= _MOST_EXACT_EDGES else "sampled",
-        "data.scaling": "none" if not has_features else "row" if traits.features == "sparse" else "standard",
+        "data.scaling": "none" if not has_features else "unit" if traits.features == "sparse" else "standard",
         "data.label_input": 0.0 if has_features else 0.5,
     }
     given = resolve.flatten(settings)

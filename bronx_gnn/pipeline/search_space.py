@@ -18,10 +18,10 @@ def search_space(base: Settings, choices: Choices, *, has_features: bool) -> dic
         ),
         "model.output_dropout": rate,
         "train.learning_rate": FloatDistribution(2e-3, 5e-2, log=True),
-        "train.weight_decay": FloatDistribution(1e-6, 1e-1, log=True),
+        "train.weight_decay": FloatDistribution(1e-5, 3e-2, log=True),
     }
     if has_features:
-        space |= {"model.input_dropout": rate, "data.scaling": CategoricalDistribution(["row", "standard", "none"])}
+        space |= {"model.input_dropout": rate, "data.scaling": CategoricalDistribution(["unit", "standard", "none"])}
     if kind in ("gat", "dropedge", "gdc"):
         space["model.edge_dropout"] = rate
     if kind not in BASELINES or kind == "grand-random":
@@ -31,15 +31,19 @@ def search_space(base: Settings, choices: Choices, *, has_features: bool) -> dic
             "train.consistency_temperature": FloatDistribution(0.1, 1.0),
         }
     if kind not in BASELINES or kind.startswith("grand"):
-        space["diffusion.time"] = FloatDistribution(1.0, 16.0, log=True)
+        space["diffusion.time"] = FloatDistribution(1.0, 24.0, log=True)
     if kind not in BASELINES or kind == "grand-diffusion":
+        space["train.distillation"] = FloatDistribution(0.0, 2.0)
+        space["diffusion.symmetric"] = CategoricalDistribution([False, True])
         space["diffusion.source"] = FloatDistribution(0.0, 2.0)
         space["train.edge_learning_rate"] = FloatDistribution(1e-5, 1e-2, log=True)
     if kind not in BASELINES:
         space["model.edge_scale"] = FloatDistribution(0.3, 6.0, log=True)
         space["train.kl_weight"] = FloatDistribution(1e-6, 1e-2, log=True)
         space["train.agreement"] = CategoricalDistribution([0.0, 0.3, 1.0])
-    fixed = choices.file | choices.flags | (WITHOUT_OUR_ADDITIONS if choices.preset == "paper" else {})
+    fixed = {*choices.given, *(WITHOUT_OUR_ADDITIONS if choices.preset == "paper" else ())}
+    if not base.train.consistency and "train.consistency" not in space.keys() - fixed:
+        fixed |= {"train.consistency_temperature", "train.distillation"}
     return {key: distribution for key, distribution in space.items() if key not in fixed}
 
 

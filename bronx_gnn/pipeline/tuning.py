@@ -32,6 +32,9 @@ from bronx_gnn.tracking.record import Identity, News, Point
 from bronx_gnn.train.loop import LOWER_IS_BETTER, Diverged, Loop
 from bronx_gnn.world import World, choose_device
 
+_BLIND_TRIALS = 2
+"""Optuna's own ten random trials would be most of a short search, and the first trial is a good one already."""
+
 
 class Trial(BaseModel):
     settings: Flat
@@ -121,10 +124,13 @@ class _Search:
     def _optuna_study(self) -> optuna.Study:
         """Made anew from the file's trials each time, so that a resumed search goes on as an unbroken one would."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
+        seed = (self._base.seed + len(self._study.trials)) % 2**32
         study = optuna.create_study(
             direction="minimize" if self._base.train.monitor in LOWER_IS_BETTER else "maximize",
-            sampler=optuna.samplers.TPESampler(seed=(self._base.seed + len(self._study.trials)) % 2**32),
-            pruner=optuna.pruners.MedianPruner(n_warmup_steps=self._base.train.epochs // 5),
+            sampler=optuna.samplers.TPESampler(n_startup_trials=_BLIND_TRIALS, seed=seed),
+            pruner=optuna.pruners.MedianPruner(
+                n_startup_trials=_BLIND_TRIALS, n_warmup_steps=self._base.train.epochs // 5
+            ),
         )
         for trial in self._study.trials:
             inside = {key: value for key, value in trial.settings.items() if covers(self._space.get(key), value)}

@@ -33,6 +33,7 @@ from bronx_gnn.world import World, choose_device
 
 _TIMED_STEPS = 3
 _VALIDATION_OVERHEAD = 1.2
+_COLUMNS = ["Graph", "Model", "Accuracy, %", "The paper's", "NLL", "ECE", "Training, s", "By seed"]
 Results = dict[tuple[str, str], list[Metrics]]
 
 
@@ -50,7 +51,7 @@ class Experiment:
     def check(self) -> None:
         for noun, given, known in (
             ("data set", self.datasets, sources.NAMES),
-            ("model", self.models, (*KINDS, published.PAPER_PRESET)),
+            ("model", self.models, (*KINDS, *published.PRESET_ROWS)),
         ):
             for name in (name for name in given if name not in known):
                 raise BadInput(f'There is no {noun} "{name}". {suggest(name, known)}')
@@ -83,7 +84,7 @@ class Experiment:
         return page
 
     def _choices(self, model: str, seed: int) -> Choices:
-        preset, kind = ("paper", "bronx") if model == published.PAPER_PRESET else ("tuned", model)
+        preset, kind = (published.PRESET_ROWS[model], "bronx") if model in published.PRESET_ROWS else ("tuned", model)
         return Choices.checked(preset, {}, self.overrides | {"model.kind": kind, "seed": seed})
 
     def _folder(self, dataset: str, model: str, seed: int) -> RunFolder:
@@ -133,23 +134,16 @@ class Experiment:
     def _page(self, results: Results) -> str:
         lines = [f"Test nodes, mean and standard deviation over {console.count(self.seeds, 'seed')}."]
         lines += [f"Changed from the presets: {key}={value}." for key, value in self.overrides.items()]
-        lines += ["", "| Graph | Model | Accuracy, % | The paper's | NLL | ECE | Training, s |", "| --- " * 7 + "|"]
-        for (dataset, model), runs in results.items():
-            accuracy = _accuracies(runs)
-            spread = f" ± {accuracy.std(ddof=1):.1f}" if len(runs) > 1 else ""
-            nll, ece, seconds = (np.mean([run[name] for run in runs]) for name in ("test/nll", "test/ece", "seconds"))
-            theirs = published.accuracy(model, dataset) or ""
-            cells = (
-                dataset,
-                model,
-                f"{accuracy.mean():.1f}{spread}",
-                theirs,
-                f"{nll:.3f}",
-                f"{ece:.3f}",
-                round(seconds),
-            )
-            lines.append(f"| {' | '.join(map(str, cells))} |")
-        return "\n".join(lines) + "\n"
+        rows = [_COLUMNS, ["---"] * len(_COLUMNS), *(_row(*cell, runs) for cell, runs in results.items())]
+        return "\n".join([*lines, "", *(f"| {' | '.join(row)} |" for row in rows)]) + "\n"
+
+
+def _row(dataset: str, model: str, runs: list[Metrics]) -> list[str]:
+    accuracy = _accuracies(runs)
+    ours = f"{accuracy.mean():.1f}" + (f" ± {accuracy.std(ddof=1):.1f}" if len(runs) > 1 else "")
+    nll, ece, seconds = (np.mean([run[name] for run in runs]) for name in ("test/nll", "test/ece", "seconds"))
+    theirs, by_seed = str(published.accuracy(model, dataset) or ""), " ".join(f"{each:.1f}" for each in accuracy)
+    return [dataset, model, ours, theirs, f"{nll:.3f}", f"{ece:.3f}", f"{seconds:.0f}", by_seed]
 
 
 def _accuracies(runs: list[Metrics]) -> np.ndarray:

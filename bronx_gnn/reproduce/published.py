@@ -1,8 +1,8 @@
 """The test accuracies that the paper prints."""
 
 DATASETS = ("cora", "citeseer", "pubmed", "coauthor-cs", "amazon-photo")
-PAPER_PRESET = "bronx-paper"
-"""A row for BRONX under `--preset paper`."""
+PRESET_ROWS = {"bronx-paper": "paper", "bronx-defaults": "none"}
+"""Rows for BRONX under another `--preset` than `tuned`."""
 
 _TABLE_1 = {
     "gcn": (81.5, 70.3, 79.0, 91.1, 91.2),  # The last is printed as 01.2.
@@ -11,7 +11,8 @@ _TABLE_1 = {
     "dropedge": (82.8, 72.3, 79.6),
     "gdc": (82.2, 71.7),
     "grand-random": (85.4, 75.4, 82.7),
-    PAPER_PRESET: (85.5, 74.3, 83.0, 94.5, 92.8),
+    "bronx-defaults": (),
+    "bronx-paper": (85.5, 74.3, 83.0, 94.5, 92.8),
     "bronx": (85.5, 74.3, 83.0, 94.5, 92.8),
 }
 _ABLATION = {
@@ -27,4 +28,4 @@ MODELS = {"table1": tuple(_TABLE_1), "ablation": tuple(_ABLATION)}
 
 def accuracy(model: str, dataset: str) -> float | None:
     """In percent."""
-    return dict(zip(DATASETS, (_TABLE_1 | _ABLATION).get(model, ()), strict=False)).get(dataset)
+    return dict(zip(DATASETS, (_ABLATION | _TABLE_1).get(model, ()), strict=False)).get(dataset)

@@ -1,0 +1,4 @@
+# The usual scaling and weight decay for this graph. Not searched.
+data: {scaling: row}
+train: {weight_decay: 5.0e-4}
+diffusion: {time: 3}
