@@ -75,7 +75,7 @@ def main() -> None:
         for title, contests in (("as tables", as_tables), ("by name", by_name)):
             print(f"Cora {title}:", mean_of([each.run.metrics["test/accuracy"] for each in contests]))
     for name in (name for name in args.graphs if name != "cora"):
-        scores: dict[str, list[float]] = {"BRONX": [], "GCN": []}
+        scores: dict[str, list[float]] = {"BRONX": [], "GCN": [], "ours": []}
         covered = []
         for seed in range(args.seeds):
             source, settings = (partial(rare, seed), RARE[name]) if name in RARE else (partial(tables, name), {})
@@ -85,18 +85,21 @@ def main() -> None:
                 found = probabilities[contest.test]
                 accuracy = np.mean(found.argmax(1) == labels)
                 scores[who].append(average_precision_score(labels, found[:, 1]) if name in RARE else accuracy)
-            if name in RARE:
+            if name in TABLES:
+                ours = Contest(f"{name}-gcn", seed, source, {"model.kind": "gcn"})
+                scores["ours"].append(ours.run.metrics["test/accuracy"])
+            else:
                 sets = contest.predictions["prediction_set"][contest.test]
                 covered.append([np.mean([1 in each for each in sets[labels == side]]) for side in (1, 0)])
         measure = "average precision" if name in RARE else "accuracy"
         by_seed = ", ".join(f"{score:.3f}" for score in scores["BRONX"])
-        rows.append([name, measure, *(mean_of(each, 4) for each in scores.values()), by_seed])
+        rows.append([name, measure, *(mean_of(each, 4) if each else "" for each in scores.values()), by_seed])
         if covered:
             print(
                 "Share of positives, and of negatives, whose set holds the positive class:",
                 np.round(covered, 3).tolist(),
             )
-    print(hardware(), table(["Graph", "Test", "BRONX", "GCN", "BRONX by seed"], rows), sep="\n")
+    print(hardware(), table(["Graph", "Test", "BRONX", "PyG's GCN", "model.kind=gcn", "BRONX by seed"], rows), sep="\n")
 
 
 if __name__ == "__main__":

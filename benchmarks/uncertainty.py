@@ -94,7 +94,7 @@ def added_edges(cora: Graph, seed: int) -> dict[str, float]:
     of_gcn = contest.probabilities()["GCN"]
     scores = {
         "BRONX edge `mean`": posterior["mean"],
-        "The same, with `train.agreement`": taught["mean"],
+        "The same, with more `train.agreement`": taught["mean"],
         "Cosine similarity of features": np.asarray(unit[u].multiply(unit[v]).sum(axis=1)).ravel(),
         "Agreement of the GCN's softmax at the two ends": (of_gcn[u] * of_gcn[v]).sum(1),
     }

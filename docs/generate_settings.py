@@ -22,7 +22,7 @@ diffusion:
 | `--preset` | Meaning |
 | --- | --- |
 | `tuned` (the default) | The data set's file in `bronx_gnn/config/presets/`, if any. It says how it was chosen. |
-| `paper` | The same, without the source term, node dropout, and the consistency and agreement terms. |
+| `paper` | [The paper's ingredients alone](method.md#where-it-departs-from-the-paper), with settings found for them. |
 | `none` | The defaults alone. |
 
 A run's `config.yaml` holds every setting as resolved, so `bronx run --config RUN/config.yaml` repeats the run.

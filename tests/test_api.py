@@ -91,7 +91,7 @@ def test_the_plain_module_with_a_posterior_of_ones_own_is_the_diffusion_that_it_
         """Every edge's logit is 0, with next to no spread."""
 
         def forward(self, x):
-            ones = torch.ones(len(x), 8, 1)
+            ones = torch.ones(len(x), 4, 1)
             return ones, 0 * ones, -99 * ones
 
     edge_index, x, _ = tensors(small_graph(30))

@@ -2,20 +2,80 @@ import re
 from pathlib import Path
 
 import pytest
+import typer
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from bronx_gnn.cli.commands import app
+from bronx_gnn.config.resolve import Choices, flatten
+from bronx_gnn.config.schema import Settings
+from tests import manual
+from tests.commands import BRONX, execute
+from tests.graphs import small_graph
+from tests.manual import PAGES, ROOT
+from tests.runs import metrics_of
+from tests.tables import frames
 
 
-def test_every_link_leads_to_a_file():
-    targets = [page.parent / link for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
-    assert len(targets) > 5
-    assert [target for target in targets if not target.exists()] == []
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_every_link_leads_to_a_file_and_its_heading():
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())]
+    assert len(links) > 5
+    for page, file, anchor in links:
+        target = page.parent / file if file else page
+        assert target.exists(), page
+        assert not anchor or anchor in anchors(target), page
+
+
+def test_every_setting_that_is_named_exists():
+    sections = "|".join(Settings.model_fields)
+    named = {key for page in PAGES for key in re.findall(rf"[` ]((?:{sections})\.\w+)[=`]", page.read_text())}
+    assert named - flatten(Settings()).keys() == {"model.prior", "model.posterior"}  # Attributes of a module.
+
+
+def parse(arguments):
+    command, rest = typer.main.get_command(app), list(arguments)
+    while hasattr(command, "commands"):
+        command = command.commands[rest.pop(0)]
+    options = command.make_context("bronx", rest).params
+    Choices.parse(options.get("preset"), None, options.get("overrides") or (), {})
+    return options
+
+
+def test_every_command_parses_with_its_settings():
+    found = [each for page in PAGES for words in manual.commands(page) if (each := manual.arguments_of_bronx(words))]
+    assert len(found) > 20
+    for arguments in found:
+        if inner := parse(arguments).get("command"):  # That of a Kubernetes Job.
+            parse(inner)
+
+
+def type_in(cli, *pages):
+    for words in (words for page in pages for words in manual.commands(ROOT / "docs" / page)):
+        (cli(*words[1:]) if words[0] == "bronx" else execute(BRONX.with_name(words[0]), *words[1:])).ok()
+
+
+def test_the_commands_on_cora_run_as_typed(cli, real_data):
+    type_in(cli, "scaling.md", "uncertainty.md", "tracking.md")
+    assert metrics_of("runs/a") == pytest.approx(metrics_of("runs/b"))
+    assert metrics_of("runs/a")["val/accuracy"] > 0.8
+    assert Path("edges.parquet").exists()
+
+
+def test_the_commands_on_tables_run_as_typed(cli):
+    for prefix, count in (("", 60), ("new-", 80)):
+        edges, nodes = frames(small_graph(count))
+        edges.to_csv(f"{prefix}payments.csv", index=False)
+        nodes.drop(columns="part").rename(columns={"label": "fraud"}).to_csv(f"{prefix}accounts.csv", index=False)
+    type_in(cli, "tables.md")
+    assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 80
 
 
 @pytest.mark.parametrize(("page", "results"), [("method.md", {"weights"}), ("python.md", {"again", "loss"})])
 def test_the_python_examples_run(page, results):
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+    for example in manual.blocks(ROOT / "docs" / page, "python"):
         exec(example, names)
     assert results <= names.keys()

@@ -18,7 +18,7 @@ EDGES, X = torch.tensor(np.stack(GRAPH.incoming.nonzero())).long(), torch.tensor
 
 def built(kind, settings=None):
     torch.manual_seed(0)
-    model = KINDS[kind](12, 3, settings).eval()
+    model = KINDS[kind](12, 3, {"model.heads": 8} | (settings or {})).eval()
     torch.nn.init.normal_(model.encoder.bias)
     return model
 

@@ -20,7 +20,7 @@ NO_DROPOUT = [f"model.{kind}_dropout=0" for kind in ("input", "node", "output")]
 
 def trainer_with_large_weights(graph, overrides, folder="shards"):
     """At their starting size the edge weights hardly matter, and a mistake in them would not show."""
-    trainer, settings = make_trainer(make_shards(graph, folder), ["data.scaling=none", *overrides])
+    trainer, settings = make_trainer(make_shards(graph, folder), ["data.scaling=none", "model.heads=8", *overrides])
     with torch.no_grad():
         for weight in trainer.network.edge_parameters():
             weight += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
@@ -28,7 +28,7 @@ def trainer_with_large_weights(graph, overrides, folder="shards"):
 
 
 def by_the_book(graph, network, settings, noise, samples):
-    """Log probabilities `[nodes, samples, classes]` and the KL, from the paper's equations on the whole graph."""
+    """Log probabilities `[nodes, samples, classes]`, the KL and undiffused probabilities, from the equations."""
     w = {name: weight.double() for name, weight in network.named_parameters()}
     nodes, heads, time, source = graph.num_nodes, 8, settings.diffusion.time, settings.diffusion.source
     matrix = torch.tensor(graph.incoming.toarray(), dtype=torch.float64)
@@ -47,10 +47,12 @@ def by_the_book(graph, network, settings, noise, samples):
     for sample in range(samples):
         standard = noise.normal("edges", u * 2**32 + v, range(sample * heads, (sample + 1) * heads))
         weights = (posterior.loc + posterior.scale * standard).sigmoid() * matrix[v, u, None]
-        state = dense_diffusion(torch.stack([u, v]), weights, x0.view(nodes, heads, -1), time, source)
+        root = torch.bincount(v).double().view(-1, 1, 1) ** (0.5 if settings.diffusion.symmetric else 0)
+        state = root * dense_diffusion(torch.stack([u, v]), weights, x0.view(nodes, heads, -1) / root, time, source)
         hidden = (state.reshape(nodes, -1) / (1 + source * time)).relu()
         log_probabilities.append((hidden @ w["output.weight"].T + w["output.bias"]).log_softmax(-1))
-    return torch.stack(log_probabilities, dim=1), kl
+    alone = (x0.relu() @ w["output.weight"].T + w["output.bias"]).softmax(-1)
+    return torch.stack(log_probabilities, dim=1), kl, alone.unsqueeze(1)
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
@@ -60,17 +62,25 @@ def test_the_elbo_loss_and_gradients_agree_with_the_equations(backend, solver, k
     """The oracle uses one matrix for the whole diffusion, so this also fails if edges are drawn again on the way."""
     graph = small_graph(15, degree=4, **kind)
     overrides = [*NO_DROPOUT, "diffusion.tolerance=1e-6", "train.kl_weight=0.3", "train.consistency=0.7"]
+    overrides += [
+        "train.samples=4",
+        "train.agreement=0",
+        "train.distillation=0.4",
+        "train.warmup=9",
+        f"diffusion.symmetric={bool(kind)}",
+    ]
     trainer, settings = trainer_with_large_weights(
         graph, [*overrides, f"diffusion.backend={backend}", f"diffusion.solver={solver}"]
     )
     found = trainer.gradients(step=3)
 
-    log_probabilities, kl = by_the_book(graph, trainer.network, settings, Noise(0, 3), samples=4)
+    log_probabilities, kl, alone = by_the_book(graph, trainer.network, settings, Noise(0, 3), samples=4)
     train = np.flatnonzero(graph.split == TRAIN)
     log_likelihood = log_probabilities[train, :, graph.labels[train]].mean()
     sharpened = log_probabilities.exp().mean(1, keepdim=True).detach() ** 2
-    distance = (log_probabilities.exp() - sharpened / sharpened.sum(-1, keepdim=True)).square().sum(-1).mean()
-    loss = -log_likelihood + 0.3 * kl / len(train) + 0.7 * distance
+    consensus = sharpened / sharpened.sum(-1, keepdim=True)
+    of_samples, of_own = ((each - consensus).square().sum(-1).mean() for each in (log_probabilities.exp(), alone))
+    loss = -log_likelihood + 0.3 * kl / len(train) + 4 / 10 * 0.7 * (of_samples + 0.4 * of_own)
     assert_close(found.double(), torch.stack([loss, log_likelihood, kl / len(train)]), rtol=1e-5, atol=0)
     weights = list(trainer.network.parameters())
     for weight, expected in zip(weights, torch.autograd.grad(loss, weights), strict=True):

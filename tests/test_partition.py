@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.preprocessing import normalize
 
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.local import SparseRows
@@ -96,7 +97,7 @@ def test_candidates_are_capped_in_nodes_and_in_edges():
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("scaling", ["row", "standard"])
+@pytest.mark.parametrize("scaling", ["unit", "row", "standard"])
 def test_a_part_is_scaled_by_the_whole_graph_and_its_classes_matched_by_name(sparse, scaling):
     graph = replace(small_graph(sparse=sparse), classes=["b", "c", "d"])
     shards, raw = make_shards(graph, "shards", 3), dense(graph.features)
@@ -105,8 +106,8 @@ def test_a_part_is_scaled_by_the_whole_graph_and_its_classes_matched_by_name(spa
     found = nodes.features
     if isinstance(found, SparseRows):
         found = torch.zeros(len(nodes), 12).index_put((found.pattern.rows(), found.pattern.columns), found.values)
-    by_row = raw / np.maximum(abs(raw).sum(1, keepdims=True), 1e-30)
-    expected = by_row if scaling == "row" else (raw - (0 if sparse else raw.mean(0))) / raw.std(0)
+    standard = (raw - (0 if sparse else raw.mean(0))) / raw.std(0)
+    expected = {"unit": normalize(raw, "l2"), "row": normalize(raw, "l1"), "standard": standard}[scaling]
     np.testing.assert_allclose(found, expected[nodes.ids], atol=1e-5)
     assert nodes.labels.tolist() == (graph.labels[nodes.ids] + 1).tolist()
 

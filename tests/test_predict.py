@@ -29,7 +29,8 @@ def by_id(path):
 def test_the_metrics_and_the_report_describe_the_predictions_that_users_get(cli):
     edges, nodes = frames(small_graph(600))
     save(edges, nodes)
-    cli("run", *FLAGS, "--split", "part", "--parts", 3, "--out", "run", *LONGER).ok()
+    underconfident = ("--set", "train.learning_rate=0.005")
+    cli("run", *FLAGS, "--split", "part", "--parts", 3, "--out", "run", *LONGER, *underconfident).ok()
     assert list(pd.read_parquet("run/predictions.parquet")) == COLUMNS.split()
     table, metrics = by_id("run/predictions.parquet"), metrics_of("run")
     assert table["label"].equals(nodes.set_index("id")["label"].sort_index())

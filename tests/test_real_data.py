@@ -10,7 +10,8 @@ import pytest
 
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
-from tests.commands import bronx, contents
+from bronx_gnn.partition import metis
+from tests.commands import contents
 
 
 @pytest.mark.parametrize(
@@ -52,8 +53,16 @@ def test_cora_downloads_and_matches_its_checksums(real_data, mirror):
     assert len(contents("cache")) == 7
 
 
-def test_cora_is_learned_on_two_workers(real_data):
+def test_cora_is_learned_with_sampled_halos(cli, real_data):
     """A short run; `benchmarks/accuracy.py` has the full ones. Without the graph, a model gets under 0.6."""
-    short = ("--preset", "none", "--set", "train.epochs=150", "--set", "halo.mode=sampled", "--no-tracking")
-    bronx("run", "cora", "--parts", 4, "--workers", 2, "--out", "run", *short).ok()
+    short = ("--preset", "none", "--set", "train.epochs=100", "--set", "halo.mode=sampled", "--no-tracking")
+    cli("run", "cora", "--parts", 4, "--threads", 1, "--out", "run", *short).ok()
     assert json.loads(Path("run/metrics.json").read_text())["val/accuracy"] > 0.79
+
+
+def test_the_cut_does_not_depend_on_what_the_heap_held(real_data, monkeypatch, tmp_path):
+    graph, cuts = sources.load(Data(source="pubmed")), []
+    for filling in ("127", "254"):
+        monkeypatch.setenv("MALLOC_PERTURB_", filling)
+        cuts.append(metis.assign(graph, 4, metis.choose_method(graph.num_edges, 4, memory=1e9), tmp_path))
+    assert np.array_equal(*cuts)

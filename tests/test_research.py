@@ -13,7 +13,7 @@ import scipy.special
 import scipy.stats
 import yaml
 
-from bronx_gnn.reproduce import theory
+from bronx_gnn.reproduce import published, theory
 from tests.commands import contents
 from tests.graphs import make_shards, small_graph
 from tests.runs import metrics_of, runs_in
@@ -66,6 +66,11 @@ def test_a_table_is_estimated_made_from_its_runs_and_resumed(cli):
     assert yaml.safe_load(Path("out/runs/generated/bronx-paper/1/config.yaml").read_text())["diffusion"]["source"] == 0
     cli(*command, "--seeds", 2, "--set", "train.epochs=4").refused("other settings")
     cli(*command, "--models", "gnc").refused('no model "gnc"')
+
+
+def test_a_model_that_is_in_both_of_the_papers_tables_has_all_its_figures():
+    assert [published.accuracy("bronx", name) for name in published.DATASETS] == [85.5, 74.3, 83.0, 94.5, 92.8]
+    assert [published.accuracy("bronx-mle", name) for name in published.DATASETS[:2]] == [83.5, None]
 
 
 def test_the_theory_page_has_its_pictures(cli):

@@ -27,7 +27,7 @@ def test_with_the_whole_graph_as_halo_an_epoch_of_steps_is_the_exact_gradient():
     no_dropout = [f"model.{kind}_dropout=0" for kind in ("input", "node", "output")]
     for overrides, tolerance in (
         (["train.parts_per_step=3"], 1e-5),
-        (["train.parts_per_step=2", "model.edge_scale=0.01", *no_dropout], 2e-3),
+        (["train.parts_per_step=2", "model.edge_scale=0.01", "train.warmup=0", *no_dropout], 2e-3),
     ):
         # With all parts in one step the noise is the same too. With two steps it is not, so it is turned down.
         exact, _ = make_trainer(shards, overrides)

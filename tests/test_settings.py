@@ -25,10 +25,16 @@ def test_later_wins():
     assert (last.diffusion.source, last.train.epochs, last.train.consistency) == (2, 7, 0)
 
 
-def test_every_preset_is_valid_and_changes_something():
-    names = [file.name.removesuffix(".yaml") for file in (resources.files("bronx_gnn.config") / "presets").iterdir()]
-    assert "ogbn-arxiv" in names
-    assert all(settings("tuned", dataset=name) != settings("none", dataset=name) for name in names)
+@pytest.mark.parametrize(
+    ("folder", "preset", "kind"), [("tuned", "tuned", "bronx"), ("paper", "paper", "bronx"), ("baselines", None, "gcn")]
+)
+def test_every_value_of_every_preset_takes_effect(folder, preset, kind):
+    files = list((resources.files("bronx_gnn.config") / "presets" / folder).iterdir())
+    assert len(files) >= 5
+    for file in files:
+        found = resolve.flatten(settings(preset, overrides=[f"model.kind={kind}"], dataset=file.stem))
+        assert resolve.read_file(file).items() <= found.items()
+        assert found != resolve.flatten(settings("none", overrides=[f"model.kind={kind}"], dataset=file.stem))
 
 
 def test_written_settings_read_back_the_same():

@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Installs the last commit as users do, from a wheel and from a git URL, under each Python that is named, and runs it as
+# a user who cannot write to the install. Then each Python trains on the shards of the others. Run it as root:
+#
+#     tests/installs.sh python3.11 python3.13
+set -euo pipefail
+repository=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+chmod 755 "$scratch"
+cd "$scratch"
+
+git clone --quiet "$repository" source
+"$1" -m venv tools
+tools/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
+install -d -o nobody data work
+if [ -d "${BRONX_DATA:-}/cora" ]; then cp -rL "$BRONX_DATA/cora" data; fi
+
+as_nobody() {
+    setpriv --reuid nobody --regid nogroup --clear-groups \
+        env -i -C work PATH=/usr/bin:/bin HOME=/nonexistent BRONX_DATA="$scratch/data" \
+        PYTHONPYCACHEPREFIX="$scratch/work/bytecode" "$@"
+}
+
+for python in "$@"; do
+    for origin in wheel git; do
+        name=$(basename "$python")-$origin
+        echo "== $name"
+        "$python" -m venv "$name"
+        package=$(echo dist/*.whl)
+        if [ $origin = git ]; then
+            package=git+file://$scratch/source
+            # The dependencies, gigabytes of them, are linked from the environment before.
+            cp -aln "${name%git}wheel"/lib/. "$name/lib"
+            rm -r "$name"/lib/*/site-packages/bronx_gnn*
+        fi
+        "$name/bin/pip" install --quiet --no-compile "$package"
+        as_nobody "$scratch/$name/bin/bronx" run
+        as_nobody "$scratch/$name/bin/bronx" run cora --parts 4 --workers 2 --out "$name"
+        grep '"method"' "work/$name/shards/manifest.json"
+    done
+done
+
+for python in "$@"; do
+    for other in "$@"; do
+        if [ "$python" != "$other" ]; then
+            echo "== $python on the shards of $other"
+            as_nobody "$scratch/$(basename "$python")-wheel/bin/bronx" \
+                train "$(basename "$other")-wheel/shards" --out "$(basename "$python")-on-$(basename "$other")" --no-tracking
+        fi
+    done
+done
+echo "Every install works."

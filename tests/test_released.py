@@ -1,0 +1,75 @@
+"""The two promises: programs keep working, and stored files keep opening."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import safetensors
+import safetensors.torch
+
+import bronx_gnn
+from tests.commands import contents
+from tests.released import stored, surface
+from tests.runs import checkpoints_of, metrics_of
+
+RUNS = sorted(file.parent for file in stored.HERE.glob("*/*/run.json"))
+
+
+def test_nothing_public_has_gone_and_nothing_new_is_unrecorded(tmp_path):
+    current, recorded = surface.current(tmp_path), surface.recorded()
+    assert sorted(recorded - current) == [], "users rely on these"
+    assert sorted(current - recorded) == [], "if these are to be kept for good, run: python -m tests.released.surface"
+    assert (surface.PACKAGE / "py.typed").exists()
+
+
+def test_the_first_release_is_kept():
+    assert [run.name for run in RUNS if run.parent.name == "0.1.0"] == list(stored.TASKS)
+
+
+@pytest.mark.parametrize("kept", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+def test_a_released_run_predicts_and_resumes_as_it_did_and_its_shards_train(cli, kept):
+    run = shutil.copytree(kept, Path("run").absolute())
+    cli("inspect", run / "shards", "--verify").ok()
+    expected = pd.read_parquet(run / "predictions.parquet")
+    # Another processor rounds otherwise, which can tip the set of the validation node whose own score is the threshold.
+    found, steady = bronx_gnn.Run(run).predict(device="cpu")[expected.columns], expected["split"] != "val"
+    pd.testing.assert_frame_equal(found[steady], expected[steady], atol=1e-3)
+    scores = {name: value for name, value in metrics_of(run).items() if not name.startswith("train/")}
+    found = json.loads(cli("eval", run, "--json").ok().out)
+    assert {name: found[name] for name in scores} == pytest.approx(scores, abs=1e-4)
+
+    curves = json.loads((run / "history.json").read_text())["points"]
+    assert stored.go_on(run) == pytest.approx(float(Path(f"{kept}-resumed-loss.txt").read_text()), rel=1e-4)
+    resumed = json.loads((run / "history.json").read_text())["points"]
+    assert all(point in resumed for point in curves if point[1] <= stored.EPOCHS)
+    cli("train", run / "shards", "--out", "anew", "--config", kept / "config.yaml", "--no-tracking").ok()
+    assert metrics_of("anew")["train/loss"] == pytest.approx(metrics_of(kept)["train/loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("shards/manifest.json", "eval"),
+        ("run.json", "eval"),
+        ("config.yaml", "eval"),
+        ("calibration.json", "eval"),
+        ("checkpoints/best.safetensors", "eval"),
+        ("history.json", "resume"),
+        ("the last checkpoint", "resume"),
+    ],
+)
+def test_a_newer_format_is_refused_and_left_alone(cli, name, command):
+    run = shutil.copytree(RUNS[0], Path("run"))
+    file = checkpoints_of(run)[-1] if name == "the last checkpoint" else run / name
+    if file.suffix == ".json":
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 99}))
+    elif file.suffix == ".yaml":
+        file.write_text(file.read_text().replace("version: 1", "version: 99"))
+    else:
+        file.write_bytes(safetensors.torch.save(safetensors.torch.load(file.read_bytes()), {"version": "99"}))
+    before = contents(run)
+    arguments = ("eval", run) if command == "eval" else ("train", run / "shards", "--out", run, "--resume")
+    cli(*arguments).refused(file.name, "version 99", "Upgrade")
+    assert contents(run) == before
