@@ -60,9 +60,11 @@ def test_cora_is_learned_with_sampled_halos(cli, real_data):
     assert json.loads(Path("run/metrics.json").read_text())["val/accuracy"] > 0.79
 
 
-def test_the_cut_does_not_depend_on_what_the_heap_held(real_data, monkeypatch, tmp_path):
-    graph, cuts = sources.load(Data(source="pubmed")), []
-    for filling in ("127", "254"):
-        monkeypatch.setenv("MALLOC_PERTURB_", filling)
+@pytest.mark.parametrize("name", ["cora", "pubmed"])
+def test_the_cut_does_not_depend_on_what_the_heap_held(real_data, monkeypatch, tmp_path, name):
+    graph, cuts = sources.load(Data(source=name)), []
+    for filling, cached_blocks in ((127, 0), (254, 100)):
+        monkeypatch.setenv("MALLOC_PERTURB_", str(filling))
+        monkeypatch.setenv("GLIBC_TUNABLES", f"glibc.malloc.tcache_count={cached_blocks}")
         cuts.append(metis.assign(graph, 4, metis.choose_method(graph.num_edges, 4, memory=1e9), tmp_path))
     assert np.array_equal(*cuts)

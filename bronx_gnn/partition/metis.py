@@ -70,8 +70,8 @@ def assign(graph: Graph, parts: int, method: str, scratch: Path) -> np.ndarray:
 def _environment(num_edges: int) -> dict[str, str]:
     """DGL's METIS reads heap memory that it has not written, so that the same graph gets one of several cuts.
 
-    glibc can clear every block that it hands out. That also commits the pages which METIS reserves and never uses,
-    which the largest graphs cannot spare.
+    glibc can clear every block that it hands out, but for those from a thread's cache. That also commits the pages
+    which METIS reserves and never uses, which the largest graphs cannot spare.
     """
-    cleared = {"MALLOC_PERTURB_": "255"} if num_edges <= _MOST_EDGES_IN_CLEARED_MEMORY else {}
-    return os.environ | {"DGLBACKEND": "pytorch"} | cleared
+    cleared = {"MALLOC_PERTURB_": "255", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    return os.environ | {"DGLBACKEND": "pytorch"} | (cleared if num_edges <= _MOST_EDGES_IN_CLEARED_MEMORY else {})
