@@ -13,6 +13,8 @@ from bronx_gnn.tracking.store import mlflow
 
 EXPERIMENT = "arxiv-halos"
 COLUMNS = ("val/accuracy", "test/ogb_accuracy", "test/nll", "speed/step_seconds")
+SHORT = ("train.epochs=15", "train.parts_per_step=4", "train.cooldown=0")
+"""For the comparison of sizes."""
 
 
 def measure(name: str, *overrides: str) -> dict[str, float]:
@@ -29,8 +31,8 @@ def measure(name: str, *overrides: str) -> dict[str, float]:
 def plot(sampled: dict[float, dict[str, float]], exact: dict[str, float], path: Path) -> None:
     figure = Figure(figsize=(9.6, 3), layout="constrained")
     for axes, name in zip(figure.subplots(1, 3), COLUMNS[1:], strict=True):
-        axes.plot(list(sampled), [metrics[name] for metrics in sampled.values()], "o-", label="sampled, 4 parts a step")
-        axes.axhline(exact[name], color="grey", linestyle="--", label="exact, whole graph")
+        axes.plot(list(sampled), [metrics[name] for metrics in sampled.values()], "o-", label="sampled, 15 epochs")
+        axes.axhline(exact[name], color="grey", linestyle="--", label="exact")
         axes.set(xlabel="halo.size", title=name)
     axes.set_ylim(bottom=0)
     axes.legend(frameon=False, loc="center right")
@@ -40,14 +42,16 @@ def plot(sampled: dict[float, dict[str, float]], exact: dict[str, float], path: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=float, nargs="+", default=[0, 0.25, 0.5, 1])
-    parser.add_argument("--exact-epochs", type=int, default=100, help="An exact epoch is 1 step, and a sampled one 8.")
+    parser.add_argument("--exact-epochs", type=int, default=100, help="An exact epoch is 1 step, and a sampled one 4.")
     parser.add_argument("--plot", type=Path, default=Path("docs/images/halos.png"))
     args = parser.parse_args()
-    sampled = {size: measure(f"{size:g}", f"halo.size={size}") for size in args.sizes}
+    sampled = {size: measure(f"{size:g}", f"halo.size={size}", *SHORT) for size in args.sizes}
+    preset = measure("preset")
     exact = measure("exact", "halo.mode=exact", f"train.epochs={args.exact_epochs}", "eval.every=20")
     plot(sampled, exact, args.plot)
     rows = [
-        [size, *(f"{metrics[name]:.4f}" for name in COLUMNS)] for size, metrics in (sampled | {"exact": exact}).items()
+        [size, *(f"{metrics[name]:.4f}" for name in COLUMNS)]
+        for size, metrics in (sampled | {"preset": preset, "exact": exact}).items()
     ]
     print(hardware(), table(["Halo", *COLUMNS], rows), sep="\n")
 

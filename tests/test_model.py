@@ -164,3 +164,13 @@ def test_extreme_edge_weights_and_no_kl_keep_the_gradients_finite():
     assert trainer.gradients(0).isfinite().all()
     assert all(weight.grad.isfinite().all() for weight in trainer.network.parameters())
     assert not trainer.network.prior.weight.grad.any()
+
+
+def test_a_cooldown_lowers_both_rates_in_a_line_over_the_last_steps():
+    rates = ["train.learning_rate=0.1", "train.edge_learning_rate=0.01"]
+    overrides = ["train.epochs=4", "train.cooldown=0.5", "halo.mode=sampled", "train.parts_per_step=1", *rates]
+    trainer, found = make_trainer(make_shards(small_graph(30), "shards", 2), overrides)[0], []
+    for step in range(8):
+        trainer.step(step)
+        found.append([group["lr"] for group in trainer.optimiser.param_groups])
+    np.testing.assert_allclose(found, np.outer([1, 1, 1, 1, 1, 0.75, 0.5, 0.25], [0.1, 0.01]))

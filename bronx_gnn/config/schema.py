@@ -188,6 +188,8 @@ class Train(Section):
     """Adam's."""
     edge_learning_rate: Amount = 3e-3
     """Adam's, for the edge posterior and prior. 0 freezes them."""
+    cooldown: Annotated[Amount, Field(le=1)] = 0.0
+    """The last share of `train.epochs`, over which both rates fall towards 0. It calms the noise of sampled parts."""
     weight_decay: Amount = 1e-3
     """An L2 penalty on the encoder and the readout."""
     kl_weight: Amount = 1e-5

@@ -34,6 +34,7 @@ class Trainer:
             {"params": of_edges, "lr": settings.train.edge_learning_rate},
         ]
         self.optimiser = torch.optim.Adam(groups, fused=True)
+        self._rates, self._train = [group["lr"] for group in self.optimiser.param_groups], settings.train
 
     def gradients(self, step: int) -> Tensor:
         """Leave the step's whole-graph gradient on the weights, and give this worker's share of its `Terms`."""
@@ -49,6 +50,9 @@ class Trainer:
     def step(self, number: int) -> Terms:
         """The terms of all workers. Each part is in one step of an epoch, so an epoch's add up to the whole graph's."""
         local_terms = self.gradients(number)
+        left = 1 - number / (self._train.epochs * self.feed.steps_per_epoch)
+        for group, rate in zip(self.optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = rate * left / self._train.cooldown if 0 < left < self._train.cooldown else rate
         self.optimiser.step()
         return Terms(*self.world.sum(local_terms.double()).cpu())
 

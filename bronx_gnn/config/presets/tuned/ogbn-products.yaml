@@ -2,5 +2,5 @@
 data: {label_input: 0.5}
 model: {width: 128, heads: 8, readout: mlp, input_dropout: 0, node_dropout: 0, output_dropout: 0.1}
 diffusion: {time: 4, source: 0}
-train: {epochs: 10, samples: 1, consistency: 0, weight_decay: 0, kl_weight: 1.0e-5}
+train: {epochs: 10, cooldown: 0.4, samples: 1, consistency: 0, weight_decay: 0, kl_weight: 1.0e-5}
 eval: {every: 2, validation_samples: 1, samples: 4}
