@@ -56,6 +56,7 @@ train:
   parts_per_step: 4
   learning_rate: 0.02
   edge_learning_rate: 0.003
+  cooldown: 0.0
   weight_decay: 0.001
   kl_weight: 1.0e-05
   consistency: 1.0
