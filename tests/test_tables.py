@@ -347,6 +347,6 @@ def test_a_bag_of_words_is_scaled_alike_from_columns_and_from_a_file_and_other_n
         return scipy.sparse.csr_array((rows.values, rows.pattern.columns, rows.pattern.offsets)).toarray()
 
     for flags in (("--drop-columns", "year"), ("--feature-file", "x.npz")):
-        np.testing.assert_allclose(scaled(*flags), words / words.sum(1, keepdims=True))
+        np.testing.assert_allclose(scaled(*flags), words / np.linalg.norm(words, axis=1, keepdims=True))
     expected = np.c_[scipy.stats.zscore(nodes["year"]), words]
     np.testing.assert_allclose(scaled("--feature-file", "x.npz", "--feature-columns", "year"), expected, atol=1e-6)
