@@ -21,7 +21,6 @@ from bronx_gnn.graph.split import SPLITS, TEST, VAL
 from bronx_gnn.graph.whole import Graph
 
 GRAPHS = ("cora", "citeseer", "pubmed", "coauthor-cs", "amazon-photo")
-WITH_AGREEMENT = {"train.agreement": 1, "train.edge_learning_rate": 1e-2, "train.kl_weight": 1e-5}
 KNOWN_CLASSES, UNSEEN_CLASSES = (4, 5, 6), (0, 1, 2)
 """GNNSafe's division of Cora. Class 3, which it keeps for training with exposure, has no label and is not scored."""
 
@@ -64,16 +63,18 @@ def redivided(scores: np.ndarray) -> float:
     return np.mean([np.mean(fresh <= Calibration(scores=kept.tolist()).threshold(0.9)) for kept, fresh in halves])
 
 
-def changed_cora(name: str, seed: int, cora: Graph, edges: np.ndarray, labels: np.ndarray, changes: Flat) -> Contest:
+def changed_cora(name: str, seed: int, cora: Graph, edges: np.ndarray, labels: np.ndarray, settings: Flat) -> Contest:
     arrays = bronx_gnn.Arrays(edges, cora.features, labels, np.array([*SPLITS, ""])[cora.split])
-    return Contest(name, seed, lambda: arrays, preset_of("cora") | changes)
+    return Contest(name, seed, lambda: arrays, settings)
 
 
 def unseen_classes(cora: Graph, seed: int) -> dict[str, float]:
     known, unseen = np.isin(cora.labels, KNOWN_CLASSES), np.isin(cora.labels, UNSEEN_CLASSES)
     edges, labels = np.stack(cora.incoming.nonzero()), np.where(known, cora.labels, -1)
-    contest = changed_cora("cora-unseen", seed, cora, edges, labels, {})
-    open_world = changed_cora("cora-unseen-open", seed, cora, edges, labels, {"train.consistency": 0})
+    contest = changed_cora("cora-unseen", seed, cora, edges, labels, preset_of("cora"))
+    open_world = changed_cora(
+        "cora-unseen-open", seed, cora, edges, labels, preset_of("cora") | {"train.consistency": 0}
+    )
     scores = {
         f"`{column}`{remark}": each.predictions[column].to_numpy()
         for each, remark in ((contest, ""), (open_world, ", with `train.consistency=0`"))
@@ -87,14 +88,14 @@ def unseen_classes(cora: Graph, seed: int) -> dict[str, float]:
 def added_edges(cora: Graph, seed: int) -> dict[str, float]:
     pairs = np.random.default_rng(seed).integers(cora.num_nodes, size=(2, cora.num_edges // 2 // 5))
     edges = np.concatenate([np.stack(cora.incoming.nonzero()), pairs], axis=1)
-    contest = changed_cora("cora-noisy", seed, cora, edges, cora.labels, {})
+    contest = changed_cora("cora-noisy", seed, cora, edges, cora.labels, preset_of("cora"))
     posterior = contest.run.edges()
-    taught = changed_cora("cora-noisy-agreement", seed, cora, edges, cora.labels, WITH_AGREEMENT).run.edges()
+    by_default = changed_cora("cora-noisy-defaults", seed, cora, edges, cora.labels, {}).run.edges()
     u, v, unit = posterior["source"].to_numpy(), posterior["destination"].to_numpy(), normalize(cora.features)
     of_gcn = contest.probabilities()["GCN"]
     scores = {
         "BRONX edge `mean`": posterior["mean"],
-        "The same, with more `train.agreement`": taught["mean"],
+        "The same, with the defaults": by_default["mean"],
         "Cosine similarity of features": np.asarray(unit[u].multiply(unit[v]).sum(axis=1)).ravel(),
         "Agreement of the GCN's softmax at the two ends": (of_gcn[u] * of_gcn[v]).sum(1),
     }
