@@ -13,13 +13,13 @@ cd "$scratch"
 git clone --quiet "$repository" source
 "$1" -m venv tools
 tools/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
-install -d -o nobody data work
+install -d -o nobody data runs
 if [ -d "${BRONX_DATA:-}/cora" ]; then cp -rL "$BRONX_DATA/cora" data; fi
 
 as_nobody() {
     setpriv --reuid nobody --regid nogroup --clear-groups \
-        env -i -C work PATH=/usr/bin:/bin HOME=/nonexistent BRONX_DATA="$scratch/data" \
-        PYTHONPYCACHEPREFIX="$scratch/work/bytecode" "$@"
+        env -i -C runs PATH=/usr/bin:/bin HOME=/nonexistent BRONX_DATA="$scratch/data" \
+        PYTHONPYCACHEPREFIX="$scratch/runs/bytecode" "$@"
 }
 
 for python in "$@"; do
@@ -37,7 +37,7 @@ for python in "$@"; do
         "$name/bin/pip" install --quiet --no-compile "$package"
         as_nobody "$scratch/$name/bin/bronx" run
         as_nobody "$scratch/$name/bin/bronx" run cora --parts 4 --workers 2 --out "$name"
-        grep '"method"' "work/$name/shards/manifest.json"
+        grep '"method"' "runs/$name/shards/manifest.json"
     done
 done
 
