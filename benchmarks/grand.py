@@ -13,7 +13,7 @@ from benchmarks.own_graphs import TUNED, run_ours
 from bronx_gnn import machine
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
-from bronx_gnn.graph.split import SPLITS
+from bronx_gnn.graph.split import names_of
 
 
 def largest_component(name: str) -> bronx_gnn.Arrays:
@@ -22,7 +22,7 @@ def largest_component(name: str) -> bronx_gnn.Arrays:
     _, components = connected_components(graph.incoming)
     nodes = np.flatnonzero(components == np.bincount(components).argmax())
     edges = np.stack(graph.incoming[nodes][:, nodes].nonzero())
-    split = np.array([*SPLITS, ""])[graph.split[nodes]]
+    split = names_of(graph.split[nodes])
     return bronx_gnn.Arrays(edges, graph.features[nodes], graph.labels[nodes], split)
 
 

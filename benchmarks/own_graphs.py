@@ -25,7 +25,7 @@ from bronx_gnn.config.resolve import Flat, SettingsSources
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.download import data_folder
-from bronx_gnn.graph.split import SPLITS
+from bronx_gnn.graph.split import names_of
 from bronx_gnn.pipeline.jobs import Resources
 from bronx_gnn.pipeline.tune import search
 from bronx_gnn.storage import files
@@ -55,7 +55,7 @@ def _noisy_cora(_: Path) -> bronx_gnn.Arrays:
     """With as many edges added at random as it has."""
     cora = sources.load(Data(source="cora"))
     added = np.random.default_rng(0).integers(cora.num_nodes, size=(2, cora.num_edges // 2))
-    split = np.array([*SPLITS, ""])[cora.split]
+    split = names_of(cora.split)
     return bronx_gnn.Arrays(np.hstack([np.stack(cora.incoming.nonzero()), added]), cora.features, cora.labels, split)
 
 

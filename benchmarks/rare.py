@@ -15,7 +15,7 @@ from benchmarks.harness import hardware, table
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.generated import generate
-from bronx_gnn.graph.split import SPLITS
+from bronx_gnn.graph.split import names_of
 
 RARE = {
     "rare": {"model.blocks": 0, "eval.conformal": "per_class"},
@@ -42,7 +42,7 @@ def cora_as_tables(seed: int) -> Contest:
         cora, folder = sources.load(Data(source="cora")), contest.folder
         ids, pairs = np.array([f"paper-{number}" for number in range(cora.num_nodes)]), cora.incoming.tocoo()
         nodes = pd.DataFrame(cora.features.toarray().astype(int)).add_prefix("word").copy()
-        nodes = nodes.assign(id=ids, topic=cora.labels, part=np.array([*SPLITS, ""])[cora.split])
+        nodes = nodes.assign(id=ids, topic=cora.labels, part=names_of(cora.split))
         folder.mkdir(parents=True, exist_ok=True)
         for name, frame in (("nodes", nodes), ("edges", pd.DataFrame({"from": ids[pairs.row], "to": ids[pairs.col]}))):
             frame.sample(frac=1, random_state=seed).to_csv(folder / f"{name}.csv", index=False)

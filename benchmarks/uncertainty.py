@@ -16,7 +16,7 @@ from benchmarks.harness import hardware, table
 from bronx_gnn.config.resolve import Flat
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
-from bronx_gnn.graph.split import SPLITS, TEST, VAL
+from bronx_gnn.graph.split import TEST, VAL, names_of
 from bronx_gnn.graph.whole import Graph
 from bronx_gnn.tasks.calibration import Calibration
 
@@ -68,7 +68,7 @@ def redivided(scores: np.ndarray) -> float:
 
 
 def changed(name: str, seed: int, graph: Graph, edges: np.ndarray, labels: np.ndarray, settings: Flat) -> Contest:
-    arrays = bronx_gnn.Arrays(edges, graph.features, labels, np.array([*SPLITS, ""])[graph.split])
+    arrays = bronx_gnn.Arrays(edges, graph.features, labels, names_of(graph.split))
     return Contest(name, seed, lambda: arrays, settings)
 
 

@@ -13,7 +13,7 @@ from bronx_gnn import console
 from bronx_gnn.api.graphs import Arrays, as_array
 from bronx_gnn.datasets.splits import split_by_masks
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.split import SPLITS
+from bronx_gnn.graph.split import names_of
 
 _FEATURE_KEYS = ("feat", "x", "feature", "features")
 _SPLIT_KEYS = {"train": ("train",), "val": ("val", "valid"), "test": ("test",)}
@@ -87,7 +87,7 @@ def _node_arrays(data: Mapping[str, Any], label_key: str, nodes: int, split_seed
     if unused:
         console.say(f"{'note':9}left out of the graph: {console.listing(unused)}")
     masks = {name: _mask(as_array(data[key]), key, nodes) for name, key in split_keys.items()}
-    split = np.array([*SPLITS, ""])[split_by_masks(masks, nodes, split_seed)] if masks else None
+    split = names_of(split_by_masks(masks, nodes, split_seed)) if masks else None
     no_edges = np.empty((2, 0), np.int64)
     return Arrays(no_edges, data.get(feature_key or ""), data.get(label_key), split, ids=range(nodes))
 
