@@ -315,6 +315,16 @@ def test_defaults_go_by_the_facts_and_give_way_to_what_is_asked(changes, flags, 
     assert (settings.model.blocks > 0, settings.data.label_input > 0) == (has_blocks, feeds_labels)
 
 
+@pytest.mark.parametrize(
+    ("degree", "mode", "norm", "drops_nodes"),
+    [(4, "auto", "layer", False), (40, "auto", "batch", True), (40, "sampled", "layer", True)],
+)
+def test_means_of_many_numbers_get_batch_norm_where_halos_allow_it(degree, mode, norm, drops_nodes):
+    facts = replace(TABLE, edges=degree * TABLE.nodes)
+    model = resolve_settings(SettingsSources.checked(None, {}, {"halo.mode": mode}), "any", facts).model
+    assert (model.norm, model.node_dropout > 0) == (norm, drops_nodes)
+
+
 def test_words_that_most_nodes_share_get_less_weight_decay():
     def decay(share):
         graph = small_graph(200)

@@ -53,7 +53,9 @@ BLOCKS: dict[str, Any] = {
 }
 BLOCKS_ON_WORDS = {"model.input_dropout": 0.8}
 BATCH_NORM = {"model.norm": "batch"}
-"""It takes out what all nodes have in common, which is much for rows of words or beside other kinds."""
+"""It takes out what all nodes have in common, which is much for rows of words, beside other kinds, or in a
+mean over many neighbours."""
+MANY_NEIGHBOURS = {"model.node_dropout": 0.3}
 BLOCKS_WITH_SOME_WORDS = {"model.input_dropout": 0.5}
 TYPED_WITH_FEW_LABELS = {"model.block_time": 2.0, "model.node_dropout": 0.5}
 MANY_RELATIONS = {"model.heads": 8}

@@ -16,6 +16,7 @@ from bronx_gnn.config.defaults import (
     FEW_FEATURES,
     LIKENESS,
     MANY_LABELS,
+    MANY_NEIGHBOURS,
     MANY_RELATIONS,
     TYPED_WITH_FEW_LABELS,
 )
@@ -190,12 +191,16 @@ def _of_blocks(facts: GraphFacts, reason: str, *, is_exact: bool) -> list[Defaul
     is_typed = facts.features == "typed"
     has_few_labels = facts.train_nodes < _PLENTY_FOR_A_CLASS * max(2, len(facts.class_sizes))
     goes_far = is_typed and has_few_labels
-    depth = 2 if is_typed else 3 if facts.degree >= _HIGH_DEGREE else 6 if _neighbours_differ(facts) else 4
+    is_dense = facts.degree >= _HIGH_DEGREE
+    averages_many_numbers = is_dense and facts.features == "numbers"
+    depth = 2 if is_typed else 3 if is_dense else 6 if _neighbours_differ(facts) else 4
     kl_weight = _KL_OF_AN_EDGE * facts.train_nodes / (max(1, facts.edges) * BLOCKS["model.heads"])
     settings = BLOCKS | {"model.blocks": depth, "train.kl_weight": float(f"{kl_weight:.2g}")}
     if facts.features == "words" or facts.has_words:
         settings |= BLOCKS_ON_WORDS if facts.features == "words" or goes_far else BLOCKS_WITH_SOME_WORDS
-    if is_exact and (facts.features == "words" or (is_typed and not goes_far)):
+    if averages_many_numbers:
+        settings |= MANY_NEIGHBOURS
+    if is_exact and (facts.features == "words" or averages_many_numbers or (is_typed and not goes_far)):
         settings |= BATCH_NORM
     if facts.relations > BLOCKS["model.heads"]:
         settings |= MANY_RELATIONS

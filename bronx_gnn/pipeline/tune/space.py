@@ -12,6 +12,7 @@ _OF_BLOCKS: dict[str, BaseDistribution] = {
     "model.blocks": CategoricalDistribution([1, 2, 3, 4, 6, 8, 12, 15]),
     "model.block_time": CategoricalDistribution([0.0, 1.0, 2.0]),
     "model.bins": CategoricalDistribution([4, 8, 16, 32, 64]),
+    "model.edge_channels": CategoricalDistribution([2, 4]),
     "model.edge_scale": FloatDistribution(0.1, 3.0, log=True),
     "model.node_dropout": FloatDistribution(0.0, 0.5),
     "data.label_input": CategoricalDistribution([0.0, 0.3, 0.5, 0.7]),
