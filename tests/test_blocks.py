@@ -169,13 +169,13 @@ def test_a_number_is_a_line_with_bends_at_its_quantiles_and_is_flat_beyond(seed,
     bins.fit(torch.tensor(sample).float())
     for weight in bins.requires_grad_(False).parameters():
         weight += torch.tensor(rng.normal(0, 0.2, weight.shape))
-    found = bins(torch.tensor(sample).float(), torch.arange(len(sample)))
+    found = bins(bins.place(torch.tensor(sample).float()), torch.arange(len(sample)))
     expected = dense_numbers(sample, 8, {name: weight.double() for name, weight in bins.named_parameters()})
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
     wild, extreme = (
         torch.tensor(np.array(each)).float() for each in ([[1e30] * 3, [-1e30] * 3], [sample.max(0), sample.min(0)])
     )
-    assert_close(*(bins(each, torch.arange(2)) for each in (wild, extreme)))
+    assert_close(*(bins(bins.place(each), torch.arange(2)) for each in (wild, extreme)))
 
 
 def opposites(nodes=900, seed=0):

@@ -37,7 +37,7 @@ CONSTANT = "constant"
 
 
 class _Edgeless(nn.Module):
-    """The encoder of blocks and a hidden layer. It is told neither a node's degree nor any label."""
+    """The encoder of blocks and a hidden layer. It is told no label, and its nodes come without their degrees."""
 
     def __init__(self, features: FeatureSchema | TypedFeatures, outputs: int) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class _Edgeless(nn.Module):
         self.output = nn.Linear(_WIDTH, outputs)
 
     def forward(self, nodes: Nodes, noise: Noise | None = None) -> Float[Tensor, "nodes 1 outputs"]:
-        state = nn.functional.gelu(self.encoder(_without_degrees(nodes), noise))
+        state = nn.functional.gelu(self.encoder(nodes, noise))
         hidden = nn.functional.gelu(self.hidden(state))
         if noise is not None:
             hidden = hidden * noise.dropout("output_dropout", nodes.keys, _WIDTH, _DROPOUT)
@@ -70,7 +70,7 @@ def compare(evaluation: Evaluation, split: int) -> dict[str, dict[str, float]]:
         width = features.width
 
     def some(among: Tensor) -> Nodes:
-        chosen = nodes[among.nonzero().squeeze(1)].to(_HOST)
+        chosen = _without_degrees(nodes[among.nonzero().squeeze(1)].to(_HOST))
         return chosen if width is None else _with_first_features(chosen, width)
 
     choosing = some(_sample(nodes, validation_roles(nodes, task.settings.conformal_share)[0], _MOST_NODES, world))
@@ -97,7 +97,7 @@ def _train(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         model = _Edgeless(features, task.outputs)
-    model.encoder.fit(torch.cat(world.gather(model.encoder.numbers(_without_degrees(training)))))
+    model.encoder.fit(torch.cat(world.gather(model.encoder.numbers(training))))
     optimiser = Adam(model.parameters(), rate=0.01, decay=1e-4)
     count = world.count(training.trains)
     steps = min(_MOST_STEPS, settings.train.epochs)

@@ -1,6 +1,7 @@
 """A map from numbers to a state: a straight line for each, bent by piecewise-linear bins between its quantiles."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -17,6 +18,16 @@ _OUTLIERS = 1e-3
 _PACE_OF_BINS = 0.1
 """Adam moves every weight by the same step. Bins that kept pace with the line would fit noise before it fits at all."""
 _PACE_OF_GAINS = 5.0
+
+
+class Placed(NamedTuple):
+    """Numbers as `Bins` reads them. No weight has a part in it, so it holds for as long as the knots do."""
+
+    standard: Float[Tensor, "nodes numbers"]
+    shares: SparseRows
+    """Each number as shares of the two knots around it."""
+    present: Float[Tensor, "nodes numbers"] | None
+    """Where there may be gaps."""
 
 
 class Bins(nn.Module):
@@ -69,26 +80,28 @@ class Bins(nn.Module):
             self.centres[number] = centre
             self.spreads[number] = spread if spread > 0 else 1.0
 
-    def forward(self, numbers: Float[Tensor, "nodes numbers"], keys: Tensor) -> Float[Tensor, "nodes width"]:
-        present = (~numbers.isnan()).to(self.knots.dtype) if self._has_gaps else None
-        if present is not None:
-            numbers = numbers.nan_to_num()
+    def place(self, numbers: Float[Tensor, "nodes numbers"]) -> Placed:
+        present = None
+        if self._has_gaps:
+            is_gap = numbers.isnan()
+            present = (~is_gap).to(self.knots.dtype)
+            numbers = numbers.masked_fill(is_gap, -math.inf)  # At its lowest knot a number bends nothing.
         numbers = numbers.to(self.knots.dtype).clamp(self.knots[:, 0], self.knots[:, -1])
-        gains = (_PACE_OF_GAINS * self.log_gains).exp()
         standard = ((numbers - self.centres) / self.spreads).clamp(-_MOST_SPREADS, _MOST_SPREADS)
+        return Placed(standard if present is None else standard * present, self._shares(numbers), present)
+
+    def forward(self, placed: Placed, keys: Tensor) -> Float[Tensor, "nodes width"]:
+        gains = (_PACE_OF_GAINS * self.log_gains).exp()
+        lines = placed.standard @ (gains * self.slopes)
         # The bins are never made. Their map is an interpolation between two rows of the weights' running sum.
         weight = _PACE_OF_BINS * gains.unsqueeze(1) * self.weight
         at_knots = nn.functional.pad(weight.cumsum(1), (0, 0, 1, 0)).flatten(0, 1)
-        if present is None:
-            bends = sparse_linear(self._locate(numbers), keys, at_knots, None, 0.0)
-            return standard @ (gains * self.slopes) + bends - self.means.flatten() @ weight.flatten(0, 1)
-        # At its lowest knot a number bends nothing.
-        bends = sparse_linear(self._locate(numbers.where(present > 0, self.knots[:, 0])), keys, at_knots, None, 0.0)
-        means = (self.means.unsqueeze(2) * weight).sum(1)
-        return (standard * present) @ (gains * self.slopes) + bends - present @ means
+        bends = sparse_linear(placed.shares, keys, at_knots, None, 0.0)
+        if placed.present is None:
+            return lines + bends - self.means.flatten() @ weight.flatten(0, 1)
+        return lines + bends - placed.present @ (self.means.unsqueeze(2) * weight).sum(1)
 
-    def _locate(self, numbers: Float[Tensor, "nodes numbers"]) -> SparseRows:
-        """Each number as shares of the two knots around it."""
+    def _shares(self, numbers: Float[Tensor, "nodes numbers"]) -> SparseRows:
         count, knots = self.knots.shape
         values = numbers.T.contiguous()
         upper = torch.searchsorted(self.knots, values).clamp_(1, knots - 1)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from jaxtyping import Bool, Float, Int64
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, FeatureSchema, TypedFeatures
 from bronx_gnn.graph.local import Nodes, SparseRows
 from bronx_gnn.kernels.sparse import sparse_linear
-from bronx_gnn.model.bins import Bins
+from bronx_gnn.model.bins import Bins, Placed
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.tasks.base import Task
 
@@ -127,11 +129,21 @@ class TableEncoder(Encoder):
         return degrees.log1p() / self.mean_log_degree - 1
 
     def forward(self, nodes: Nodes, noise: Noise | None = None, task: Task | None = None) -> Tensor:
-        numbers, flags = self._numbers_and_flags(nodes)
-        state = super().forward(nodes, noise, task) + self.bins(numbers, nodes.keys)
+        _, placed, flags = self._read(nodes) if noise is None else self._read_once(nodes)
+        state = super().forward(nodes, noise, task) + self.bins(placed, nodes.keys)
         if flags is None or self.weight is None:
             return state
         return state + flags.to(state.dtype) @ self.weight[: len(self.flags)]  # A node's kind never drops out.
+
+    def _read(self, nodes: Nodes) -> "_Reading":
+        numbers, flags = self._numbers_and_flags(nodes)
+        return _Reading(ref(self), self.bins.place(numbers), flags)
+
+    def _read_once(self, nodes: Nodes) -> "_Reading":
+        """With exact halos every step has the same nodes, and to find their bins would be a large part of it."""
+        if nodes not in _readings or _readings[nodes].reader() is not self:
+            _readings[nodes] = self._read(nodes)
+        return _readings[nodes]
 
     def share_shown(self, noise: Noise) -> float:
         """Some steps feed in no label, so that the run can still score a graph that has none."""
@@ -146,3 +158,13 @@ class TableEncoder(Encoder):
         return super()._from_features(
             keys, features, weight.index_fill(0, torch.cat([self.amounts, self.flags]), 0.0), noise
         )
+
+
+class _Reading(NamedTuple):
+    reader: "ref[TableEncoder]"
+    placed: Placed
+    flags: Float[Tensor, "nodes kinds"] | None
+
+
+_readings: WeakKeyDictionary[Nodes, _Reading] = WeakKeyDictionary()
+"""Apart from the modules, which are copied and stored."""

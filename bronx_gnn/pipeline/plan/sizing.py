@@ -128,7 +128,7 @@ def _step(size: Size, rows: float, settings: Settings, classes: int, backend: st
     if model.blocks:
         terms = sites * (len(from_others(model.block_time, diffusion.tolerance)) - 1)
         of_nodes = nodes * samples * (model.width * (6 + 11 * model.blocks) + 4 * classes)
-        of_nodes += 8 * min(feature_values, 64 * nodes)
+        of_nodes += 12 * min(feature_values, 64 * nodes)  # Their places among the bins, in two orders.
     else:
         terms = len(coefficients(diffusion.time, diffusion.source, diffusion.tolerance))
         of_nodes = nodes * (model.width * (6 + 6 * samples) + 4 * samples * classes)
