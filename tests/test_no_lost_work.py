@@ -58,11 +58,14 @@ class Saboteur:
         self.writes += 1
         return self.writes > self.failing_from
 
-    def each_in_turn(self, folder, command):
-        """A copy of the folder after `command(copy)`, with each write failing, and last with none."""
+    def each_in_turn(self, folder, command, stride=1):
+        """A copy of the folder after `command(copy)`, with each write failing, and last with none.
+
+        S3 gets the same writes as a disk, and takes much longer over a copy, so there it is every `stride`th.
+        """
         kept = Path("kept")
         folder.download(kept) if isinstance(folder, S3Path) else shutil.copytree(folder, kept)
-        for failing_from in itertools.count():
+        for failing_from in itertools.count(step=stride if isinstance(folder, S3Path) else 1):
             copy = folder.parent / f"copy-{failing_from}"
             copy.upload(kept) if isinstance(copy, S3Path) else shutil.copytree(kept, copy)
             self.writes = 0
@@ -142,7 +145,8 @@ def test_each_write_of_a_run_that_replaces_another_may_fail(cli, place, flag, no
     files.write(out / "report/notes.txt", "precious")
     save_tables(nodes)
     command = ("run", *FLAGS, *TINY, "--set", "train.epochs=2", flag, "--out")
-    seen = [opened_whole(copy) for copy in saboteur.each_in_turn(out, lambda copy: cli(*command, copy))]
+    copies = saboteur.each_in_turn(out, lambda copy: cli(*command, copy), stride=4)
+    seen = [opened_whole(copy) for copy in copies]
     assert seen == sorted(seen)
     assert set(seen) == {(30, 1), (nodes, 2)}
 

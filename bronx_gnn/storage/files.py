@@ -90,7 +90,8 @@ def remove(target: Location) -> None:
 
 
 def entries(folder: Location) -> list[Location]:
-    return list(folder.iterdir()) if folder.is_dir() else []
+    """A folder that does not exist has no entries, which S3 says in the same request."""
+    return list(folder.iterdir()) if isinstance(folder, S3Path) or folder.is_dir() else []
 
 
 def remove_partial_files(folder: Location) -> None:

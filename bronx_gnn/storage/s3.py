@@ -72,7 +72,8 @@ class S3Path:
         target.parent.mkdir(parents=True, exist_ok=True)
         if not self.is_dir():
             self._call("download_file", Key=self.key, Filename=str(target))
-        for entry in self.iterdir() if not target.is_file() else ():
+            return
+        for entry in self.iterdir():
             entry.download(target / entry.name)
 
     def upload(self, source: Path) -> None:
