@@ -19,7 +19,7 @@ from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline.plan import sizing
 from bronx_gnn.storage import mapped
 from tests import shop
-from tests.commands import UNTRACKED, bronx
+from tests.commands import UNTRACKED
 from tests.graphs import make_shards, save_npz, save_ogb, small_graph
 from tests.tables import FLAGS, frames, save
 
@@ -194,7 +194,7 @@ def test_a_typed_run_in_time_ends_with_the_same_report_from_disk(cli):
 def test_workers_evaluate_from_disk_and_each_writes_its_own_parts(cli):
     make_shards(small_graph(weighted=True), "shards", parts=3)
     cli("train", "shards", "--out", "run", *UNTRACKED).ok()
-    bronx("predict", "run", "--out", "all/", "--from-disk", "--workers", 2, "--device", "cpu").ok()
+    cli("predict", "run", "--out", "all/", "--from-disk", "--workers", 2, "--device", "cpu").ok()
     assert sorted(path.name for path in Path("all").iterdir())[:2] == ["_SUCCESS", "predictions-00000.parquet"]
     assert_close(pd.read_parquet("all"), pd.read_parquet("run/predictions.parquet"))
 

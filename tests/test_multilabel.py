@@ -1,6 +1,7 @@
 """Several labels for each node, checked against scikit-learn."""
 
 import json
+import os
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import LabelSchema
 from bronx_gnn.tasks.calibration import Predictive, Scored
 from bronx_gnn.tasks.multilabel import MultiLabel
-from tests.commands import UNTRACKED, bronx
+from tests.commands import UNTRACKED
 from tests.graphs import small_graph
 from tests.runs import metrics_of
 from tests.tables import FLAGS, frames, read, save, write
@@ -137,7 +138,9 @@ def test_one_worker_and_two_agree_and_a_csv_has_the_lists(cli):
     cli("partition", *FLAGS, "--set", "data.task=multilabel", "--parts", 2, "--out", "shards").ok()
     train = ("train", "shards", *UNTRACKED, "--set", "data.label_input=0.5", "--set", "train.monitor=micro_f1")
     cli(*train, "--out", "one").ok()
-    bronx(*train, "--out", "two", "--workers", 2).ok()
+    environment = dict(os.environ)
+    cli(*train, "--out", "two", "--workers", 2).ok()
+    assert os.environ == environment  # What the workers needed would change the caller's later programs.
     assert metrics_of("two") == pytest.approx(metrics_of("one"), rel=1e-3, abs=1e-5)
     cli("predict", "one", "--out", "p.csv").ok()
     written = pd.read_csv("p.csv").set_index("node_id")["label"].map(json.loads)

@@ -17,7 +17,7 @@ import bronx_gnn
 from bronx_gnn.eval.suggestions import greedy_medoids
 from bronx_gnn.graph.split import NONE, TRAIN
 from bronx_gnn.runs import checkpoint
-from tests.commands import UNTRACKED, bronx
+from tests.commands import UNTRACKED
 from tests.graphs import make_shards, small_graph
 
 SHORT = {"train.epochs": 3, "eval.samples": 2}
@@ -98,7 +98,7 @@ def test_suggestions_reach_the_classes_without_labels_and_are_the_same_on_two_wo
     assert ids.nunique() == 12
     assert (split[ids] == NONE).all()
     assert set(truth[ids[:3]]) == {3, 4, 5}
-    bronx("suggest", "run", "--count", 12, "--out", "two.parquet", "--workers", 2).ok()
+    cli("suggest", "run", "--count", 12, "--out", "two.parquet", "--workers", 2).ok()
     two = pd.read_parquet("two.parquet")
     assert two["node_id"].tolist() == ids.tolist()
     expected = pd.read_parquet("run/predictions.parquet").set_index("node_id").loc[ids]

@@ -13,7 +13,7 @@ from torch.distributions import Normal, kl_divergence
 
 import bronx_gnn
 from bronx_gnn.tasks.calibration import validation_roles
-from tests.commands import QUICK, UNTRACKED, bronx, contents
+from tests.commands import QUICK, UNTRACKED, contents
 from tests.graphs import make_shards, make_trainer, small_graph
 from tests.runs import metrics_of, runs_in
 from tests.tables import FLAGS, frames, save
@@ -58,7 +58,7 @@ def test_the_metrics_and_the_report_describe_the_predictions_that_users_get(cli)
 
     cli("predict", "run", "--out", "one.parquet", "--edges-out", "e1.parquet", "--threads", 1).ok()
     pd.testing.assert_frame_equal(by_id("one.parquet"), table)
-    bronx("predict", "run", "--out", "two.parquet", "--edges-out", "e2.parquet", "--workers", 2, "--device", "cpu").ok()
+    cli("predict", "run", "--out", "two.parquet", "--edges-out", "e2.parquet", "--workers", 2, "--device", "cpu").ok()
     pd.testing.assert_frame_equal(by_id("two.parquet"), table, atol=1e-4)
     pd.testing.assert_frame_equal(found := pd.read_parquet("e1.parquet"), pd.read_parquet("e2.parquet"), atol=1e-5)
     pairs = list(edges.itertuples(index=False, name=None))

@@ -50,7 +50,7 @@ def test_the_loop_continues_from_any_step(stop_after):
 def test_a_run_goes_from_two_workers_to_three(cli):
     make_shards(small_graph(), "shards", parts=5)
     cli("train", "shards", "--out", "one", *epochs(26)).ok()
-    bronx("train", "shards", "--out", "run", "--workers", 2, *epochs(6)).ok()
+    cli("train", "shards", "--out", "run", "--workers", 2, *epochs(6)).ok()
     assert (
         "Resuming after step 6"
         in bronx("train", "shards", "--out", "run", "--resume", "--workers", 3, *epochs(26)).ok().err

@@ -16,7 +16,7 @@ from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.runs import checkpoint
 from tests import shop
-from tests.commands import UNTRACKED, bronx
+from tests.commands import UNTRACKED
 from tests.graphs import make_trainer
 from tests.runs import assert_same_state, checkpoints_of, metrics_of
 from tests.shop import BUYS, FLAGS, IN_TIME, USES
@@ -70,7 +70,7 @@ def test_one_worker_and_three_agree_and_a_resume_is_bit_for_bit(cli, mode, block
     settings = [f"halo.mode={mode}", f"model.blocks={blocks}", "train.cooldown=0"]
     train = ("train", "shards", *UNTRACKED, *(f"--set={each}" for each in settings))
     cli(*train, "--out", "one").ok()
-    bronx(*train, "--out", "three", "--workers", 3).ok()
+    cli(*train, "--out", "three", "--workers", 3).ok()
     assert metrics_of("three") == pytest.approx(metrics_of("one"), rel=1e-3, abs=1e-5)  # Sums in another order.
     one, three = (probabilities_by_id(pd.read_parquet(f"{out}/predictions.parquet")) for out in ("one", "three"))
     pd.testing.assert_frame_equal(three, one, atol=1e-4, rtol=0)
@@ -223,5 +223,5 @@ def test_a_worker_without_a_part_takes_its_turn(cli):
     shop.save(*shop.shop())
     command = ("run", *FLAGS, *UNTRACKED, "--parts", 1, "--set", "halo.mode=sampled")
     cli(*command, "--out", "one").ok()
-    bronx(*command, "--out", "two", "--workers", 2).ok()
+    cli(*command, "--out", "two", "--workers", 2).ok()
     assert metrics_of("two") == pytest.approx(metrics_of("one"), rel=1e-3, abs=1e-5)

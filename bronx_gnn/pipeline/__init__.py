@@ -1,1 +1,1 @@
-"""The stages of a job, the launching of workers, and each worker's main."""
+"""The stages of a job, the launching of workers, and what each of them does."""

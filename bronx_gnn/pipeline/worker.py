@@ -1,17 +1,12 @@
-"""Each worker's main."""
+"""What each worker does with a job."""
 
-import functools
-import os
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from bronx_gnn import machine, signals
 from bronx_gnn.distributed import world
-from bronx_gnn.errors import Interrupted, JobFailed
+from bronx_gnn.errors import JobFailed
 from bronx_gnn.pipeline.jobs import EvalJob, Job, Metrics, PartitionJob, TrainJob
-from bronx_gnn.pipeline.mailbox import Mailbox
 from bronx_gnn.storage import scratch
 from bronx_gnn.version import __version__
 
@@ -44,18 +39,3 @@ def stage_of(job: Job) -> Callable[[Any, world.World], Metrics]:
     from bronx_gnn.pipeline.train import run_training
 
     return run_training if isinstance(job, TrainJob) else run_together
-
-
-def main(mailbox: Mailbox) -> int:
-    """The other end of `launch`."""
-    report = functools.partial(mailbox.post_failure, int(os.environ["RANK"]))
-    try:
-        mailbox.post_metrics(work(mailbox.job(), report))
-    except (Exception, Interrupted) as error:
-        report(error)
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    machine.exit_at_once(main(Mailbox(Path(sys.argv[1]))))

@@ -1,15 +1,18 @@
 """Running a job: here, under the torchrun that started us, or under one that we start."""
 
+import contextlib
 import logging
 import os
 import socket
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from bronx_gnn import console, machine, signals
 from bronx_gnn.distributed.ranks import one_of_many, under_torchrun
 from bronx_gnn.errors import BadInput, Interrupted, JobFailed
 from bronx_gnn.pipeline.jobs import Job, Metrics
+from bronx_gnn.pipeline.launch.child import work
 from bronx_gnn.pipeline.mailbox import Mailbox
 
 ON_ONE_MACHINE = ("--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
@@ -20,23 +23,32 @@ def launch(job: Job) -> Metrics:
     if under_torchrun() and job.resources.workers > 1:
         raise BadInput("torchrun has started the workers already. Leave out --workers, and use its --nproc-per-node.")
     if under_torchrun() or (job.resources.workers == 1 and not one_of_many()):
-        with machine.importing():  # Late, so that `bronx --help` does not wait for torch.
-            from bronx_gnn.pipeline.worker import stage_of, work
-
-            stage_of(job)
         return work(job, lambda error: console.say(f"Error: {error}"))
-    with tempfile.TemporaryDirectory(prefix="bronx-") as folder, signals.stopping_at_once():
+    with tempfile.TemporaryDirectory(prefix="bronx-") as folder, signals.stopping_at_once(), _own_environment():
         return _with_torchrun(job, Mailbox(Path(folder)))
 
 
-def _with_torchrun(job: Job, mailbox: Mailbox) -> Metrics:
-    from torch.distributed import DistError
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.elastic.rendezvous import RendezvousError
+@contextlib.contextmanager
+def _own_environment() -> Iterator[None]:
+    """Workers inherit what we and torchrun set for them. The programs that our caller starts later must not."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
-    from bronx_gnn.distributed.devices import choose_device
+
+def _with_torchrun(job: Job, mailbox: Mailbox) -> Metrics:
+    with machine.importing():
+        from torch.distributed import DistError
+        from torch.distributed import run as torchrun
+        from torch.distributed.elastic.multiprocessing.api import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.elastic.rendezvous import RendezvousError
+
+        from bronx_gnn.distributed.devices import choose_device
 
     choose_device(job.resources.device, 0, job.resources.workers)
     threads = job.resources.threads or machine.threads_for_each(job.resources.workers)
@@ -54,7 +66,9 @@ def _with_torchrun(job: Job, mailbox: Mailbox) -> Metrics:
         for loopback in (name for _, name in socket.if_nameindex() if name in ("lo", "lo0")):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     try:
-        torchrun.run(torchrun.parse_args([*arguments, "--module", "bronx_gnn.pipeline.worker", str(mailbox.folder)]))
+        torchrun.run(
+            torchrun.parse_args([*arguments, "--module", "bronx_gnn.pipeline.launch.child", str(mailbox.folder)])
+        )
     except SignalException as stop:
         raise Interrupted(stop.sigval, mailbox.farewell()) from None
     except ChildFailedError as failed:
