@@ -1,6 +1,9 @@
 """`grand-diffusion` under the protocol of Chamberlain et al.: the largest component, and a search. It resumes."""
 
 import argparse
+import json
+import time
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,9 +14,14 @@ from benchmarks.contest import Contest, mean_of
 from benchmarks.harness import hardware, kept, table
 from benchmarks.own_graphs import TUNED, run_ours
 from bronx_gnn import machine
+from bronx_gnn.config.resolve import Flat, SettingsSources
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.graph.split import names_of
+from bronx_gnn.pipeline.jobs import Resources
+from bronx_gnn.pipeline.tune import search
+from bronx_gnn.storage import files
+from bronx_gnn.tracking.options import TrackingOptions
 
 
 def largest_component(name: str) -> bronx_gnn.Arrays:
@@ -24,6 +32,24 @@ def largest_component(name: str) -> bronx_gnn.Arrays:
     edges = np.stack(graph.incoming[nodes][:, nodes].nonzero())
     split = names_of(graph.split[nodes])
     return bronx_gnn.Arrays(edges, graph.features[nodes], graph.labels[nodes], split)
+
+
+def tune(contest: Contest, seconds: float) -> Flat:
+    """`bronx tune` on the first split, until it has had so many CPU seconds in all."""
+    out = contest.folder.parent / "tuned.yaml"
+    clock = out.with_name("tuned.seconds.json")
+    choices = SettingsSources.checked(
+        None, {}, {"data.source": str(replace(contest, seed=0).shards), **contest.settings}
+    )
+    spent, trials = kept(clock, lambda: (0.0, 0))
+    while spent < seconds:
+        started = time.process_time()
+        trials += 1
+        options = (False, False, TrackingOptions(enabled=False), Resources(threads=1))
+        print(search.tune(search.TuneJob(choices, out, trials, None, *options)), flush=True)
+        spent += time.process_time() - started
+        files.write(clock, json.dumps((spent, trials)))
+    return SettingsSources.parse(None, str(out), (), {}).without_source().file
 
 
 def main() -> None:
@@ -39,7 +65,8 @@ def main() -> None:
         for seed in range(args.seeds):
             source = partial(largest_component, name)
             contest = Contest(f"{name}-component", seed, source, {"model.kind": "grand-diffusion"})
-            result = kept(contest.folder / "result.json", partial(run_ours, contest, TUNED, 60 * args.minutes))
+            best = tune(contest, 60 * args.minutes)
+            result = kept(contest.folder / "result.json", partial(run_ours, contest, TUNED, best))
             scores.append(100 * result["accuracy"])
         rows.append([name, mean_of(scores, 1), " ".join(map("{:.1f}".format, scores))])
     print(hardware(), table(["Largest component", "Test accuracy, %", "By seed"], rows), sep="\n")

@@ -5,7 +5,6 @@ the validation nodes of the first split. Everyone has one thread, so that two of
 """
 
 import argparse
-import json
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,15 +20,10 @@ from benchmarks.contest import Contest, mean_of
 from benchmarks.harness import hardware, kept, table
 from benchmarks.peers import PEERS, Peer
 from bronx_gnn import machine
-from bronx_gnn.config.resolve import Flat, SettingsSources
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.download import data_folder
 from bronx_gnn.graph.split import names_of
-from bronx_gnn.pipeline.jobs import Resources
-from bronx_gnn.pipeline.tune import search
-from bronx_gnn.storage import files
-from bronx_gnn.tracking.options import TrackingOptions
 
 OURS = {"BRONX": {}, "Frozen noise": {"model.kind": "bronx-prior"}}
 
@@ -39,6 +33,8 @@ class Case(NamedTuple):
     source: Callable[[Path], Any]
     settings: Mapping[str, Any] = {}
     contenders: Sequence[str] = (*OURS, *PEERS)
+    tuned: Mapping[str, Any] = {}
+    """What a search on validation nodes found better than the defaults."""
 
 
 def _tables(folder: str, edges: str, nodes: str, features: str = "", **options: str) -> Callable[[Path], Any]:
@@ -61,9 +57,11 @@ def _noisy_cora(_: Path) -> bronx_gnn.Arrays:
 
 CASES = {
     "minesweeper": Case("auroc", lambda data: data / "minesweeper/minesweeper.npz"),
-    "tolokers": Case("auroc", lambda data: data / "tolokers/tolokers.npz"),
+    "tolokers": Case("auroc", lambda data: data / "tolokers/tolokers.npz", tuned={"model.edge_channels": 2}),
     "amazon-fraud": Case(
-        "average_precision", _tables("amazon-fraud", "edges.parquet", "nodes.parquet", label="fraud", split="split")
+        "average_precision",
+        _tables("amazon-fraud", "edges.parquet", "nodes.parquet", label="fraud", split="split"),
+        tuned={"model.members": 5},
     ),
     "us-county": Case(
         "r2", _tables("us-county", "edges.csv", "nodes.csv", label="election"), {"data.task": "regression"}
@@ -93,28 +91,9 @@ def contest_of(name: str, case: Case, seed: int) -> Contest:
     return Contest(name, seed, lambda: case.source(data_folder()), case.settings)
 
 
-def tune(contest: Contest, seconds: float) -> Flat:
-    """`bronx tune` on the first split, until it has had so many CPU seconds in all."""
-    out = contest.folder.parent / "tuned.yaml"
-    clock = out.with_name("tuned.seconds.json")
-    kind = contest.settings.get("model.kind", "bronx")
-    choices = SettingsSources.checked(
-        None, {}, {"data.source": str(replace(contest, seed=0).shards), "model.kind": kind}
-    )
-    spent, trials = kept(clock, lambda: (0.0, 0))
-    while spent < seconds:
-        started = time.process_time()
-        trials += 1
-        options = (False, False, TrackingOptions(enabled=False), Resources(threads=1))
-        print(search.tune(search.TuneJob(choices, out, trials, None, *options)), flush=True)
-        spent += time.process_time() - started
-        files.write(clock, json.dumps((spent, trials)))
-    return SettingsSources.parse(None, str(out), (), {}).without_source().file
-
-
-def run_ours(contest: Contest, who: str, seconds_to_tune: float = 0.0) -> dict[str, float]:
+def run_ours(contest: Contest, who: str, given: Mapping[str, Any]) -> dict[str, float]:
     shards = contest.shards
-    settings = {"seed": contest.seed, **(tune(contest, seconds_to_tune) if who == TUNED else KINDS[who])}
+    settings = {"seed": contest.seed, **given}
     started = time.process_time()
     run = bronx_gnn.fit(shards, out=contest.folder / who, settings=settings, overwrite=True, experiment=None)
     scores = {
@@ -136,22 +115,27 @@ def run_peer(contest: Contest, who: str, peer: Peer, metric: str) -> dict[str, f
 
 
 def main(cases: Mapping[str, Case], peers: Mapping[str, Peer], description: str) -> None:
+    everyone = [*KINDS, TUNED, *peers]
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("graphs", nargs="*", default=list(cases))
-    parser.add_argument("--only", nargs="+", choices=[*KINDS, *peers], default=[*KINDS, *peers])
+    parser.add_argument("--only", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--tune", type=float, metavar="HOURS", help="Search this long, and run the winner instead.")
     args = parser.parse_args()
     machine.use_threads(1, 1)
     machine.keep_freed_memory(large_blocks=True)
     rows = []
     for name in args.graphs:
-        metric = cases[name].metric
-        contests = [contest_of(name, cases[name], seed) for seed in range(args.seeds)]
-        for who in [TUNED] if args.tune else [who for who in cases[name].contenders if who in args.only]:
-            run = partial(run_ours, seconds_to_tune=3600 * (args.tune or 0))
-            if who in peers:
-                run = partial(run_peer, peer=peers[who], metric=metric)
+        case = cases[name]
+        metric = case.metric
+        contests = [contest_of(name, case, seed) for seed in range(args.seeds)]
+        ours = KINDS | {TUNED: case.tuned}
+        contenders = [*case.contenders, TUNED] if case.tuned else case.contenders
+        for who in [who for who in contenders if who in args.only]:
+            run = (
+                partial(run_peer, peer=peers[who], metric=metric)
+                if who in peers
+                else partial(run_ours, given=ours[who])
+            )
             results = [kept(contest.folder / f"{who}.json", partial(run, contest, who)) for contest in contests]
             scores = [100 * result[metric] for result in results]
             nll, seconds = (statistics.mean(result[key] for result in results) for key in ("nll", "seconds"))

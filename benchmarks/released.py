@@ -1,6 +1,6 @@
 """A step and its memory beside those of the first release, under that release's own settings with exact halos.
 
-With `--whole`, also the CPU time of a run on tolokers with each one's defaults. It needs a clone with its history.
+`--whole` gives the CPU time of a run on tolokers with each one's defaults instead. It needs a clone with its history.
 """
 
 import argparse
@@ -77,6 +77,11 @@ def main() -> None:
         folder = Path(name)
         release = export_release(folder / "tree")
         tolokers = tolokers_as_tables(folder)
+        if args.whole:
+            options = ("--no-tracking", "--overwrite", "--threads", args.threads, "--out", folder / "whole")
+            old, new = (bronx(tree, "run", *tolokers, *options) for tree in (release, ROOT))
+            print(f"A default run on tolokers: {old:.0f} CPU seconds in the release, {new:.0f} now ({new / old:.0%})")
+            return
         rows = []
         for graph, source in {"tolokers": tolokers, "ogbn-arxiv": ["ogbn-arxiv", "--set=data.features=none"]}.items():
             old, old_peak, new, new_peak = compare(release, source, folder / graph, args.threads, args.rounds)
@@ -84,10 +89,6 @@ def main() -> None:
             rows.append([graph, f"{old:.2f} s", f"{new:.2f} s", f"{old / new:.2f}×", *memory])
         header = ["Graph", "Step, release", "Now", "Speed", "Peak memory, release", "Now", "Share"]
         print(table(header, rows), flush=True)
-        if args.whole:
-            options = ("--no-tracking", "--overwrite", "--threads", args.threads, "--out", folder / "whole")
-            old, new = (bronx(tree, "run", *tolokers, *options) for tree in (release, ROOT))
-            print(f"A default run on tolokers: {old:.0f} CPU seconds in the release, {new:.0f} now ({new / old:.0%})")
 
 
 if __name__ == "__main__":
