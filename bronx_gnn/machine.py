@@ -109,6 +109,18 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
+@contextlib.contextmanager
+def own_environment() -> Iterator[None]:
+    """What we, torchrun and MLflow set must not reach the programs that our caller starts later."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def peak_memory() -> int:
     """The most resident memory that this process has had, in bytes."""
     # Linux's `ru_maxrss` starts from that of the parent, which may have just held the whole graph.

@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from bronx_gnn import machine
 from bronx_gnn.api.graphs import Tables, as_array
 from bronx_gnn.api.reading import describe
 from bronx_gnn.api.tracking import ACTIVE_EXPERIMENT, tracking_options
@@ -256,12 +257,8 @@ def _resources(workers: int, device: str) -> Resources:
 @contextlib.contextmanager
 def _as_a_guest() -> Iterator[None]:
     """Leave the caller's interpreter as it was found, and stop it as Ctrl-C usually does."""
-    environment = dict(os.environ)
     try:
-        with torch.enable_grad():
+        with machine.own_environment(), torch.enable_grad():
             yield
     except Interrupted as stop:
         raise KeyboardInterrupt(str(stop)) from None
-    finally:
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]

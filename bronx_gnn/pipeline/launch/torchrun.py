@@ -1,11 +1,9 @@
 """Running a job: here, under the torchrun that started us, or under one that we start."""
 
-import contextlib
 import logging
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from bronx_gnn import console, machine, signals
@@ -24,20 +22,8 @@ def launch(job: Job) -> Metrics:
         raise BadInput("torchrun has started the workers already. Leave out --workers, and use its --nproc-per-node.")
     if under_torchrun() or (job.resources.workers == 1 and not one_of_many()):
         return work(job, lambda error: console.say(f"Error: {error}"))
-    with tempfile.TemporaryDirectory(prefix="bronx-") as folder, signals.stopping_at_once(), _own_environment():
+    with tempfile.TemporaryDirectory(prefix="bronx-") as folder, signals.stopping_at_once(), machine.own_environment():
         return _with_torchrun(job, Mailbox(Path(folder)))
-
-
-@contextlib.contextmanager
-def _own_environment() -> Iterator[None]:
-    """Workers inherit what we and torchrun set for them. The programs that our caller starts later must not."""
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _with_torchrun(job: Job, mailbox: Mailbox) -> Metrics:
