@@ -55,16 +55,14 @@ def test_every_command_parses_with_its_settings():
 
 
 def type_in(cli, *pages):
-    """As they are written, but for a shorter training under `train`."""
-    for typed in (words for page in pages for words in manual.commands(ROOT / "docs" / page)):
-        words = [*typed, "--set", "train.epochs=100"] if "train" in typed else typed
+    for words in (words for page in pages for words in manual.commands(ROOT / "docs" / page)):
         (cli(*words[1:]) if words[0] == "bronx" else execute(BRONX.with_name(words[0]), *words[1:])).ok()
 
 
 def test_the_commands_on_cora_run_as_typed(cli, real_data):
     type_in(cli, "scaling.md", "uncertainty.md", "tracking.md")
     assert metrics_of("runs/a") == pytest.approx(metrics_of("runs/b"))
-    assert metrics_of("runs/a")["val/accuracy"] > 0.75
+    assert metrics_of("runs/a")["val/accuracy"] > 0.8
     assert Path("edges.parquet").exists()
 
 

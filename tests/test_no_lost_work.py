@@ -130,11 +130,11 @@ def test_each_write_of_partition_may_fail(cli, place):
     files.write(out / "nodes/mine.csv", "precious")
     save_tables(40)
     seen = []
-    for copy in saboteur.each_in_turn(out, lambda copy: cli(*command, copy), stride=2):
+    for copy in saboteur.each_in_turn(out, lambda copy: cli(*command, copy)):
         seen.append(json.loads(cli("inspect", copy, "--verify", "--json").ok().out)["nodes"])
         assert (copy / "nodes/mine.csv").read_bytes() == b"precious"
     assert seen == sorted(seen)
-    assert min(seen.count(30), seen.count(40)) > 1
+    assert min(seen.count(30), seen.count(40)) > 3
 
 
 @pytest.mark.parametrize(("flag", "nodes"), [("--overwrite", 40), ("--resume", 30)])
