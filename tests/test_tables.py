@@ -1,6 +1,7 @@
 """Reading users' tables."""
 
 import csv
+import functools
 import gzip
 import io
 import json
@@ -333,6 +334,13 @@ def test_a_line_without_end_is_refused(monkeypatch):
         read()
 
 
+def features_after_partitioning(cli, *flags):
+    cli("partition", *FLAGS, *flags, "--out", "shards", "--overwrite").ok()
+    nodes = make_trainer(Shards.open(Path("shards")))[0].feed.graph.nodes
+    rows = nodes[nodes.ids.argsort()].features
+    return scipy.sparse.csr_array((rows.values, rows.pattern.columns, rows.pattern.offsets)).toarray()
+
+
 def test_a_bag_of_words_is_scaled_alike_from_columns_and_from_a_file_and_other_numbers_are_centred(cli):
     words = (np.random.default_rng(0).random((40, 120)) < 0.1).astype(np.float32)
     nodes = (
@@ -343,16 +351,34 @@ def test_a_bag_of_words_is_scaled_alike_from_columns_and_from_a_file_and_other_n
     write(nodes.to_csv(index=False), "a,b\n0,1\n")
     scipy.sparse.save_npz("x.npz", scipy.sparse.csr_array(words))
 
-    def scaled(*flags):
-        cli("partition", *FLAGS, *flags, "--out", "shards", "--overwrite").ok()
-        nodes = make_trainer(Shards.open(Path("shards")))[0].feed.graph.nodes
-        rows = nodes[nodes.ids.argsort()].features
-        return scipy.sparse.csr_array((rows.values, rows.pattern.columns, rows.pattern.offsets)).toarray()
-
+    scaled = functools.partial(features_after_partitioning, cli)
     for flags in (("--drop-columns", "year"), ("--feature-file", "x.npz")):
         np.testing.assert_allclose(scaled(*flags), words / np.linalg.norm(words, axis=1, keepdims=True))
     expected = np.c_[scipy.stats.zscore(nodes["year"]), words]
     np.testing.assert_allclose(scaled("--feature-file", "x.npz", "--feature-columns", "year"), expected, atol=1e-6)
+
+
+def test_amounts_in_a_sparse_matrix_are_standardised_and_go_through_bins_and_a_common_word_stays_a_word(cli):
+    rng = np.random.default_rng(0)
+    words = (rng.random((200, 120)) < 0.1).astype(np.float32)
+    words[:, 0] = rng.poisson(5, 200)
+    words[0, 0] = -1
+    balance = rng.normal(1000, 2000, 200) * (rng.random(200) < 0.8)
+    write(pd.DataFrame({"id": range(200), "label": ["a", "b"] * 100}).to_csv(index=False), "a,b\n0,1\n")
+
+    def scaled_and_amounts(matrix):
+        scipy.sparse.save_npz("x.npz", scipy.sparse.csr_array(matrix))
+        scaled = features_after_partitioning(cli, "--feature-file", "x.npz")
+        return scaled, Shards.open(Path("shards")).manifest.graph_schema.features.amounts
+
+    scaled, amounts = scaled_and_amounts(np.c_[words, balance])
+    np.testing.assert_allclose(scaled, np.c_[words, scipy.stats.zscore(balance)], atol=1e-6)
+    assert amounts == [120]
+
+    for matrix in (words, np.c_[words, rng.normal(size=(200, 65))]):  # The second ends in an embedding.
+        scaled, amounts = scaled_and_amounts(matrix)
+        np.testing.assert_allclose(scaled, matrix / np.linalg.norm(matrix, axis=1, keepdims=True), atol=1e-6)
+        assert amounts == []
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,8 @@ class FeatureSchema(BaseModel, frozen=True):
             start += column.width
         if self.layout == "dense" and self.matrix_width <= MOST_UNNAMED_AMOUNTS:
             positions += range(start, start + self.matrix_width)
+        elif self.layout == "sparse" and self.matrix:
+            positions += (start + at for at, shift in enumerate(self.matrix.scaling.shift) if shift)
         order = self.order
         return positions if order is None else sorted(map(order.index, positions))
 

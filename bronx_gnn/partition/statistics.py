@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from bronx_gnn.graph.categories import canonical
-from bronx_gnn.graph.features import Column, FeatureSchema, Matrix, Scaling
+from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, Column, FeatureSchema, Matrix, Scaling
 from bronx_gnn.graph.schema import Attribute, Relation, Schema
 from bronx_gnn.graph.split import SPLITS, TRAIN, VAL
 from bronx_gnn.graph.typed import TypedEdges
@@ -18,6 +18,7 @@ from bronx_gnn.tasks.base import format_of
 
 _MOST_DENSE_CATEGORIES = 256
 _BYTES_IN_A_WORD = 6
+_STRAY_NEGATIVES = 0.01
 _FEWEST_PAIRS = 100
 _OUTLYING_WEIGHT = 1000
 """Times the median."""
@@ -171,10 +172,27 @@ def _fit_numbers(raw: RawColumn, bag: bool) -> Column:
 
 
 def _fit_matrix(matrix: Features, names: Sequence[str], *, sparse: bool, alone: bool) -> Matrix:
-    scaling = _scaling(lambda: (block for _, block in row_blocks(matrix)), matrix.shape, centred=not sparse)
-    if sparse and not alone:  # At unit spread, rare words would drown the columns.
-        scaling = scaling.model_copy(update={"scale": [1.0] * matrix.shape[1]})
+    is_centred = _amounts_among_words(matrix) if sparse else np.ones(matrix.shape[1], bool)
+    scaling = _scaling(lambda: (block for _, block in row_blocks(matrix)), matrix.shape, is_centred)
+    if is_centred.any() or not alone:  # At unit spread, rare words would drown the other features.
+        scaling = scaling.model_copy(update={"scale": np.where(is_centred, scaling.scale, 1.0).tolist()})
     return Matrix(sparse=isinstance(matrix, csr_array), scaling=scaling, names=list(names))
+
+
+def _amounts_among_words(matrix: Features) -> np.ndarray:
+    """Which columns most nodes have, and not as a count or a word's weight, since those are never negative.
+
+    scikit-learn's `ColumnTransformer` puts standardised numbers beside words like this.
+    """
+    rows, width = matrix.shape
+    nonzero = np.zeros(width, np.int64)
+    negative = np.zeros(width, np.int64)
+    for _, block in row_blocks(matrix):
+        nonzero += (block != 0).sum(axis=0)
+        negative += (block < 0).sum(axis=0)
+    is_amount = (nonzero > rows / 2) & (negative > _STRAY_NEGATIVES * rows)
+    is_embedding = is_amount.sum() > MOST_UNNAMED_AMOUNTS
+    return is_amount & (not is_embedding)
 
 
 def _scaling(blocks: Callable[[], Iterator[Features]], shape: tuple[int, ...], centred: np.ndarray | bool) -> Scaling:

@@ -86,7 +86,7 @@ def _encode_column(values: np.ndarray | pa.Array, column: Column, scaling: str) 
 
 
 def _scaled(block: Features, statistics: Scaling, scaling: str) -> Features:
-    """In place. The bounds are left out where each row is normalised anyway."""
+    """It may overwrite `block`. The bounds are left out where each row is normalised anyway."""
     values = block if isinstance(block, np.ndarray) else block.data
 
     def for_values(numbers: list[float]) -> np.ndarray:
@@ -95,10 +95,20 @@ def _scaled(block: Features, statistics: Scaling, scaling: str) -> Features:
 
     if statistics.low is not None and statistics.high is not None and scaling not in _NORMS:
         values.clip(for_values(statistics.low), for_values(statistics.high), out=values)
-    if scaling == "standard":
+    if scaling != "standard":
+        return block
+    if isinstance(block, np.ndarray):
         values -= for_values(statistics.shift)
-        values /= for_values(statistics.scale)
-    return block
+    values /= for_values(statistics.scale)
+    return block if isinstance(block, np.ndarray) else _with_amounts_centred(block, statistics)
+
+
+def _with_amounts_centred(block: csr_array, statistics: Scaling) -> csr_array:
+    """Their zeros are not stored, and have to move too."""
+    if not any(statistics.shift):
+        return block
+    centres = csr_array(np.divide([statistics.shift], statistics.scale), dtype=block.dtype)
+    return block - centres[np.zeros(block.shape[0], int)]
 
 
 def _join_sparse(blocks: Sequence[Features], order: list[int] | None, norm: int | None) -> csr_array:
