@@ -54,10 +54,30 @@ _WITH_TREES = ("BRONX", "Trees by relation")
 _COMMON = 0.01
 """Neighbours' means are taken of the features that this share of the nodes has."""
 _ADDING = {"data.unknown_nodes": "add"}
+_FEW_LABELS_TUNED = {"data.label_input": 0.5, "train.weight_decay": 1e-3}
+_IMDB_TUNED = {"model.blocks": 3, "model.block_time": 4.0, "model.norm": "batch", "model.members": 5}
+_PAYMENTS_TUNED = {
+    "model.input_dropout": 0.2,
+    "model.bins": 6,
+    "model.edge_channels": 2,
+    "model.members": 5,
+    "train.weight_decay": 1e-3,
+}
 CASES = {
-    "hgb-dblp": Case("accuracy", partial(_hgb, "hgb-dblp", "label"), contenders=tuple(own_graphs.OURS)),
-    "hgb-imdb": Case("micro_f1", partial(_hgb, "hgb-imdb", "labels"), {"data.task": "multilabel"}, ("BRONX",)),
-    "payments": Case("average_precision", _payments, contenders=_WITH_TREES),
+    "hgb-dblp": Case(
+        "accuracy",
+        partial(_hgb, "hgb-dblp", "label"),
+        contenders=tuple(own_graphs.OURS),
+        tuned=_FEW_LABELS_TUNED | {"model.width": 64},
+    ),
+    "hgb-imdb": Case(
+        "micro_f1",
+        partial(_hgb, "hgb-imdb", "labels"),
+        {"data.task": "multilabel"},
+        contenders=("BRONX",),
+        tuned=_FEW_LABELS_TUNED | _IMDB_TUNED,
+    ),
+    "payments": Case("average_precision", _payments, contenders=_WITH_TREES, tuned=_PAYMENTS_TUNED),
     "payments-in-time": Case("average_precision", partial(_payments, edge_time="timestamp"), contenders=_WITH_TREES),
     "bitcoin-otc": Case("auroc", _bitcoin, _ADDING, ("BRONX",)),
     "bitcoin-otc-rated": Case("auroc", partial(_bitcoin, edge_features="3"), _ADDING, ("BRONX",)),
