@@ -97,10 +97,12 @@ def _scaled(block: Features, statistics: Scaling, scaling: str) -> Features:
         values.clip(for_values(statistics.low), for_values(statistics.high), out=values)
     if scaling != "standard":
         return block
-    if isinstance(block, np.ndarray):
-        values -= for_values(statistics.shift)
+    if isinstance(block, csr_array):
+        values /= for_values(statistics.scale)
+        return _with_amounts_centred(block, statistics)
+    values -= for_values(statistics.shift)
     values /= for_values(statistics.scale)
-    return block if isinstance(block, np.ndarray) else _with_amounts_centred(block, statistics)
+    return block
 
 
 def _with_amounts_centred(block: csr_array, statistics: Scaling) -> csr_array:
