@@ -16,6 +16,7 @@ import pytest
 
 import bronx_gnn
 from bronx_gnn.tracking import store
+from bronx_gnn.tracking.tracker import Tracker
 from tests import shop
 from tests.commands import QUICK, execute, free_port
 from tests.graphs import small_graph
@@ -66,19 +67,26 @@ def post(port, content):
         return error.code, json.load(error)["message"]
 
 
+def modified(path):
+    return Path(path).stat().st_mtime_ns // 10**6
+
+
 def records(frame):
     return json.loads(frame.to_json(orient="records", date_format="iso", double_precision=15))
 
 
-def test_a_served_model_gives_what_predict_gives_and_outlives_bad_requests(cli, uri):
+def test_a_served_model_gives_what_predict_gives_and_outlives_bad_requests(cli, uri, monkeypatch):
     edges, nodes = frames(small_graph(120))
     nodes = nodes.drop(columns="part").assign(colour=["red", "blue", None] * 40)
     save(edges, nodes)
-    before = time.time()
+    times = [time.time_ns() // 10**6]
+    close = Tracker.close
+    monkeypatch.setattr(Tracker, "close", lambda tracker: times.append(time.time_ns() // 10**6) or close(tracker))
     cli("run", *FLAGS, "--out", "run", *QUICK).ok()
     client, [run] = runs_in(uri)
-    assert run.info.start_time / 1000 == pytest.approx(before, abs=1)
-    assert run.info.end_time / 1000 == pytest.approx(Path("run/metrics.json").stat().st_mtime, abs=10)
+    # The run's times are the job's own, however long MLflow takes to hear of them.
+    in_order = [times[0], run.info.start_time, modified("run/metrics.json"), run.info.end_time, times[1]]
+    assert in_order == sorted(in_order)
     assert run.info.user_id == run.data.tags["mlflow.user"] == getpass.getuser()
     assert [each.dataset.name for each in run.inputs.dataset_inputs] == ["nodes.csv"]
     [model] = client.search_logged_models([run.info.experiment_id])

@@ -1,6 +1,5 @@
 """`bronx eval` with labels that have come later: the report, its MLflow run, and a run that is calibrated anew."""
 
-import time
 import uuid
 from dataclasses import replace
 
@@ -29,7 +28,7 @@ from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
 from bronx_gnn.tracking.mirror import Mirror
 from bronx_gnn.tracking.options import current_user
-from bronx_gnn.tracking.record import RunUpdate
+from bronx_gnn.tracking.record import RunUpdate, now
 from bronx_gnn.tracking.recorder import identity
 
 _DRIFT = "drift.csv"
@@ -37,7 +36,7 @@ _DRIFT = "drift.csv"
 
 def assess(job: Assessment, scorer: Scorer, decoder: Decoder) -> Metrics:
     """The late labels are the test nodes, and are scored under the run's own calibration. A collective call."""
-    started_at = int(time.time() * 1000)
+    started_at = now()
     late = scorer.world.from_leader(lambda: job.labels and _late_labels(job.labels, scorer, decoder))
     evaluation = scorer.evaluate(decoder)
     world = evaluation.world
@@ -56,7 +55,7 @@ def assess(job: Assessment, scorer: Scorer, decoder: Decoder) -> Metrics:
             files.write(folder.report / name, content)
         names = sorted(entry.name for entry in files.entries(folder.report))
         info = _info(job, scorer, decoder).model_copy(update={"started_at": started_at, "report_files": names})
-        points = [(name, 0, value, int(time.time() * 1000)) for name, value in metrics.items()]
+        points = [(name, 0, value, now()) for name, value in metrics.items()]
         if recalibrated is not None:
             _write_run(folder, info, scorer, recalibrated)
             folder.write_history(History(status="FINISHED", points=points))

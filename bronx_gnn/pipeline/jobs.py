@@ -1,6 +1,5 @@
 """What workers are asked to do. A job is plain data, so that it can be handed to other processes."""
 
-import time
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +9,7 @@ from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.errors import BadInput
 from bronx_gnn.storage.location import Location
 from bronx_gnn.tracking.options import TrackingOptions
+from bronx_gnn.tracking.record import now
 
 DEFAULT_PEER_TIMEOUT = 120.0
 MOST_SUGGESTIONS = 2_000
@@ -41,7 +41,7 @@ class TrainJob(BaseModel, frozen=True):
     """That of `bronx run`, which holds the lease on `out` from before it cuts until training is over."""
     init_from: str | None = None
     """The run whose weights, settings and schema it starts from."""
-    started_at: int = Field(default_factory=lambda: int(time.time() * 1000))
+    started_at: int = Field(default_factory=now)
     allow_import: bool = False
     tracking: TrackingOptions = TrackingOptions()
     resources: Resources = Resources()

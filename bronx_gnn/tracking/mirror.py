@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import time
 from typing import Any
 
 from bronx_gnn.errors import BadInput
@@ -41,7 +40,7 @@ class Mirror:
         self._has_model |= update.has_model
         if update.status is not None:
             self.status = update.status
-            self._ended_at = update.ended_at or int(time.time() * 1000)
+            self._ended_at = update.at
 
     def push(self) -> None:
         """Send what is waiting. Whatever goes wrong is raised as `BadInput`, and what is unsent stays."""

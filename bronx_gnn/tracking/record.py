@@ -1,11 +1,18 @@
 """What MLflow is to hold of a run. This much needs no MLflow."""
 
-from pydantic import BaseModel
+import time
+
+from pydantic import BaseModel, Field
 
 from bronx_gnn.storage.location import Location
 
 Point = tuple[str, int, float, int]
 """Name, step, value, and milliseconds since 1970."""
+
+
+def now() -> int:
+    """As MLflow counts time."""
+    return int(time.time() * 1000)
 
 
 class Dataset(BaseModel, frozen=True):
@@ -48,7 +55,7 @@ class RunUpdate(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """Paths relative to the run folder."""
     has_model: bool = False
     """Whether the folder now holds a finished model."""
-    ended_at: int | None = None
-    """If it was not just now."""
+    at: int = Field(default_factory=now)
+    """When it happened, which may be long before MLflow hears of it."""
     status: str | None = None
     """MLflow's: FINISHED, FAILED or KILLED. Nothing follows it."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from bronx_gnn.errors import BadInput, Interrupted, JobFailed
 from bronx_gnn.runs.folder import History, RunFolder, RunInfo
 from bronx_gnn.tracking.mirror import Mirror
 from bronx_gnn.tracking.options import current_user
-from bronx_gnn.tracking.record import Dataset, Identity, RunUpdate, as_shown
+from bronx_gnn.tracking.record import Dataset, Identity, RunUpdate, as_shown, now
 from bronx_gnn.tracking.tracker import Tracker
 
 
@@ -50,8 +49,8 @@ class Recorder:
         self._lease.confirm()
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
-        now = int(time.time() * 1000)
-        points = [(name, step, float(value), now) for name, value in values.items()]
+        at = now()
+        points = [(name, step, float(value), at) for name, value in values.items()]
         self._history.points += points
         self._tell(RunUpdate(points=as_shown(points)))
 
@@ -128,6 +127,6 @@ def sync(folder: RunFolder, experiment: str | None) -> str:
     mirror = Mirror(identity(folder, info, folder.settings()))
     status = "FINISHED" if folder.metrics_file.exists() else "FAILED" if history.status == "FAILED" else "KILLED"
     mirror.add(RunUpdate(points=as_shown(history.points), artifacts=folder.artifacts()))
-    mirror.add(RunUpdate(status=status, has_model=status == "FINISHED", ended_at=max(times, default=None)))
+    mirror.add(RunUpdate(status=status, has_model=status == "FINISHED", at=max(times, default=now())))
     mirror.push()
     return str(mirror.run_id)

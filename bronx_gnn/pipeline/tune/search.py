@@ -34,7 +34,7 @@ from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.storage.location import Location, locate
 from bronx_gnn.tracking.mirror import Mirror
 from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions, current_user
-from bronx_gnn.tracking.record import Dataset, Identity, Point, RunUpdate, as_shown
+from bronx_gnn.tracking.record import Dataset, Identity, Point, RunUpdate, as_shown, now
 from bronx_gnn.train.loop import Diverged, Loop
 
 _BLIND_TRIALS = 2
@@ -73,7 +73,7 @@ class _Search:
     def __init__(self, job: TuneJob, shards: Shards) -> None:
         self._job = job
         self._shards = shards
-        self._started_at = int(time.time() * 1000)
+        self._started_at = now()
         self._tracking = job.tracking.enabled
         self._world = World(device=choose_device(job.resources.device, 0, 1))
         self._file = job.out.parent / f"{job.out.name.rpartition('.')[0]}.trials.json"
@@ -169,7 +169,7 @@ class _Search:
         monitor = self._base.train.monitor
         try:
             for epoch, metrics, is_best in self._epochs(resolve.changed(self._base, chosen)):
-                points += [(name, epoch, value, int(time.time() * 1000)) for name, value in metrics.items()]
+                points += [(name, epoch, value, now()) for name, value in metrics.items()]
                 if monitor in metrics:
                     trial.curve[epoch] = metrics[monitor] if is_best else _score(trial)
                     asked.report(trial.curve[epoch], epoch)
@@ -224,7 +224,7 @@ class _Search:
         manifest = self._shards.manifest
         monitor = self._base.train.monitor
         number = len(self._study.trials)
-        now = int(time.time() * 1000)
+        sent_at = now()
         user = current_user()
         common = Identity(
             key=self._study.key,
@@ -240,16 +240,16 @@ class _Search:
             "key": f"{self._study.key}-{number}",
             "name": f"trial {number}",
             "parameters": {key: str(value) for key, value in trial.settings.items()},
-            "started_at": min((at for *_, at in points), default=now),
+            "started_at": min((at for *_, at in points), default=sent_at),
             "parent_key": self._study.key,
         }
         status = {"COMPLETE": "FINISHED", "PRUNED": "KILLED", "FAIL": "FAILED"}[trial.state]
         of_search = RunUpdate(
-            points=[("trials", number, number, now), *([(monitor, number, _score(best), now)] if best else [])],
+            points=[("trials", number, number, sent_at), *([(monitor, number, _score(best), sent_at)] if best else [])],
             artifacts=[self._job.out.name] if self._job.out.exists() else [],
             status="FINISHED",
         )
-        result = [(monitor, max(trial.curve), _score(trial), now)] if trial.curve else []
+        result = [(monitor, max(trial.curve), _score(trial), sent_at)] if trial.curve else []
         of_trial = RunUpdate(points=[*as_shown(points), *result], status=status)
         try:
             for identity, update in ((common, of_search), (common.model_copy(update=own), of_trial)):
