@@ -10,9 +10,10 @@ run: install
 
 test: lint pytest
 
+# Three tests at a time fill two cores, since many wait for a server or a peer.
 # Threads that spin would starve the tests beside them, and OpenMP reads this before any fixture could set it.
 pytest: .venv/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -29,11 +30,11 @@ docs: install
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 	$(PIP_INSTALL) .
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 	$(PIP_INSTALL) '.[dev]'
 	touch .venv/installed $@

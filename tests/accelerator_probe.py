@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import bronx_gnn
 from bronx_gnn.eval.report import make_report
 from bronx_gnn.kernels.reference import Reference
 from bronx_gnn.model.kinds import KINDS
+from bronx_gnn.partition.cut import metis
 from bronx_gnn.pipeline import train
 from bronx_gnn.train.trainer import Trainer
 from tests import pretend, shop
@@ -58,7 +60,7 @@ def train_resume_and_predict(source, settings, out, stops):
     return run.metrics["train/loss"], np.stack(predictions.get("probabilities", predictions["prediction"]))
 
 
-def main():
+def main(mode):
     torch.set_num_threads(1)
     in_a_step = {}
     step = Trainer.step
@@ -70,21 +72,21 @@ def main():
         return terms
 
     Trainer.step = counting
+    metis.choose_method = lambda *_, **__: "pymetis"  # DGL would take seconds to import for each cut.
     # A report takes longer than the rest of a job, and depends on the task alone.
     train.make_report = lambda evaluation: make_report(evaluation) if name in REPORTED else {}
     for kind, (source, settings, backend) in cases():
-        for mode in ("exact", "sampled"):
-            gc.freeze()
-            name = f"{kind}, {mode}"
-            given = settings | {"halo.mode": mode} | ({"model.norm": "batch"} if name == "regression, exact" else {})
-            expected = train_resume_and_predict(source, given, f"cpu/{name}", stops=[3])
-            with pretend.pretending(backend):
-                loss, predictions = train_resume_and_predict(source, given, f"device/{name}", stops=[1, 3])
-            assert loss == pytest.approx(expected[0], rel=1e-4), name
-            np.testing.assert_allclose(predictions, expected[1], atol=1e-3, err_msg=name)
+        gc.freeze()
+        name = f"{kind}, {mode}"
+        given = settings | {"halo.mode": mode} | ({"model.norm": "batch"} if name == "regression, exact" else {})
+        expected = train_resume_and_predict(source, given, f"cpu/{name}", stops=[3])
+        with pretend.pretending(backend):
+            loss, predictions = train_resume_and_predict(source, given, f"device/{name}", stops=[1, 3])
+        assert loss == pytest.approx(expected[0], rel=1e-4), name
+        np.testing.assert_allclose(predictions, expected[1], atol=1e-3, err_msg=name)
     gc.unfreeze()
     Path("found.json").write_text(json.dumps({"syncs": in_a_step, "races": pretend.races}))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

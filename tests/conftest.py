@@ -11,7 +11,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from bronx_gnn.partition.cut import metis
 from bronx_gnn.storage.location import locate
+from bronx_gnn.tasks import plots
 from tests.commands import Outcome
 from tests.services import S3_KEYS, s3_server
 
@@ -63,6 +65,20 @@ def _quick_collections():
 def _own_folder_and_one_thread(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _blank_pictures(request, monkeypatch):
+    """Drawing them takes a third of a small run. Child processes and tests marked `pictures` still do."""
+    if not request.node.get_closest_marker("pictures"):
+        monkeypatch.setattr(plots, "reliability_diagrams", lambda *_: b"")
+        monkeypatch.setattr(plots, "png", lambda _: b"")
+
+
+@pytest.fixture
+def quick_cut(monkeypatch):
+    """METIS through PyMetis, for a test that any cut serves. DGL takes seconds to import for each."""
+    monkeypatch.setattr(metis, "choose_method", lambda edges, parts, memory: "pymetis" if parts > 1 else "none")
 
 
 @pytest.fixture

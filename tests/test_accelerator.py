@@ -29,16 +29,17 @@ ARXIV = Size(169_343, 2_315_598, 0)
 EXACT = {"halo.mode": "exact", "partition.parts": 1, "model.width": 128, "model.heads": 8, "train.samples": 1}
 
 
-def test_every_kind_and_task_trains_resumes_and_predicts_on_a_pretend_accelerator():
-    execute(sys.executable, "-m", "tests.accelerator_probe", env=os.environ | {"PYTHONPATH": str(ROOT)}).ok()
+@pytest.mark.parametrize("mode", ["exact", "sampled"])
+def test_every_kind_and_task_trains_resumes_and_predicts_on_a_pretend_accelerator(mode):
+    execute(sys.executable, "-m", "tests.accelerator_probe", mode, env=os.environ | {"PYTHONPATH": str(ROOT)}).ok()
     found = json.loads(Path("found.json").read_text())
     assert found["races"] == {}
-    assert len(found["syncs"]) == 2 * (len(KINDS) + 5)
+    assert len(found["syncs"]) == len(KINDS) + 5
     for case, syncs in found["syncs"].items():
         # Pyro reads the loss four times, and we read the terms once. A sampled step here has two parts, to copy over
         # and to count the labels of.
         reads = 4 * (2 if "ensemble" in case else 1)
-        assert sum(syncs.values()) <= 1 + (reads if case.endswith("exact") else 2 * (reads + 16)), (case, syncs)
+        assert sum(syncs.values()) <= 1 + (reads if mode == "exact" else 2 * (reads + 16)), (case, syncs)
 
 
 @pytest.fixture

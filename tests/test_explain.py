@@ -24,6 +24,7 @@ def planted(count=900):
     return pd.DataFrame({"from": ids[ends[0]], "to": ids[ends[1]]}), nodes, ids[(causes == 1) & ~marked]
 
 
+@pytest.mark.pictures
 def test_planted_causes_come_first_and_matter_more_than_other_edges(cli):
     edges, nodes, with_one_cause = planted()
     settings = {"model.blocks": 1, "train.epochs": 80, "eval.samples": 4, "data.label_input": 0}
@@ -51,6 +52,7 @@ def test_planted_causes_come_first_and_matter_more_than_other_edges(cli):
 
 
 @pytest.mark.parametrize("kind", ["bronx", "gcn"])
+@pytest.mark.pictures
 def test_a_typed_node_is_explained_in_its_relations_and_no_table_of_the_users_is_replaced(cli, kind):
     shop.fit(*shop.shop(), settings={"model.kind": kind}, **shop.IN_TIME)
     cli("explain", "run", "--node", "user=3", "--out", "why").ok()

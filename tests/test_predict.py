@@ -27,6 +27,7 @@ def by_id(path):
     return pd.read_parquet(path).set_index("node_id").sort_index()
 
 
+@pytest.mark.pictures
 def test_the_metrics_and_the_report_describe_the_predictions_that_users_get(cli):
     edges, nodes = frames(small_graph(600))
     save(edges, nodes)
@@ -114,6 +115,7 @@ def test_each_edges_posterior_is_that_of_the_equations():
     np.testing.assert_allclose(found["spread"], samples.std(0).mean(1), atol=0.01)
 
 
+@pytest.mark.usefixtures("quick_cut")
 def test_a_grown_graph_is_read_as_the_run_read_its_own(cli):
     edges, nodes = frames(small_graph())
     nodes["kind"] = np.where(nodes["f0"] > 0, "high", "low")
@@ -140,6 +142,7 @@ def test_a_grown_graph_is_read_as_the_run_read_its_own(cli):
     cli("predict", "run", "--shards", "unlike", "--out", "p.csv").refused("--like")
 
 
+@pytest.mark.pictures
 def test_text_in_a_csv_is_never_a_formula_and_a_run_comes_back_from_mlflow(cli, tmp_path):
     edges, nodes = frames(small_graph(classes=2))
     ids = {"n0000": "=1+1", "n0001": "@SUM(A1)", "n0002": "-5", "n0003": "-2+3", "n0004": "007"}
@@ -184,6 +187,7 @@ def test_a_rare_class_is_pointed_out_and_weights_do_not_bias_the_probabilities(c
 
 
 @pytest.mark.parametrize("inputs", ["data.features=auto", "data.features=none"])
+@pytest.mark.pictures
 def test_a_numeric_target_gets_predictions_and_intervals_in_its_own_units(cli, inputs):
     graph = small_graph(1500, mixing=0.02)
     edges, nodes = frames(graph)

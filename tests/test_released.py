@@ -110,6 +110,7 @@ def test_a_released_run_finds_the_scale_of_its_weights_in_its_shards(capsys):
 
 
 @pytest.mark.parametrize("case", ["mlp-readout", "edge-weights", "regression"])
+@pytest.mark.usefixtures("quick_cut")
 def test_released_shards_are_cut_again_into_raw_values_that_mean_the_same(cli, case):
     kept = stored.HERE / "0.1.0" / case
     cli("partition", kept / "shards", "--parts", 3, "--out", "again").ok()

@@ -68,6 +68,7 @@ def test_edges_and_summaries_are_what_pandas_makes_of_the_rows(cli, seed):
         np.testing.assert_allclose(of_users[f"buys (reversed) from item: {name}"], values, rtol=1e-6)
 
 
+@pytest.mark.usefixtures("quick_cut")
 def test_a_snapshot_is_the_graph_of_the_rows_before_its_cut_off_and_a_date_is_an_age_there(cli):
     edges, nodes = shop.shop()
     shop.save(edges, nodes)
