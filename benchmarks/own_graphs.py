@@ -64,7 +64,26 @@ CASES = {
         tuned={"model.members": 5},
     ),
     "us-county": Case(
-        "r2", _tables("us-county", "edges.csv", "nodes.csv", label="election"), {"data.task": "regression"}
+        "r2",
+        _tables("us-county", "edges.csv", "nodes.csv", label="election"),
+        {"data.task": "regression"},
+        tuned={
+            "data.label_input": 0.71,
+            "model.blocks": 4,
+            "model.block_time": 1,
+            "model.norm": "batch",
+            "model.bins": 8,
+            "model.width": 64,
+            "model.edge_channels": 1,
+            "model.edge_scale": 0.1,
+            "model.node_dropout": 0.12,
+            "model.output_dropout": 0.24,
+            "train.learning_rate": 0.0025,
+            "train.edge_learning_rate": 0.023,
+            "train.weight_decay": 7e-4,
+            "train.kl_weight": 1e-4,
+            "train.patience": 60,
+        },
     ),
     "facebook": Case(
         "accuracy",
@@ -85,6 +104,7 @@ CASES = {
 }
 KINDS = OURS | {"Our GCN": {"model.kind": "gcn"}}
 TUNED = "BRONX, tuned"
+_UNTUNED = {TUNED: "BRONX", "Frozen noise, tuned": "Frozen noise"}
 
 
 def contest_of(name: str, case: Case, seed: int) -> Contest:
@@ -115,7 +135,7 @@ def run_peer(contest: Contest, who: str, peer: Peer, metric: str) -> dict[str, f
 
 
 def main(cases: Mapping[str, Case], peers: Mapping[str, Peer], description: str) -> None:
-    everyone = [*KINDS, TUNED, *peers]
+    everyone = [*KINDS, *_UNTUNED, *peers]
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("graphs", nargs="*", default=list(cases))
     parser.add_argument("--only", nargs="+", choices=everyone, default=everyone)
@@ -128,8 +148,9 @@ def main(cases: Mapping[str, Case], peers: Mapping[str, Peer], description: str)
         case = cases[name]
         metric = case.metric
         contests = [contest_of(name, case, seed) for seed in range(args.seeds)]
-        ours = KINDS | {TUNED: case.tuned}
-        contenders = [*case.contenders, TUNED] if case.tuned else case.contenders
+        tuned = {who: {**case.tuned, **OURS[plain]} for who, plain in _UNTUNED.items() if plain in case.contenders}
+        ours = KINDS | tuned
+        contenders = [*case.contenders, *tuned] if case.tuned else case.contenders
         for who in [who for who in contenders if who in args.only]:
             run = (
                 partial(run_peer, peer=peers[who], metric=metric)
