@@ -46,7 +46,7 @@ def cases():
     links, kinds = shop.shop(60)
     kinds["user"]["label"] = [["a"], ["a", "b"], []] * 20
     yield "typed", (shop.tables(links, kinds, **shop.IN_TIME), BLOCKS | numbers | {"data.task": "multilabel"}, fused)
-    yield "the torch backend", (dense, {"diffusion.symmetric": True}, Reference())
+    yield "the torch backend", (dense, {"diffusion.symmetric": True, "model.components": 3}, Reference())
 
 
 def train_resume_and_predict(source, settings, out, stops):

@@ -86,7 +86,7 @@ def test_a_wrong_path_is_refused_before_torch_is_imported(arguments):
     [
         ({"weighted": True}, []),
         ({"sparse": True}, ["diffusion.symmetric=true", "data.label_input=0.5"]),
-        ({"sparse": True}, ["model.likeness=true"]),
+        ({"sparse": True}, ["model.likeness=true", "model.components=8"]),
         ({"one_way": True}, ["model.blocks=2"]),
         ({}, ["model.kind=gcn"]),
     ],

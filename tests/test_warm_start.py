@@ -34,11 +34,11 @@ def log_odds(predictions, first, second):
     return logs[:, first] - logs[:, second]
 
 
-@pytest.mark.parametrize("blocks", [0, 2])
-def test_before_any_learning_it_makes_of_new_categories_and_old_classes_what_the_earlier_run_did(blocks):
+@pytest.mark.parametrize(("blocks", "components"), [(0, 0), (0, 12), (2, 0)])
+def test_before_any_learning_it_makes_of_new_categories_and_old_classes_what_the_earlier_run_did(blocks, components):
     first, second = two_weeks()
     settings = {"train.epochs": 10, "eval.samples": 1, "model.blocks": blocks, "data.label_input": 0}
-    settings["model.likeness"] = not blocks
+    settings |= {"model.likeness": not blocks, "model.components": components}
     earlier = fit(bronx_gnn.Tables(*first, label="label"), "earlier", settings)
     grown = fit(bronx_gnn.Tables(*second), "grown", FROZEN, init_from=earlier)
     assert grown.classes == ["c0", *earlier.classes]

@@ -42,7 +42,7 @@ def test_exact_halos_give_the_single_process_result(tmp_path):
     """Dropout, edge noise and the consistency term are on, as they are by default."""
     graph, awkward = small_graph(), small_graph(sparse=True, weighted=True, one_way=True, degree=3)
     labelled, plain = ["data.label_input=0.5", "model.readout=mlp", "train.agreement=1", "train.class_weights=0:3"], []
-    labelled += ["diffusion.symmetric=true", "model.likeness=true"]
+    labelled += ["diffusion.symmetric=true", "model.likeness=true", "model.components=8"]
     expected = probe(make_shards(graph, tmp_path / "1").folder, plain, World())
     expected_awkward = probe(make_shards(awkward, tmp_path / "a1").folder, labelled, World())
     # Of three workers, the first has all the labels and the second only empty parts.

@@ -16,10 +16,11 @@ from bronx_gnn.storage.location import Location, locate
 
 Flat = dict[str, Any]
 
-FILE_VERSION = 3
+FILE_VERSION = 4
 _BEFORE_VERSION: dict[int, Flat] = {
     2: {"data.noise_keys": "row", "model.blocks": 0},
     3: {"model.likeness": False},
+    4: {"model.components": 0},
 }
 """The value that gives the old behaviour, for each new setting whose default may be another."""
 SINCE_VERSION_1 = (
@@ -41,6 +42,7 @@ OPEN_AFTER_TRAINING = (
 _OF_A_GRAPH = ("data.source", "data.unknown_nodes", "tables.")
 WITHOUT_OUR_ADDITIONS = {
     "model.blocks": 0,
+    "model.components": 0,
     "model.likeness": False,
     "diffusion.source": 0,
     "diffusion.symmetric": False,

@@ -206,6 +206,8 @@ class Model(Section):
     """For `grand-random`: batch norm of the propagated features and of the hidden layer. It needs exact halos."""
     bins: Annotated[Count, Field(le=256)] = 16
     """With blocks, the pieces between quantiles into which each numeric column is cut."""
+    components: Annotated[Whole, Field(le=1024)] = 0
+    """Without blocks, encode only this many [principal components](method.md#components). 0 is the features."""
     width: Count = 32
     """The width of the state that diffuses. A multiple of `model.heads`."""
     heads: Count = 4
@@ -336,6 +338,8 @@ class Settings(Section):
     def _sections_agree(self) -> Self:
         if self.model.blocks and self.model.kind in BASELINES:
             raise ValueError(f"model.kind={self.model.kind} cannot have model.blocks={self.model.blocks}")
+        if self.model.components and self.model.feature_norm and self.model.kind == "grand-random":
+            raise ValueError(f"model.feature_norm=true cannot have model.components={self.model.components}")
         if self.model.blocks and self.diffusion.solver != "series":
             raise ValueError(f"model.blocks={self.model.blocks} cannot use diffusion.solver={self.diffusion.solver}")
         if self.model.blocks and self.model.norm == "batch" and self.halo.mode == "sampled":

@@ -12,6 +12,17 @@ from bronx_gnn.noise.keys import pair_keys
 from bronx_gnn.noise.splitmix import uniform_in_torch
 
 
+def dropped_linear(
+    features: Tensor | SparseRows, keys: Int64[Tensor, " nodes"], weight: Tensor, noise: Noise | None, rate: float
+) -> Float[Tensor, "nodes width"]:
+    """`sparse_linear`, for features that may be dense."""
+    if isinstance(features, SparseRows):
+        return sparse_linear(features, keys, weight, noise, rate)
+    if noise is not None and rate:
+        features = features * noise.dropout("input_dropout", keys, features.shape[1], rate)
+    return features.to(weight.dtype) @ weight
+
+
 def sparse_linear(
     features: SparseRows, keys: Int64[Tensor, " nodes"], weight: Tensor, noise: Noise | None, rate: float
 ) -> Float[Tensor, "nodes width"]:

@@ -14,7 +14,7 @@ from bronx_gnn.graph.schema import Schema
 from bronx_gnn.kernels.backends import Backend, choose_backend, streamed_backend
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.edge_posterior import EdgeSite
-from bronx_gnn.model.encoder import Encoder, TableEncoder
+from bronx_gnn.model.encoder import ComponentEncoder, Encoder, TableEncoder
 from bronx_gnn.model.inputs import graph_from_tensors
 from bronx_gnn.noise.addressed import Noise
 
@@ -59,7 +59,13 @@ class Model(nn.Module):
         self.streams = False
         """Whether its graph is on disk, which is only for predictions."""
         sizes = (features, classes, self.width, self.settings.input_dropout, label_share)
-        self.encoder = TableEncoder(*sizes, self.settings.bins) if self.settings.blocks else Encoder(*sizes)
+        self.encoder: Encoder
+        if self.settings.blocks:
+            self.encoder = TableEncoder(*sizes, self.settings.bins)
+        elif self.settings.components and features:
+            self.encoder = ComponentEncoder(*sizes, self.settings.components)
+        else:
+            self.encoder = Encoder(*sizes)
 
     def run(self, context: ForwardContext) -> Activations:
         """The forward pass, which training, prediction, the edge output and `forward` all go through."""

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from bronx_gnn.graph.features import FeatureSchema, TypedFeatures
 from bronx_gnn.graph.indexing import add_at, take
 from bronx_gnn.graph.local import Nodes, SparseRows
-from bronx_gnn.kernels.sparse import sparse_linear
+from bronx_gnn.kernels.sparse import dropped_linear, sparse_linear
+from bronx_gnn.noise.addressed import Noise
 
 _MOST_NODES = 20_000
 _MOST_ENTRIES = 5_000_000
@@ -40,10 +41,10 @@ class Components(nn.Module):
         if rarity is not None:
             self.rarity.copy_(rarity)
 
-    def forward(self, nodes: Nodes) -> Float[Tensor, "nodes components"]:
-        """Rows of length 1."""
+    def forward(self, nodes: Nodes, noise: Noise | None = None, rate: float = 0.0) -> Float[Tensor, "nodes components"]:
+        """Rows of length 1. With `noise`, features first drop out at `rate`."""
         rows = tamed(nodes, self.rarity if self._is_words else None)
-        return nn.functional.normalize(times(rows, self.basis) - self.centre)
+        return nn.functional.normalize(dropped_linear(rows, nodes.keys, self.basis, noise, rate) - self.centre)
 
 
 def sample_size(features: FeatureSchema | TypedFeatures, nodes: int) -> float:

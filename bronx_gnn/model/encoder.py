@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, FeatureSchema, TypedFeatures
 from bronx_gnn.graph.local import Nodes, SparseRows
-from bronx_gnn.kernels.sparse import sparse_linear
+from bronx_gnn.kernels.sparse import dropped_linear
 from bronx_gnn.model.bins import Bins, Placed
+from bronx_gnn.model.components import Components
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.tasks.base import Task
 
@@ -37,7 +38,7 @@ class Encoder(nn.Module):
     ) -> Float[Tensor, "nodes width"]:
         state = self.bias.expand(len(nodes), -1)
         if self.weight is not None and nodes.features is not None:
-            state = state + self._from_features(nodes.keys, nodes.features, self.weight, noise)
+            state = state + self._from_features(nodes, self.weight, noise)
         if self.label_weight is not None and task is not None:
             table = self._label_table(self.label_weight, noise)
             shown = task.as_input(nodes.train_labels) * self.shows_label(nodes, noise).unsqueeze(1)
@@ -59,14 +60,20 @@ class Encoder(nn.Module):
             return nodes.trains
         return nodes.trains & (noise.uniform("label_input", nodes.keys).squeeze(1) < self.share_shown(noise))
 
-    def _from_features(
-        self, keys: Tensor, features: Tensor | SparseRows, weight: Tensor, noise: Noise | None
-    ) -> Tensor:
-        if isinstance(features, SparseRows):
-            return sparse_linear(features, keys, weight, noise, self.dropout)
-        if noise is not None and self.dropout:
-            features = features * noise.dropout("input_dropout", keys, features.shape[1], self.dropout)
-        return features.to(weight.dtype) @ weight
+    def _from_features(self, nodes: Nodes, weight: Tensor, noise: Noise | None) -> Tensor:
+        assert nodes.features is not None
+        return dropped_linear(nodes.features, nodes.keys, weight, noise, self.dropout)
+
+
+class ComponentEncoder(Encoder):
+    """A linear map of the first principal components, which leaves few weights to be learned from few labels."""
+
+    def __init__(self, features: int, classes: int, width: int, dropout: float, label_share: float, count: int) -> None:
+        super().__init__(count, classes, width, dropout, label_share)
+        self.components = Components(features, count)
+
+    def _from_features(self, nodes: Nodes, weight: Tensor, noise: Noise | None) -> Tensor:
+        return self.components(nodes, noise, self.dropout) @ weight
 
 
 class TableEncoder(Encoder):
@@ -152,12 +159,8 @@ class TableEncoder(Encoder):
     def _label_table(self, weight: Tensor, noise: Noise | None) -> Tensor:
         return weight  # Blocks are not linear, so a louder label would be another label.
 
-    def _from_features(
-        self, keys: Tensor, features: Tensor | SparseRows, weight: Tensor, noise: Noise | None
-    ) -> Tensor:
-        return super()._from_features(
-            keys, features, weight.index_fill(0, torch.cat([self.amounts, self.flags]), 0.0), noise
-        )
+    def _from_features(self, nodes: Nodes, weight: Tensor, noise: Noise | None) -> Tensor:
+        return super()._from_features(nodes, weight.index_fill(0, torch.cat([self.amounts, self.flags]), 0.0), noise)
 
 
 class _Reading(NamedTuple):

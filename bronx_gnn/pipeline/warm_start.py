@@ -12,7 +12,10 @@ from bronx_gnn.graph.features import Column, FeatureSchema
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.tasks.classes import grown_labels
 
-_BY_FEATURE = ("encoder.weight", "likeness.components.basis", "likeness.components.rarity")
+_BY_FEATURE = (
+    *("encoder.weight", "encoder.components.basis", "encoder.components.rarity"),
+    *("likeness.components.basis", "likeness.components.rarity"),
+)
 
 
 def grown_schema(earlier: Schema, own: Schema) -> Schema:

@@ -119,7 +119,7 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
         facts = replace(facts, features=None)
     if "model.blocks" in given:
         reason = "as asked" if _parsed(given, "model.blocks").model.blocks else None
-    elif kind in ("bronx", *ABLATIONS) and not any(key in given for key in _OF_ONE_DIFFUSION):
+    elif kind in ("bronx", *ABLATIONS) and not _asks_for_one_diffusion(given):
         reason = _reason_for_blocks(facts)
     else:
         reason = None
@@ -130,6 +130,10 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
         return _of_one_diffusion(facts, kind) + (_likeness(facts, kind) if is_exact and is_two_way else [])
     is_exact = mode == "exact" or (mode == "auto" and facts.edges <= MOST_EXACT_EDGES_OF_BLOCKS)
     return _of_blocks(facts, reason, is_exact=is_exact)
+
+
+def _asks_for_one_diffusion(given: Flat) -> bool:
+    return any(key in given for key in _OF_ONE_DIFFUSION) or _parsed(given, "model.components").model.components > 0
 
 
 def _parsed(given: Flat, key: str) -> Settings:

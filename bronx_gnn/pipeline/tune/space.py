@@ -42,6 +42,8 @@ def search_space(base: Settings, choices: SettingsSources, *, has_features: bool
         if base.halo.mode == "exact":
             space["model.norm"] = CategoricalDistribution(["layer", "batch"])
         return {key: each for key, each in (space | _OF_BLOCKS).items() if key not in held}
+    if base.model.components:
+        space["model.components"] = CategoricalDistribution([0, 8, 16, 32, 64, 128])
     if kind in ("gat", "dropedge", "gdc"):
         space["model.edge_dropout"] = rate
     if kind not in BASELINES or kind == "grand-random":

@@ -1,5 +1,6 @@
 # The best of 23 trials of `bronx tune`, rounded.
 model:
+  components: 16
   width: 16
   heads: 2
   edge_scale: 1.3
