@@ -34,11 +34,11 @@ def log_odds(predictions, first, second):
     return logs[:, first] - logs[:, second]
 
 
-@pytest.mark.parametrize(("blocks", "components"), [(0, 0), (0, 12), (2, 0)])
-def test_before_any_learning_it_makes_of_new_categories_and_old_classes_what_the_earlier_run_did(blocks, components):
+@pytest.mark.parametrize("blocks", [0, 2])
+def test_before_any_learning_it_makes_of_new_categories_and_old_classes_what_the_earlier_run_did(blocks):
     first, second = two_weeks()
     settings = {"train.epochs": 10, "eval.samples": 1, "model.blocks": blocks, "data.label_input": 0}
-    settings |= {"model.likeness": not blocks, "model.components": components}
+    settings["model.likeness"] = not blocks
     earlier = fit(bronx_gnn.Tables(*first, label="label"), "earlier", settings)
     grown = fit(bronx_gnn.Tables(*second), "grown", FROZEN, init_from=earlier)
     assert grown.classes == ["c0", *earlier.classes]
@@ -53,6 +53,18 @@ def test_before_any_learning_it_makes_of_new_categories_and_old_classes_what_the
 
     learned = fit(bronx_gnn.Tables(*second), "learned", {"train.epochs": 40}, init_from="earlier")
     assert (learned.predict().query("split == 'test' and label == 'c0'")["prediction"] == "c0").mean() > 0.8
+
+
+def test_it_keeps_the_earlier_components_and_says_that_they_miss_new_categories(capfd):
+    first, second = two_weeks(200)
+    settings = {"train.epochs": 10, "eval.samples": 1, "model.components": 6}
+    earlier = fit(bronx_gnn.Tables(*first, label="label"), "earlier", settings)
+    fit(bronx_gnn.Tables(*first), "same", FROZEN, init_from=earlier)
+    assert "add nothing" not in capfd.readouterr().err
+    grown = fit(bronx_gnn.Tables(*second), "grown", FROZEN, init_from=earlier)
+    assert "new categories add nothing" in capfd.readouterr().err
+    before = earlier.metrics["train/temperature"] * log_odds(earlier.predict(bronx_gnn.Tables(*second)), 0, 2)
+    np.testing.assert_allclose(grown.metrics["train/temperature"] * log_odds(grown.predict(), 1, 3), before, atol=1e-3)
 
 
 def test_a_warm_start_reaches_a_cold_ones_metric_in_a_third_of_the_epochs():

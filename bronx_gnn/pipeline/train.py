@@ -117,6 +117,8 @@ def _start_from(start: Trained, loop: Loop, schema: Schema) -> None:
     trainer.averaged.load_state_dict(weights)
     if trainer.world.leads:
         console.say(f"Starting from the weights of {start.info.name}, with {warm_start.describe(start.schema, schema)}")
+        if warm_start.misses_categories(weights, start.schema, schema):
+            console.warn("model.components stay those of the earlier run, so new categories add nothing. Train anew.")
 
 
 def _conclude(evaluation: Evaluation, progress: Progress, folder: RunFolder, recorder: Recorder | None) -> Metrics:

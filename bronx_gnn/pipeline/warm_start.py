@@ -54,6 +54,12 @@ def describe(earlier: Schema, grown: Schema) -> str:
     return " and ".join(counts)
 
 
+def misses_categories(weights: Mapping[str, Tensor], earlier: Schema, grown: Schema) -> bool:
+    """An encoder's components are not trained, so they never take in a new category."""
+    has_components = any(name.endswith("encoder.components.basis") for name in weights)
+    return has_components and len(feature_names(grown)) > len(feature_names(earlier))
+
+
 def grown_weights(
     weights: Mapping[str, Tensor], fresh: Mapping[str, Tensor], earlier: Schema, grown: Schema
 ) -> dict[str, Tensor]:
