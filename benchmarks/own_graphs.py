@@ -61,7 +61,20 @@ CASES = {
     "amazon-fraud": Case(
         "average_precision",
         _tables("amazon-fraud", "edges.parquet", "nodes.parquet", label="fraud", split="split"),
-        tuned={"model.members": 5},
+        tuned={
+            "model.blocks": 4,
+            "model.bins": 32,
+            "model.width": 64,
+            "model.heads": 2,
+            "model.edge_channels": 1,
+            "model.edge_scale": 0.2,
+            "model.node_dropout": 0.1,
+            "model.output_dropout": 0.55,
+            "train.learning_rate": 0.0045,
+            "train.edge_learning_rate": 0.005,
+            "train.weight_decay": 3e-3,
+            "train.averaging": 0.97,
+        },
     ),
     "us-county": Case(
         "r2",
