@@ -19,6 +19,7 @@ from bronx_gnn.eval.report import make_report
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.kernels import scratch
 from bronx_gnn.kernels.backends import choose_backend
+from bronx_gnn.model.encoder import ComponentEncoder
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline import warm_start
@@ -117,7 +118,8 @@ def _start_from(start: Trained, loop: Loop, schema: Schema) -> None:
     trainer.averaged.load_state_dict(weights)
     if trainer.world.leads:
         console.say(f"Starting from the weights of {start.info.name}, with {warm_start.describe(start.schema, schema)}")
-        if warm_start.misses_categories(weights, start.schema, schema):
+        has_components = isinstance(trainer.network.members()[0].encoder, ComponentEncoder)
+        if has_components and warm_start.new_categories(start.schema, schema) > 0:
             console.warn("model.components stay those of the earlier run, so new categories add nothing. Train anew.")
 
 

@@ -46,18 +46,15 @@ def _grown_column(earlier: Column, own: Column) -> Column:
 
 def describe(earlier: Schema, grown: Schema) -> str:
     classes = len(grown.labels.classes) - len(earlier.labels.classes)
-    categories = len(feature_names(grown)) - len(feature_names(earlier))
     counts = (
         console.count(classes, "new class", "new classes"),
-        console.count(categories, "new category", "new categories"),
+        console.count(new_categories(earlier, grown), "new category", "new categories"),
     )
     return " and ".join(counts)
 
 
-def misses_categories(weights: Mapping[str, Tensor], earlier: Schema, grown: Schema) -> bool:
-    """An encoder's components are not trained, so they never take in a new category."""
-    has_components = any(name.endswith("encoder.components.basis") for name in weights)
-    return has_components and len(feature_names(grown)) > len(feature_names(earlier))
+def new_categories(earlier: Schema, grown: Schema) -> int:
+    return len(feature_names(grown)) - len(feature_names(earlier))
 
 
 def grown_weights(
