@@ -42,9 +42,11 @@ def test_exact_halos_give_the_single_process_result(tmp_path):
     """Dropout, edge noise and the consistency term are on, as they are by default."""
     graph, awkward = small_graph(), small_graph(sparse=True, weighted=True, one_way=True, degree=3)
     labelled, plain = ["data.label_input=0.5", "model.readout=mlp", "train.agreement=1", "train.class_weights=0:3"], []
-    labelled += ["diffusion.symmetric=true", "model.likeness=true", "model.components=8"]
+    labelled += ["diffusion.symmetric=true", "model.likeness=true"]
     expected = probe(make_shards(graph, tmp_path / "1").folder, plain, World())
-    expected_awkward = probe(make_shards(awkward, tmp_path / "a1").folder, labelled, World())
+    of_awkward = {"awkward": labelled, "components": ["model.components=8"]}
+    whole, cut = make_shards(awkward, tmp_path / "a1"), make_shards(awkward, tmp_path / "a5", 5)
+    others = {case: probe(whole.folder, settings, World()) for case, settings in of_awkward.items()}
     # Of three workers, the first has all the labels and the second only empty parts.
     lopsided = make_shards(graph, tmp_path / "lopsided", 6, np.where(graph.split == TRAIN, 0, 5))
 
@@ -55,13 +57,13 @@ def test_exact_halos_give_the_single_process_result(tmp_path):
         "five parts": (make_shards(graph, tmp_path / "5", 5), plain),
         "fewer parts than workers": (make_shards(graph, tmp_path / "2", 2), plain),
         "no labels and no nodes": (lopsided, plain),
-        "awkward": (make_shards(awkward, tmp_path / "a5", 5), labelled),
+        **{case: (cut, settings) for case, settings in of_awkward.items()},
     }
     for case, found in on_workers(3, cases, tmp_path).items():
         if case == "bfloat16":  # Workers round their shares of a gradient before they are summed.
             assert 0 < relative_error(*(each["gradients"]["encoder.weight"] for each in (found, expected))) < 2**-6
             continue
-        assert_same(found, expected_awkward if case == "awkward" else expected, case)
+        assert_same(found, others.get(case, expected), case)
 
 
 def test_sampled_halos_give_the_same_on_one_worker_and_three(tmp_path):
