@@ -138,3 +138,20 @@ def test_a_searchs_file_trains_on_its_tables_and_a_runs_own_file_is_where_one_st
     assert first["train.learning_rate"] != second["train.learning_rate"]
     everything = (f"--set={key}={value}" for key, value in first.items())
     cli("tune", *FLAGS, "--out", "v.yaml", *everything, *brief).refused("nothing is left to search")
+
+
+@pytest.mark.parametrize(
+    ("features", "given", "key", "is_searched"),
+    [
+        (200, [], "model.components", True),
+        (12, [], "model.components", False),
+        (200, ["--preset", "paper"], "model.components", False),
+        (200, ["--set", "model.blocks=1"], "model.input_dropout", True),
+        (12, ["--set", "model.blocks=1"], "model.input_dropout", False),
+    ],
+)
+def test_a_search_varies_only_what_can_matter_on_its_graph(cli, features, given, key, is_searched):
+    make_shards(small_graph(90, features=features), "shards")
+    cli("tune", "shards", "--out", "a.yaml", "--trials", 2, "--set", "train.epochs=1", "--no-tracking", *given).ok()
+    trials = json.loads(Path("a.trials.json").read_text())["trials"]
+    assert [key in trial["settings"] for trial in trials] == [is_searched] * 2

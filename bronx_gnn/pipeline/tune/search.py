@@ -110,7 +110,7 @@ class _Search:
     def _find_space(self) -> dict[str, BaseDistribution]:
         """A file that has every setting, as a run's `config.yaml` does, is where the search starts."""
         choices = self._job.choices
-        space_for = partial(search_space, self._base, has_features=self._base.data.features != "none")
+        space_for = partial(search_space, self._base, self._shards.manifest)
         space = space_for(choices)
         if not space and choices.file:
             console.say("The file has every setting that is searched, so it is only where the search starts.")

@@ -7,7 +7,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.resolve import WITHOUT_OUR_ADDITIONS, SettingsSources
 from bronx_gnn.config.schema import Settings
+from bronx_gnn.partition.manifest import Manifest
+from bronx_gnn.pipeline.plan.defaults import GraphFacts
 
+_COMPONENTS = (0, 8, 16, 32, 64, 128)
 _OF_BLOCKS: dict[str, BaseDistribution] = {
     "model.blocks": CategoricalDistribution([1, 2, 3, 4, 6, 8, 12, 15]),
     "model.block_time": CategoricalDistribution([0.0, 1.0, 2.0]),
@@ -22,9 +25,10 @@ _OF_BLOCKS: dict[str, BaseDistribution] = {
 }
 
 
-def search_space(base: Settings, choices: SettingsSources, *, has_features: bool) -> dict[str, BaseDistribution]:
+def search_space(base: Settings, manifest: Manifest, choices: SettingsSources) -> dict[str, BaseDistribution]:
     """The settings to vary, and their ranges. What the user has set stays as it is."""
     kind = base.model.kind
+    features = None if base.data.features == "none" else manifest.graph_schema.features
     rate = FloatDistribution(0.0, 0.8)
     space: dict[str, BaseDistribution] = {
         "model.width": CategoricalDistribution(
@@ -34,16 +38,20 @@ def search_space(base: Settings, choices: SettingsSources, *, has_features: bool
         "train.learning_rate": FloatDistribution(2e-3, 5e-2, log=True),
         "train.weight_decay": FloatDistribution(1e-5, 3e-2, log=True),
     }
-    if has_features:
+    if features:
         space |= {"model.input_dropout": rate, "data.scaling": CategoricalDistribution(["unit", "standard", "none"])}
     if base.model.blocks:
-        space.pop("data.scaling", None)
-        held = {*choices.given, *(() if has_features else ("data.label_input",))}
+        held = {*choices.given, "data.scaling"}
+        if not features:
+            held.add("data.label_input")
+        elif len(features.amounts) == features.width:  # What goes through bins never drops out.
+            held.add("model.input_dropout")
         if base.halo.mode == "exact":
             space["model.norm"] = CategoricalDistribution(["layer", "batch"])
         return {key: each for key, each in (space | _OF_BLOCKS).items() if key not in held}
-    if base.model.components:
-        space["model.components"] = CategoricalDistribution([0, 8, 16, 32, 64, 128])
+    is_wide = features is not None and features.width > max(_COMPONENTS)
+    if base.model.components or (kind == "bronx" and is_wide and not GraphFacts.of_shards(manifest).has_many_labels):
+        space["model.components"] = CategoricalDistribution(_COMPONENTS)
     if kind in ("gat", "dropedge", "gdc"):
         space["model.edge_dropout"] = rate
     if kind not in BASELINES or kind == "grand-random":
