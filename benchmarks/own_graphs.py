@@ -56,7 +56,24 @@ def _noisy_cora(_: Path) -> bronx_gnn.Arrays:
 
 
 CASES = {
-    "minesweeper": Case("auroc", lambda data: data / "minesweeper/minesweeper.npz"),
+    "minesweeper": Case(
+        "auroc",
+        lambda data: data / "minesweeper/minesweeper.npz",
+        tuned={
+            "data.label_input": 0.7,
+            "model.blocks": 15,
+            "model.edge_channels": 1,
+            "model.edge_scale": 0.2,
+            "model.node_dropout": 0.05,
+            "model.output_dropout": 0.1,
+            "train.epochs": 600,
+            "train.patience": 100,
+            "train.learning_rate": 0.005,
+            "train.edge_learning_rate": 0.002,
+            "train.kl_weight": 1e-4,
+            "train.averaging": 0.97,
+        },
+    ),
     "tolokers": Case("auroc", lambda data: data / "tolokers/tolokers.npz", tuned={"model.edge_channels": 2}),
     "amazon-fraud": Case(
         "average_precision",
