@@ -1,27 +1,30 @@
-# The best of 16 trials of `bronx tune`, rounded.
+# From about 60 settings with components, on splits 10 to 13. Of three finalists it validated best on splits 14 to 18.
 model:
-  width: 32
+  components: 64
+  width: 64
   heads: 2
-  edge_scale: 4.2
-  input_dropout: 0.39
-  node_dropout: 0.75
-  output_dropout: 0.2
+  edge_scale: 2.0
+  input_dropout: 0.3
+  node_dropout: 0.6
+  output_dropout: 0.35
 diffusion:
-  time: 5.9
-  source: 0.49
+  time: 2.7
+  source: 0.65
   symmetric: false
   tolerance: 0.01
 train:
-  epochs: 200
+  epochs: 400
+  patience: 200
   samples: 2
-  learning_rate: 0.039
-  edge_learning_rate: 0.0055
-  weight_decay: 0.00013
-  kl_weight: 1.8e-06
-  consistency: 0.81
-  consistency_temperature: 0.71
-  distillation: 0.14
-  agreement: 1.0
+  learning_rate: 0.05
+  edge_learning_rate: 0.01
+  weight_decay: 8.0e-05
+  kl_weight: 3.0e-06
+  consistency: 0.6
+  consistency_temperature: 0.65
+  distillation: 0.55
+  agreement: 2.0
+  averaging: 0.9
   monitor: val/brier
 eval:
   every: 20
