@@ -7,6 +7,7 @@ from bronx_gnn.config import resolve
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.plan.settings import resolve_settings
+from bronx_gnn.reproduce.published import DATASETS
 from docs import generate_settings
 
 
@@ -37,6 +38,13 @@ def test_every_value_of_every_preset_takes_effect(folder, preset, kind):
         found = resolve.flatten(settings(preset, overrides=[f"model.kind={kind}"], dataset=file.stem))
         assert resolve.read_file(file).items() <= found.items()
         assert found != resolve.flatten(settings("none", overrides=[f"model.kind={kind}"], dataset=file.stem))
+
+
+@pytest.mark.parametrize("run", ["0.1.0/classification", "0.2.0/classification", "0.3.0/likeness", "0.4.0/components"])
+def test_no_preset_changes_what_the_settings_of_a_released_run_mean(run):
+    text = (Path(__file__).parent / "released" / run / "config.yaml").read_text()
+    for graph in DATASETS:
+        assert settings("tuned", text, dataset=graph) == settings("none", text, dataset=graph)
 
 
 def test_written_settings_read_back_the_same():

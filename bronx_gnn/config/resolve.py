@@ -18,16 +18,16 @@ Flat = dict[str, Any]
 
 FILE_VERSION = 4
 _BEFORE_VERSION: dict[int, Flat] = {
-    2: {"data.noise_keys": "row", "model.blocks": 0},
+    2: {"data.noise_keys": "row", "model.blocks": 0, "train.averaging": 0.0},
     3: {"model.likeness": False},
     4: {"model.components": 0},
 }
-"""The value that gives the old behaviour, for each new setting whose default may be another."""
+"""The value that gives the old behaviour, for each new setting whose default or preset may be another."""
 SINCE_VERSION_1 = (
     *("tables.encoding", "tables.delimiter", "tables.header", "tables.unlabelled"),
     *("tables.text", "tables.node_type", "tables.edge_type", "tables.edge_features", "tables.edge_time"),
     *("model.members", "model.block_time", "model.norm", "model.feature_norm", "model.bins"),
-    *("train.rate_warmup", "train.averaging", "diffusion.states"),
+    *("train.rate_warmup", "diffusion.states"),
     *("eval.threshold", "eval.drift", "eval.tolerance"),
 )
 """The other settings that a stored run may lack. Their defaults give the old behaviour."""

@@ -227,7 +227,7 @@ class Model(Section):
     edge_dropout: Share = 0.2
     """For `gat`, `dropedge` and `gdc`."""
     readout: Literal["linear", "mlp"] = "linear"
-    """`mlp` normalises each node's diffused state and adds a hidden layer. It suits graphs with many labels."""
+    """`mlp` normalises each node's diffused state and adds a hidden layer."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
