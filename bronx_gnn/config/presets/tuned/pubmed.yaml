@@ -1,28 +1,31 @@
-# The best of 26 trials with components, rounded. It kept its lead on three fresh seeds.
+# The best of 119 trials with components, rounded, on a longer schedule. It had the lowest Brier score on five fresh seeds.
 model:
-  components: 16
-  width: 64
-  heads: 2
-  edge_scale: 0.93
+  components: 20
+  width: 16
+  heads: 1
+  edge_scale: 2.1
   input_dropout: 0.28
-  node_dropout: 0.37
-  output_dropout: 0.073
+  node_dropout: 0.49
+  output_dropout: 0.12
+  readout: mlp
 diffusion:
-  time: 15.0
+  time: 6.5
   source: 1.3
   symmetric: true
   tolerance: 0.01
 train:
-  epochs: 160
+  epochs: 400
+  patience: 200
   samples: 2
-  learning_rate: 0.035
-  edge_learning_rate: 0.0001
-  weight_decay: 0.0046
-  kl_weight: 0.00082
-  consistency: 1.8
-  consistency_temperature: 0.86
-  distillation: 0.45
-  agreement: 0.3
+  learning_rate: 0.1
+  edge_learning_rate: 0.00016
+  averaging: 0.9
+  weight_decay: 0.012
+  kl_weight: 0.001
+  consistency: 1.3
+  consistency_temperature: 0.37
+  distillation: 0.1
+  agreement: 0.0
   monitor: val/brier
 eval:
   every: 20
