@@ -9,6 +9,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.plan.settings import resolve_settings
 from bronx_gnn.reproduce.published import DATASETS
 from docs import generate_settings
+from tests.released import stored
 
 
 def settings(preset="none", text=None, overrides=(), dataset="cora", fixed=None):
@@ -42,7 +43,7 @@ def test_every_value_of_every_preset_takes_effect(folder, preset, kind):
 
 @pytest.mark.parametrize("run", ["0.1.0/classification", "0.2.0/classification", "0.3.0/likeness", "0.4.0/components"])
 def test_no_preset_changes_what_the_settings_of_a_released_run_mean(run):
-    text = (Path(__file__).parent / "released" / run / "config.yaml").read_text()
+    text = (stored.HERE / run / "config.yaml").read_text()
     for graph in DATASETS:
         assert settings("tuned", text, dataset=graph) == settings("none", text, dataset=graph)
 
