@@ -60,6 +60,31 @@ def test_gpus_that_the_driver_cannot_serve_are_not_taken_and_the_cause_is_named(
     assert started_with == {"workers": "1", "threads": "1", "backend": "numba", "device": "cpu"}
 
 
+@pytest.fixture
+def one_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
+def test_more_workers_than_gpus_run_on_the_cpu_unless_gpus_were_asked_for(cli, one_gpu):
+    make_shards(small_graph(), "shards", parts=2)
+    command = ("train", "shards", "--out", "run", "--workers", 2, *UNTRACKED)
+    cli(*command, "--device", "cuda").refused("2 workers need a GPU each, and it has 1")
+    assert cli(*command).ok().err.count("The job runs on the CPU") == 1
+    assert json.loads(Path("run/run.json").read_text())["started_with"]["device"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    "place", [{"PET_NNODES": "2"}, {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "4"}]
+)
+def test_one_of_many_machines_does_not_leave_its_gpus_by_itself(one_gpu, monkeypatch, place):
+    for name, value in place.items():
+        monkeypatch.setenv(name, value)
+    assert devices.choose_device("auto", 0, 1) == GPU
+    with pytest.raises(BadInput, match="too few GPUs"):
+        devices.choose_device("auto", 0, 2)
+
+
 def test_triton_that_was_asked_for_does_not_give_way(monkeypatch):
     monkeypatch.setattr(backends, "checked_triton", lambda device: "it failed with RuntimeError: no C compiler")
     with pytest.raises(BadInput, match="no C compiler"):

@@ -7,28 +7,32 @@ import warnings
 import torch
 
 from bronx_gnn import console
-from bronx_gnn.distributed.ranks import under_torchrun
+from bronx_gnn.distributed.ranks import on_many_machines, under_torchrun
 from bronx_gnn.errors import BadInput
 
 _warned: set[str] = set()
 
 
 def choose_device(name: str, local_rank: int, local_workers: int) -> torch.device:
+    """`auto` is a GPU for each worker, and gives way to the CPU where that cannot be had."""
     if name == "cpu":
         return torch.device("cpu")
-    problem = _why_no_cuda()
-    if problem is not None:
-        if name == "cuda":
-            raise BadInput(f"--device cuda was asked for, but {problem}. Mend that, or use --device cpu.")
-        # It counts the GPUs that are there, even if the driver is too old for this build of torch.
-        if torch.cuda.device_count() and problem not in _warned and not (under_torchrun() and local_rank):
-            _warned.add(problem)
-            console.warn(f"this machine has a GPU, but {problem}. The job runs on the CPU.")
-        return torch.device("cpu")
+    # It counts the GPUs that are there, even if the driver is too old for this build of torch.
     gpus = torch.cuda.device_count()
-    if local_workers > gpus:
-        raise BadInput(f"{local_workers} workers need a GPU each, and there are {gpus}. Use fewer, or --device cpu.")
-    return torch.device("cuda", local_rank)
+    problem = _why_no_cuda()
+    if problem is None and local_workers > gpus:
+        problem = f"{local_workers} workers need a GPU each, and it has {gpus}"
+        # The other machines may have enough, and would wait for this one over NCCL.
+        if name == "cuda" or on_many_machines():
+            raise BadInput(f"This machine has too few GPUs: {problem}. Use fewer workers, or --device cpu.")
+    if problem is None:
+        return torch.device("cuda", local_rank)
+    if name == "cuda":
+        raise BadInput(f"--device cuda was asked for, but {problem}. Mend that, or use --device cpu.")
+    if gpus and problem not in _warned and not (under_torchrun() and local_rank):
+        _warned.add(problem)
+        console.warn(f"this machine has a GPU, but {problem}. The job runs on the CPU.")
+    return torch.device("cpu")
 
 
 def _why_no_cuda() -> str | None:

@@ -14,6 +14,10 @@ def one_of_many() -> bool:
     return os.environ.get("PET_NNODES", "1") not in ("1", "1:1")
 
 
+def on_many_machines() -> bool:
+    return one_of_many() and not (under_torchrun() and int(os.environ["WORLD_SIZE"]) == local_workers())
+
+
 def leads() -> bool:
     """Whether this process is the one that speaks for the job."""
     return os.environ.get("RANK" if under_torchrun() else "PET_NODE_RANK", "0") == "0"

@@ -36,9 +36,9 @@ def _with_torchrun(job: Job, mailbox: Mailbox) -> Metrics:
 
         from bronx_gnn.distributed.devices import choose_device
 
-    choose_device(job.resources.device, 0, job.resources.workers)
+    device = choose_device(job.resources.device, 0, job.resources.workers)
     threads = job.resources.threads or machine.threads_for_each(job.resources.workers)
-    resources = job.resources.model_copy(update={"own_process": True, "threads": threads})
+    resources = job.resources.model_copy(update={"own_process": True, "threads": threads, "device": device.type})
     mailbox.post_job(job.model_copy(update={"resources": resources}))
     for name in ("torch.distributed.run", "torch.distributed.elastic", "torch.distributed.launcher"):
         for logger in [known for known in logging.root.manager.loggerDict if known.startswith(name)]:
