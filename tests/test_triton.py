@@ -16,6 +16,7 @@ from bronx_gnn.kernels.reference import Reference
 from bronx_gnn.kernels.self_check import disagreement
 from bronx_gnn.noise.addressed import Noise
 from tests.commands import UNTRACKED, bronx, execute, torchrun
+from tests.device_cases import CASES, assert_same_answer, source_and_settings, train_resume_and_predict
 from tests.graphs import make_shards, small_graph
 from tests.oracles import check_sample_edges, dense_diffusion, random_problem, value_and_gradients
 from tests.runs import assert_same_state
@@ -120,6 +121,20 @@ def test_training_on_every_gpu_gives_the_cpu_result(mode, blocks):
     on_cpu, on_gpu = (json.loads(Path(device, "metrics.json").read_text()) for device in ("cpu", "cuda"))
     for name in ("train/loss", "train/kl", "test/nll"):
         assert on_gpu[name] == pytest.approx(on_cpu[name], rel=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("quick_cut")
+@pytest.mark.parametrize("mode", ["exact", "sampled"])
+@pytest.mark.parametrize("case", CASES)
+def test_every_kind_and_task_on_the_gpu_gives_the_cpu_result(case, mode):
+    source, settings = source_and_settings(case, mode)
+    if case == "the torch backend":
+        settings["diffusion.backend"] = "torch"
+    expected = train_resume_and_predict(source, settings, "cpu", stops=[3], device="cpu")
+    found = train_resume_and_predict(source, settings, "cuda", stops=[1, 3], device="cuda")
+    assert json.loads(Path("cuda/run.json").read_text())["started_with"]["device"] == "cuda"
+    assert_same_answer(found, expected, case)
 
 
 @pytest.mark.gpu
