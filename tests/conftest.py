@@ -31,6 +31,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only tests marked `gpu` see one, so the others mean the same anywhere. A hook covers shared fixtures too."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            # This process has read that variable already.
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setattr(torch.cuda, "device_count", lambda: 0)
+        return (yield)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _sealed(tmp_path_factory):
     """No test reaches past this machine, or touches the user's data sets or MLflow store."""
