@@ -41,7 +41,10 @@ def test_every_value_of_every_preset_takes_effect(folder, preset, kind):
         assert found != resolve.flatten(settings("none", overrides=[f"model.kind={kind}"], dataset=file.stem))
 
 
-@pytest.mark.parametrize("run", ["0.1.0/classification", "0.2.0/classification", "0.3.0/likeness", "0.4.0/components"])
+@pytest.mark.parametrize(
+    "run",
+    ["0.1.0/classification", "0.2.0/classification", "0.3.0/likeness", "0.4.0/components", "0.5.0/reconstruction"],
+)
 def test_no_preset_changes_what_the_settings_of_a_released_run_mean(run):
     text = (stored.HERE / run / "config.yaml").read_text()
     for graph in DATASETS:

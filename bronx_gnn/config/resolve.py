@@ -16,11 +16,12 @@ from bronx_gnn.storage.location import Location, locate
 
 Flat = dict[str, Any]
 
-FILE_VERSION = 4
+FILE_VERSION = 5
 _BEFORE_VERSION: dict[int, Flat] = {
     2: {"data.noise_keys": "row", "model.blocks": 0, "train.averaging": 0.0},
     3: {"model.likeness": False},
     4: {"model.components": 0},
+    5: {"train.reconstruction": 0.0},
 }
 """The value that gives the old behaviour, for each new setting whose default or preset may be another."""
 SINCE_VERSION_1 = (
@@ -49,6 +50,7 @@ WITHOUT_OUR_ADDITIONS = {
     "model.node_dropout": 0,
     "train.consistency": 0,
     "train.agreement": 0,
+    "train.reconstruction": 0,
 }
 
 

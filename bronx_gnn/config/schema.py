@@ -285,8 +285,10 @@ class Train(Section):
     """How much, beside the samples, that term counts what a node's own features predict with no diffusion."""
     agreement: Amount = 1.0
     """The weight of a term that teaches the edge posterior which edges join nodes of one predicted class."""
+    reconstruction: Amount = 0.0
+    """The weight of a term that aligns the states of neighbours, and turns those of all other nodes apart."""
     warmup: Whole = 30
-    """Steps over which the consistency and agreement terms rise from 0, lest they draw all nodes into one class."""
+    """Steps over which the terms that need no label rise from 0, lest they draw all nodes into one class."""
     class_weights: Annotated[str, AfterValidator(_class_weights)] = "none"
     """`balanced` makes all classes weigh the same in the loss, and `fraud:20` weighs one. Scaling undoes the bias."""
     monitor: Annotated[Monitor, BeforeValidator(_on_validation)] = "val/nll"

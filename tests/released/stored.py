@@ -49,7 +49,8 @@ SINCE_VERSION_2 = {
 }
 SINCE_VERSION_3 = {"likeness": ("words", {"model.likeness": True, "train.edge_learning_rate": 0.02})}
 SINCE_VERSION_4 = {"components": ("words", {"model.components": 6})}
-"""These two are versions of the settings file."""
+SINCE_VERSION_5 = {"reconstruction": ("words", {"train.reconstruction": 2})}
+"""These three are versions of the settings file."""
 
 
 def graph(content):
@@ -86,7 +87,7 @@ def graph(content):
 
 
 def train(case, out):
-    content, own = (SINCE_VERSION_2 | SINCE_VERSION_3 | SINCE_VERSION_4)[case]
+    content, own = (SINCE_VERSION_2 | SINCE_VERSION_3 | SINCE_VERSION_4 | SINCE_VERSION_5)[case]
     settings = {"partition.parts": 2, "model.width": 8, "train.epochs": EPOCHS, "eval.every": 2, "eval.coverage": 0.6}
     return bronx_gnn.fit(graph(content), out=out, settings=settings | own, experiment=None, device="cpu")
 
@@ -110,6 +111,6 @@ def keep(case, release):
 
 
 if __name__ == "__main__":
-    for case in SINCE_VERSION_4:
+    for case in SINCE_VERSION_5:
         if not (HERE / sys.argv[1] / case).exists():
             keep(case, HERE / sys.argv[1])
