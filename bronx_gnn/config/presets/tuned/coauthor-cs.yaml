@@ -1,4 +1,5 @@
-# The best of 39 trials of `bronx tune`, rounded, with more consistency, which validated better on two fresh splits.
+# From 39 trials of `bronx tune`, and about 25 settings with the reconstruction term on splits 10 to 13.
+# Of four finalists it had the lowest Brier score on splits 14 to 19.
 model:
   width: 64
   heads: 2
@@ -18,10 +19,12 @@ train:
   edge_learning_rate: 0.0021
   weight_decay: 0.00088
   kl_weight: 1.4e-05
-  consistency: 0.5
+  consistency: 0.15
   consistency_temperature: 0.5
   distillation: 0.85
   agreement: 1.0
+  reconstruction: 5
+  averaging: 0.9
   monitor: val/brier
 eval:
   every: 20

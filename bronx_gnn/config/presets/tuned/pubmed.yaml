@@ -1,4 +1,4 @@
-# The best of 147 trials with components, rounded, on a longer schedule. It had the lowest Brier score on five fresh seeds.
+# The best of 176 trials with components, rounded, on a longer schedule. It had the lowest Brier score on five fresh seeds.
 model:
   components: 20
   width: 16
