@@ -31,7 +31,8 @@ class Check(NamedTuple):
 
 
 def _tests(expression: str) -> list[str]:
-    return ["pytest", "-q", "--tb=short", "tests/test_triton.py", "tests/test_accelerator.py", "-k", expression]
+    files = ["tests/test_triton.py", "tests/test_accelerator.py"]
+    return ["pytest", "-q", "--tb=short", "-n", "auto", "--maxprocesses=6", *files, "-k", expression]
 
 
 CHECKS = [
@@ -41,7 +42,7 @@ CHECKS = [
         "Triton's interpreter, and compiling for sm_90",
         _tests("interpreted or (compiles and 90)"),
     ),
-    Check("A whole run against the CPU's", _tests("cpu_result"), "a pretend accelerator", _tests("pretend")),
+    Check("Whole runs against the CPU's", _tests("cpu_result"), "a pretend accelerator", _tests("pretend")),
     Check(
         "NCCL",
         _tests("nccl_carries"),
