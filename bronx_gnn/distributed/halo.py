@@ -96,6 +96,12 @@ def summed_over_workers(values: Tensor, halo: HaloExchange | None) -> Tensor:
     return values if halo is None else _Summed.apply(values, halo)
 
 
+def mean_over_workers(total: Tensor, count: int, halo: HaloExchange | None) -> Tensor:
+    """The mean of all workers' rows, from the sum and the number of this one's. It is 0 if there are none."""
+    sums = summed_over_workers(torch.cat([total.flatten(), total.new_full((1,), count)]), halo)
+    return sums[:-1].view_as(total) / sums[-1].clamp_min(1)
+
+
 class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, halo: HaloExchange) -> Tensor:

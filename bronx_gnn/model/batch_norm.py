@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bronx_gnn.distributed.halo import HaloExchange, summed_over_workers
+from bronx_gnn.distributed.halo import HaloExchange, mean_over_workers
 
 _LEAST_VARIANCE = 1e-5
 
@@ -27,11 +27,10 @@ class BatchNorm(nn.Module):
 
     def fit_and_apply(self, state: Float[Tensor, "owned samples width"], halo: HaloExchange | None) -> Tensor:
         """For a training step. A collective call."""
-        local_rows = state.new_full((1,), state.shape[:2].numel())
-        sums = summed_over_workers(torch.cat([state.sum((0, 1)), local_rows]), halo)
-        mean = sums[:-1] / sums[-1]
+        rows = state.shape[:2].numel()
+        mean = mean_over_workers(state.sum((0, 1)), rows, halo)
         centred = state - mean
-        variance = summed_over_workers(centred.square().sum((0, 1)), halo) / sums[-1]
+        variance = mean_over_workers(centred.square().sum((0, 1)), rows, halo)
         self.mean.copy_(mean.detach())
         self.variance.copy_(variance.detach())
         return self._normalise(centred, variance)

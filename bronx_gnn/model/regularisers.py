@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bronx_gnn.config.schema import Train
-from bronx_gnn.distributed.halo import summed_over_workers, with_halo
+from bronx_gnn.distributed.halo import mean_over_workers, with_halo
 from bronx_gnn.kernels.backends import Backend
 from bronx_gnn.model.base import Activations
 from bronx_gnn.model.context import ForwardContext
@@ -90,17 +90,11 @@ class Regularisers:
         Under sampled halos, the centre and the pairs are those of the part.
         """
         graph = context.graph
-
-        def mean_over_nodes(total: Tensor) -> Tensor:
-            count = total.new_full((1,), graph.num_owned)
-            sums = summed_over_workers(torch.cat([total.flatten(), count]), context.halo)
-            return sums[:-1].view_as(total) / sums[-1].clamp_min(1)
-
-        centred = state - mean_over_nodes(graph.owned_rows(state).sum(0))
+        centred = state - mean_over_workers(graph.owned_rows(state).sum(0), graph.num_owned, context.halo)
         directions = centred * (centred.square().sum(1, keepdim=True) + _LEAST_SQUARED_LENGTH).rsqrt()
         one_lane = directions.unsqueeze(1)
         cosines = self.backend.edge_scores(graph.edges.adjacency, with_halo(one_lane, context.halo), one_lane)
         of_edges = (1 - cosines[: graph.num_owned_edges]).square().sum()
         owned = graph.owned_rows(directions)
-        of_pairs = mean_over_nodes(owned.T @ owned).square().sum()
+        of_pairs = mean_over_workers(owned.T @ owned, graph.num_owned, context.halo).square().sum()
         return graph.kl_scale * of_edges / self.totals.edges + _PAIR_WEIGHT * context.share * of_pairs
