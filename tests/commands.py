@@ -1,6 +1,5 @@
 """Running the product as a user does."""
 
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -47,12 +46,6 @@ def bronx(*args, **options):
 def torchrun(workers, *args, **options):
     launcher = (sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *ON_ONE_MACHINE)
     return execute(*launcher, *args, **options)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def contents(folder):

@@ -11,7 +11,8 @@ import sys
 import threading
 from pathlib import Path
 
-from tests.commands import execute, free_port
+from tests.commands import execute
+from tests.ports import reserve_port
 from tests.runs import Job
 from tests.services import wait_for
 
@@ -41,7 +42,7 @@ class Kubelet:
 
     def __init__(self, kubeconfig):
         self._folder, self._kubeconfig = kubeconfig.parent, kubeconfig
-        self._name, self._port = f"node-{os.urandom(4).hex()}", str(free_port())
+        self._name, self._port = f"node-{os.urandom(4).hex()}", str(reserve_port())
         self._stack, self._reported = contextlib.ExitStack(), set()
         self.containers = {}
 

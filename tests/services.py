@@ -16,7 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import execute, free_port
+from tests.commands import execute
+from tests.ports import reserve_port
 
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_REGION": "us-east-1"}
 
@@ -47,6 +48,9 @@ def running(command, log, **options):
         )
     try:
         yield process
+    except Exception as error:
+        error.add_note(f"The end of {log}:\n{Path(log).read_text(errors='replace')[-2000:]}")
+        raise
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -65,7 +69,7 @@ def await_answer(server, url, *options, inside=()):
 def mlflow_server(folder, port=None, host="127.0.0.1", inside=()):
     """It serves `folder/mlflow.db`."""
     folder.mkdir(exist_ok=True)
-    port = port or free_port()
+    port = port or reserve_port()
     command = [*inside, sys.executable, "-m", "mlflow", "server", "--host", host, "--port", port, "--workers", 1]
     command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
     with running(
@@ -83,7 +87,7 @@ def s3_server(folder, host="127.0.0.1", inside=()):
     identity = {"name": "test", "credentials": [key], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     ports = {
-        f"{name}.port{kind}": free_port() for name in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        f"{name}.port{kind}": reserve_port() for name in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
     command = [*inside, program("weed"), "server", f"-dir={folder}", f"-ip={host}", f"-ip.bind={host}", "-s3"]
     command += ["-s3.config=s3.json", "-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=30"]
@@ -99,7 +103,7 @@ def s3_server(folder, host="127.0.0.1", inside=()):
 @contextlib.contextmanager
 def control_plane(folder):
     """etcd, the API server and the Job controller, with no kubelet. It gives a kubeconfig for the namespace `team`."""
-    store, peers, api = free_port(), free_port(), free_port()
+    store, peers, api = reserve_port(), reserve_port(), reserve_port()
     token, kubeconfig, key = secrets.token_hex(16), folder / "kubeconfig", folder / "accounts.key"
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     execute(program("openssl"), "genrsa", "-out", key, 2048).ok()

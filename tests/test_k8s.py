@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from bronx_gnn.errors import JobFailed
-from tests.commands import free_port
 from tests.graphs import make_shards, small_graph
 from tests.kubelet import Kubelet, process_of
+from tests.ports import reserve_port
 from tests.runs import Job, assert_same_state, latest_step, metrics_of
 from tests.services import await_answer, control_plane, running, wait_for
 
@@ -141,7 +141,7 @@ def test_the_mlflow_manifests_command_answers_to_its_service_names_alone(tmp_pat
         if each["kind"] == "Deployment"
     ]
     command, variables = process_of(pod | {"metadata": {"namespace": "team"}})
-    here = {"0.0.0.0": "127.0.0.1", "=5000": f"={(port := free_port())}", "/mlflow/": f"{tmp_path}/"}
+    here = {"0.0.0.0": "127.0.0.1", "=5000": f"={(port := reserve_port())}", "/mlflow/": f"{tmp_path}/"}
     for theirs, ours in here.items():
         command = [command[0], *(word.replace(theirs, ours) for word in command[1:])]
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.commands import BRONX, QUICK, execute, free_port
+from tests.commands import BRONX, QUICK, execute
 from tests.graphs import make_shards, save_npz, small_graph
+from tests.ports import reserve_port
 from tests.runs import ENDLESS, Job, checkpoints_of, metrics_of, predictions_of, runs_in, steps_of
 from tests.services import Machines, mlflow_server, s3_server, wait_for
 
@@ -97,7 +98,7 @@ def test_a_cut_link_ends_both_machines_with_the_cause(machines, tmp_path):
 def test_machines_that_differ_are_both_refused(difference, phrase):
     make_shards(small_graph(), "shards", parts=2)
     make_shards(small_graph(seed=1), "other", parts=2)
-    here = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
+    here = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(reserve_port())}
     jobs = [
         Job("train", *args, "--out", "run", "--device", "cpu", launcher=(BRONX,), env=from_variables(machine) | here)
         for machine, args in enumerate([("shards",), difference])

@@ -11,8 +11,9 @@ from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline.assembly import verify_own_shards
 from bronx_gnn.storage import files
 from bronx_gnn.storage.s3 import S3Path
-from tests.commands import QUICK, UNTRACKED, free_port
+from tests.commands import QUICK, UNTRACKED
 from tests.graphs import make_shards, save_npz, save_ogb, small_graph
+from tests.ports import reserve_port
 from tests.runs import metrics_of, predictions_of, runs_in
 
 
@@ -67,7 +68,7 @@ def test_a_refusal_is_bad_input_and_an_outage_is_not(cli, bucket, monkeypatch):
     cli("inspect", "s3://me:secret@bucket/shards").refused("Credentials go in")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "stranger")
     cli("inspect", bucket).refused("AWS credentials")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{reserve_port()}")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     outcome = cli("inspect", bucket)
     assert (outcome.code, "cannot be reached" in outcome.err) == (1, True)

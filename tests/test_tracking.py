@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from bronx_gnn.storage.location import locate
-from tests.commands import BRONX, QUICK, bronx, free_port
+from tests.commands import BRONX, QUICK, bronx
 from tests.graphs import make_shards, small_graph
+from tests.ports import reserve_port
 from tests.runs import ENDLESS, Job, latest_step, metrics_of, runs_in, steps_of
 from tests.services import mlflow_server
 
@@ -71,7 +72,7 @@ def test_two_workers_make_one_run_and_the_ui_serves_it(tmp_path, cli):
     # The weights that were scored are the best ones and not the last.
     assert json.loads(cli("eval", "run", "--json").out)["val/nll"] == pytest.approx(metrics["val/nll"], rel=1e-5)
 
-    port = free_port()
+    port = reserve_port()
     with subprocess.Popen([BRONX, "ui", "--port", str(port), "--no-browser"], stdout=subprocess.PIPE, text=True) as ui:
         try:
             url, server = ui.stdout.readline().strip(), f"http://127.0.0.1:{port}"
@@ -105,7 +106,7 @@ def test_failed_stopped_and_killed_jobs_are_marked_so(cli, tmp_path, monkeypatch
 
 def test_a_run_outlasts_an_outage_and_is_extended_with_each_step_once(cli, tmp_path, monkeypatch):
     make_shards(small_graph(), "shards")
-    port, store = free_port(), f"sqlite:///{tmp_path}/server/mlflow.db"
+    port, store = reserve_port(), f"sqlite:///{tmp_path}/server/mlflow.db"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
 
     def latest_sent():
@@ -136,7 +137,7 @@ def test_a_run_outlasts_an_outage_and_is_extended_with_each_step_once(cli, tmp_p
 
 
 def test_a_store_that_is_down_to_the_end_gets_the_run_later(cli, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{reserve_port()}")
     outcome = bronx("train", make_shards(small_graph(), "shards").folder, "--out", "run", *QUICK).ok()
     assert "bronx sync run" in outcome.err
     assert "secret" not in outcome.err + outcome.out

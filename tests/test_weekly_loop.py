@@ -18,9 +18,10 @@ import bronx_gnn
 from bronx_gnn.tracking import store
 from bronx_gnn.tracking.tracker import Tracker
 from tests import shop
-from tests.commands import QUICK, execute, free_port
+from tests.commands import QUICK, execute
 from tests.graphs import small_graph
 from tests.manual import ROOT
+from tests.ports import reserve_port
 from tests.released import stored
 from tests.runs import metrics_of, runs_in, steps_of
 from tests.services import await_answer, running
@@ -105,7 +106,7 @@ def test_a_served_model_gives_what_predict_gives_and_outlives_bad_requests(cli, 
     expected = probabilities_by_id(pd.read_parquet("p.parquet"))
     request = {"nodes": records(nodes), "edges": records(edges)}
 
-    port = free_port()
+    port = reserve_port()
     command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", "models:/mine/1", "--env-manager", "local"]
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with running([*command, "--host", "127.0.0.1", "--port", port], "log", env=os.environ | path) as server:
