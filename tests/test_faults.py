@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,10 @@ import pytest
 from bronx_gnn.errors import JobFailed
 from bronx_gnn.partition.cut import metis
 from bronx_gnn.partition.write import replacing_shards
+from bronx_gnn.pipeline.launch.torchrun import ON_ONE_MACHINE
 from bronx_gnn.pipeline.plan import cutting
 from bronx_gnn.runs import checkpoint
-from tests.commands import UNTRACKED, bronx, contents, execute
+from tests.commands import BRONX, UNTRACKED, bronx, contents, execute
 from tests.graphs import make_shards, small_graph
 from tests.runs import ENDLESS, Job, assert_same_state, checkpoints_of, latest_step
 from tests.services import need, wait_for
@@ -32,6 +34,23 @@ def test_a_frozen_or_dead_worker_ends_the_job_with_the_cause(fault, cause):
     assert cause in outcome.err
     assert "Traceback" not in outcome.err
     assert json.loads(Path("run/history.json").read_text())["status"] == "FAILED"
+
+
+@pytest.mark.parametrize("is_users_torchrun", [False, True])
+def test_workers_end_if_their_launcher_is_killed_while_they_start(is_users_torchrun):
+    make_shards(small_graph(), "shards", parts=2)
+    launcher, flags = (BRONX,), ("--workers", 2)
+    if is_users_torchrun:
+        torchrun = (sys.executable, "-m", "torch.distributed.run", *ON_ONE_MACHINE, "--nproc-per-node=2")
+        launcher, flags = (*torchrun, "-m", "bronx_gnn"), ()
+    with Job("train", "shards", "--out", "run", "--no-tracking", *flags, *ENDLESS, launcher=launcher) as job:
+        job.until(lambda: len(job.workers()) == 2, "both workers")
+        job.process.kill()
+        outcome = job.outcome()
+    assert not Path("run").exists()
+    assert "Traceback" not in outcome.err
+    if is_users_torchrun:  # Our own workers speak only through their launcher.
+        assert "The first machine's launcher does not answer at 127.0.0.1:" in outcome.err
 
 
 def test_a_loss_that_is_not_finite_stops_all_workers_and_keeps_the_last_good_checkpoint(cli):

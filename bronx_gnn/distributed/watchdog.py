@@ -6,6 +6,8 @@ thread, and watches the others'.
 """
 
 import contextlib
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +24,24 @@ _SECONDS_TO_START = 600
 """Importing torch from a cold shared volume can take minutes."""
 _MOST_SECONDS_OF_GRACE = 10.0
 """Workers that share a failure do not raise it at the same instant."""
+
+
+def require_launcher(timeout: float) -> None:
+    """torchrun opens its store before it starts a worker, so a store that does not answer has gone.
+
+    torch would try it for half an hour, and meanwhile join the next job that listens on that port.
+    """
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # Then worker 0 opens it, and may be slow to start.
+        return
+    host = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
+    try:
+        socket.create_connection((host, port), timeout).close()
+    except (ConnectionRefusedError, TimeoutError):
+        cause = f"The first machine's launcher does not answer at {host}:{port}"
+        raise JobFailed(f"{cause}: it has ended or is cut off.") from None
+    except OSError:
+        return  # A new pod's name may not resolve yet, and torch waits for it.
 
 
 class Watchdog:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bronx_gnn.distributed.devices import choose_device
 from bronx_gnn.distributed.ranks import local_workers
-from bronx_gnn.distributed.watchdog import Watchdog
+from bronx_gnn.distributed.watchdog import Watchdog, require_launcher
 from bronx_gnn.errors import BadInput, JobFailed, Outage, PeerLost
 
 T = TypeVar("T")
@@ -153,6 +153,7 @@ def join(device_name: str, peer_timeout: float, report: Callable[[JobFailed], No
         finally:
             os._exit(1)
 
+    require_launcher(peer_timeout)
     try:
         server: Any = next(dist.rendezvous("env://"))[0]
         # The store still holds what was put there before a restart by torchrun, or by a program's earlier job.
