@@ -83,11 +83,11 @@ class Job:
         return self._started
 
     def workers(self):
-        """By rank."""
+        """By rank. What a worker starts inherits its RANK, so only the launcher's own children count."""
         found = {}
         for process in self.descendants():
             with contextlib.suppress(psutil.Error):
-                if "RANK" in process.environ() and "bronx_gnn.tracking.sender" not in process.cmdline():
+                if process.ppid() == self.process.pid and "RANK" in process.environ():
                     found[int(process.environ()["RANK"])] = process
         return found
 
