@@ -9,6 +9,7 @@ from bronx_gnn.pipeline.launch.torchrun import ON_ONE_MACHINE
 
 BRONX = Path(sys.executable).with_name("bronx")
 QUICK = ("--set", "train.epochs=4", "--set", "eval.samples=4", "--threads", "1")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 UNTRACKED = (*QUICK, "--no-tracking")
 
 
@@ -43,9 +44,12 @@ def bronx(*args, **options):
     return execute(BRONX, *args, **options)
 
 
+def local_torchrun(workers):
+    return (*TORCHRUN, f"--nproc-per-node={workers}", *ON_ONE_MACHINE)
+
+
 def torchrun(workers, *args, **options):
-    launcher = (sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *ON_ONE_MACHINE)
-    return execute(*launcher, *args, **options)
+    return execute(*local_torchrun(workers), *args, **options)
 
 
 def contents(folder):

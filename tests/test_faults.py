@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +10,9 @@ import pytest
 from bronx_gnn.errors import JobFailed
 from bronx_gnn.partition.cut import metis
 from bronx_gnn.partition.write import replacing_shards
-from bronx_gnn.pipeline.launch.torchrun import ON_ONE_MACHINE
 from bronx_gnn.pipeline.plan import cutting
 from bronx_gnn.runs import checkpoint
-from tests.commands import BRONX, UNTRACKED, bronx, contents, execute
+from tests.commands import BRONX, UNTRACKED, bronx, contents, execute, local_torchrun
 from tests.graphs import make_shards, small_graph
 from tests.runs import ENDLESS, Job, assert_same_state, checkpoints_of, latest_step
 from tests.services import need, wait_for
@@ -41,8 +39,7 @@ def test_workers_end_if_their_launcher_is_killed_while_they_start(is_users_torch
     make_shards(small_graph(), "shards", parts=2)
     launcher, flags = (BRONX,), ("--workers", 2)
     if is_users_torchrun:
-        torchrun = (sys.executable, "-m", "torch.distributed.run", *ON_ONE_MACHINE, "--nproc-per-node=2")
-        launcher, flags = (*torchrun, "-m", "bronx_gnn"), ()
+        launcher, flags = (*local_torchrun(2), "-m", "bronx_gnn"), ()
     with Job("train", "shards", "--out", "run", "--no-tracking", *flags, *ENDLESS, launcher=launcher) as job:
         job.until(lambda: len(job.workers()) == 2, "both workers")
         job.process.kill()

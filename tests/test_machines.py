@@ -8,13 +8,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.commands import BRONX, QUICK, execute
+from tests.commands import BRONX, QUICK, TORCHRUN, execute
 from tests.graphs import make_shards, save_npz, small_graph
 from tests.ports import reserve_port
 from tests.runs import ENDLESS, Job, checkpoints_of, metrics_of, predictions_of, runs_in, steps_of
 from tests.services import Machines, mlflow_server, s3_server, wait_for
 
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 FIRST = Machines.addresses[0]
 
 
