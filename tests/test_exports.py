@@ -92,13 +92,6 @@ def test_weights_take_the_decimal_mark_of_the_node_table():
     assert facts(read(edge_weight="w", directed=True))["edges"] == [[0, 1200], [950, 0]]
 
 
-def test_a_value_is_a_class_with_a_note_until_it_is_named_as_no_label(capsys):
-    write("id,label\n0,1\n1,unknown\n2,2\n3,-1\n", "u,v\n0,1\n")
-    assert len(read().classes) == 4
-    assert "tables.unlabelled" in capsys.readouterr().err
-    assert facts(read(unlabelled="Unknown,-1"))["labels"] == [1, None, 2, None]
-
-
 @pytest.mark.parametrize("header", ["", "tx,f,g\n"])
 def test_a_table_of_features_is_joined_by_id(header):
     write(NODES, "u,v\na,b\n")

@@ -204,7 +204,11 @@ def test_ids_names_local_dates_and_copies_of_the_label_are_features_only_if_aske
     ("cells", "labels"),
     [
         ("10,9,,NaN", [10, 9, None, None]),
-        ("1.0,0.0,-1,1", [1, 0, -1, 1]),
+        ("1.0,-1,,1", [1, -1, None, 1]),
+        ("+,-,-,+", ["+", "-", "-", "+"]),
+        (r"cat,\N,NULL,dog,NaN", ["cat", None, None, "dog", None]),
+        ("yes,NA,no,n/a", ["yes", None, "no", None]),
+        (f"0,{-(2**63)},1,{-(2**31)}", [0, None, 1, None]),
         ("TRUE,false,,True", [True, False, None, True]),
         ("True,false,1,0", [True, False, True, False]),
         ("1 2,12,12,1 2", ["1 2", "12", "12", "1 2"]),
@@ -360,8 +364,7 @@ def test_a_bag_of_words_is_scaled_alike_from_columns_and_from_a_file_and_other_n
 
 def test_amounts_in_a_sparse_matrix_are_standardised_and_go_through_bins_and_a_common_word_stays_a_word(cli):
     rng = np.random.default_rng(0)
-    words = (rng.random((200, 120)) < 0.1).astype(np.float32)
-    words[:, 0] = rng.poisson(5, 200)
+    words = rng.poisson(5 / np.arange(1, 121), (200, 120)).astype(np.float32)  # Zipf's law.
     words[0, 0] = -1
     balance = rng.normal(1000, 2000, 200) * (rng.random(200) < 0.8)
     write(pd.DataFrame({"id": range(200), "label": ["a", "b"] * 100}).to_csv(index=False), "a,b\n0,1\n")

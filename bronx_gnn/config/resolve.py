@@ -16,7 +16,7 @@ from bronx_gnn.storage.location import Location, locate
 
 Flat = dict[str, Any]
 
-FILE_VERSION = 5
+FILE_VERSION = 6
 _BEFORE_VERSION: dict[int, Flat] = {
     2: {"data.noise_keys": "row", "model.blocks": 0, "train.averaging": 0.0},
     3: {"model.likeness": False},
@@ -25,7 +25,7 @@ _BEFORE_VERSION: dict[int, Flat] = {
 }
 """The value that gives the old behaviour, for each new setting whose default or preset may be another."""
 SINCE_VERSION_1 = (
-    *("tables.encoding", "tables.delimiter", "tables.header", "tables.unlabelled"),
+    *("tables.encoding", "tables.delimiter", "tables.header", "tables.unlabelled", "tables.classes"),
     *("tables.text", "tables.node_type", "tables.edge_type", "tables.edge_features", "tables.edge_time"),
     *("model.members", "model.block_time", "model.norm", "model.feature_norm", "model.bins"),
     *("train.rate_warmup", "diffusion.states"),

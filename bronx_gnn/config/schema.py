@@ -167,6 +167,8 @@ class Tables(Section):
     """Keep edges one-way, so that features flow from source to destination only."""
     unlabelled: Names = []
     """Values of the label that mean no label, such as `unknown` or `-1`."""
+    classes: Names = []
+    """Values of the label that are classes though they could mean no label, such as `NA` or `unknown`."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, where the numbers leave it open."""
     encoding: Annotated[str, AfterValidator(_encoding)] = "auto"
@@ -311,8 +313,9 @@ class Eval(Section):
     """Edge samples in the final evaluation and the predictions."""
     coverage: Annotated[Share, Field(gt=0)] = 0.9
     """How often a conformal set or interval should hold the truth."""
-    conformal: Literal["marginal", "per_class"] = "marginal"
-    """`per_class` reaches that coverage for each class, and `marginal` over all nodes."""
+    conformal: Literal["auto", "marginal", "per_class"] = "auto"
+    """`per_class` reaches that coverage for each class, and `marginal` over all nodes. `auto` is
+    [by class where one is rare](uncertainty.md#what-a-conformal-set-promises)."""
     conformal_share: Share = 0.33
     """The share of validation nodes that is kept for sizing the sets, and so chooses nothing else."""
     threshold: Annotated[Text, AfterValidator(_threshold)] | None = None

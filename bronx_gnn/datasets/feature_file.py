@@ -131,6 +131,8 @@ def features_by_id(
 ) -> tuple[np.ndarray, list[str]]:
     """A table's numbers in the order of the nodes, and their columns' names."""
     content = room.hold(table.batches(table.columns), table.name)
+    if table.remarks:
+        notes.append(f"features from {table.title}")
 
     def cells_of(name: str) -> Cells:
         mapped.release()

@@ -73,8 +73,8 @@ def _read_plain(name: str, reader: NodeReader) -> Graph:
     )
     of_features = understood.of_features(features, reader.inputs.feature_file(None))
     lines = [
-        ("nodes", f"{understood.titled(node_table)}: {console.count(len(nodes), 'row')}, named by {kind.id_column}"),
-        ("edges", f"{understood.titled(edge_table)}: {_describe_edges(edges, options.directed)}"),
+        ("nodes", f"{node_table.title}: {console.count(len(nodes), 'row')}, named by {kind.id_column}"),
+        ("edges", f"{edge_table.title}: {_describe_edges(edges, options.directed)}"),
         *understood.of_labels(nodes, labels, graph.num_nodes),
         *(("features", line) for line in of_features or ["none, so it learns from the training labels alone"]),
     ]

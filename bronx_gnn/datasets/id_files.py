@@ -35,6 +35,7 @@ def read_wanted(file: Location, schema: Schema, is_node: IsNode) -> Cells:
     table = _inputs(file, Tables()).open("nodes", None, partial(_start_of_ids, names, is_node))
     column = next(filter(None, map(table.find, names)), None) or guess_id_column(table, table.columns)
     cells = Cells(table, column, decoded(pa.concat_tables(table.batches([column]))[column]))
+    console.say(f"{table.title}: {console.count(len(cells.values), 'id')}")
     return Cells(table, column, as_ids(cells))
 
 
@@ -66,6 +67,7 @@ def read_late_labels(file: Location, settings: Settings, schema: Schema) -> Late
     for note in reader.notes:
         console.warn(f"{table.name}: {note}.")
     known = np.flatnonzero(reader.format.labelled(values))
+    console.say(f"{table.title}: {console.count(len(nodes), 'row')}, {len(nodes) - len(known):,} without a label")
     kind = table.find("node_type")
     kinds = nodes.cells(kind).text.take(known) if kind else None
     return LateLabels(table.name, nodes.ids.take(known), kinds, reader.format.to_arrow(values[known], labels.classes))

@@ -92,23 +92,28 @@ class NodeReader:
 
     def _with_classes_of(self, nodes: NodeRows, like: Schema) -> "NodeReader":
         """A reader for a run that also had the classes which these nodes bring."""
-        _, own = replace(self, like=None, notes=[]).label_values(nodes)
+        _, own = self._read_labels(nodes, None, [])
         classes = with_new_classes(like.labels.classes, own.classes)
         cuts = self.format.moved_strata(like.split_cuts, [classes.index(name) for name in like.labels.classes])
         grown = like.with_labels(like.labels.model_copy(update={"classes": classes}))
         return replace(self, like=grown.model_copy(update={"split_cuts": cuts}), takes_new_classes=False)
 
     def label_values(self, nodes: NodeRows) -> tuple[np.ndarray, LabelSchema]:
+        return self._read_labels(nodes, self.like.labels if self.like else None, self.notes)
+
+    def _read_labels(
+        self, nodes: NodeRows, like: LabelSchema | None, notes: list[str]
+    ) -> tuple[np.ndarray, LabelSchema]:
         task = self.settings.data.task
-        like = self.like.labels if self.like else None
         columns = [self._blanked(nodes.cells(name, like.decimal if like else None)) for name in nodes.label_columns]
         if not columns:
             classes = like.classes if like else []
             return self.format.blanks(len(nodes.ids), classes), LabelSchema(task=task, classes=classes)
         if len(columns) == 1:
-            labels, classes = self.format.read(columns[0], like, self.notes)
+            declared = (*self.settings.tables.classes, *(self.like.labels.classes if self.like else ()))
+            labels, classes = self.format.read(columns[0], like, {str(name).lower() for name in declared}, notes)
         else:
-            labels, classes = self.format.read_several(columns, like, self.notes)
+            labels, classes = self.format.read_several(columns, like, notes)
         return labels, LabelSchema(task=task, classes=classes, decimal=columns[0].decimal_mark)
 
     def _blanked(self, cells: Cells) -> Cells:

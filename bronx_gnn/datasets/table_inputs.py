@@ -8,10 +8,11 @@ from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.schema import Tables
 from bronx_gnn.datasets.tables.delimited import DelimitedTable, Start, Top
 from bronx_gnn.datasets.tables.derived import Stacked
+from bronx_gnn.datasets.tables.lakehouse import refuse_lakehouse
 from bronx_gnn.datasets.tables.table import Table, TypedTable, is_parquet
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.room import IN_MEMORY, Room
-from bronx_gnn.storage.location import Downloads, locate
+from bronx_gnn.storage.location import Downloads, Location, locate
 from bronx_gnn.storage.text import TextFile
 
 InMemory = Mapping[str, Any]
@@ -61,6 +62,12 @@ class TableInputs:
         tables = [self._open(content, role, name, find_start) for content in self.by_name(role)[name]]
         return tables[0] if len(tables) == 1 else Stacked(tables)
 
+    def open_parquet(self, location: Location) -> TypedTable:
+        path = self.downloads.local(location)
+        if path.is_dir():
+            refuse_lakehouse(location, path)
+        return TypedTable.of_parquet(path, location.name)
+
     def _open(self, content: Any, role: str, name: str | None, find_start: FindStart) -> Table:
         options = self.options
         if not isinstance(content, str):
@@ -68,7 +75,7 @@ class TableInputs:
         location = locate(content)
         path = self.downloads.local(location)
         if is_parquet(path):
-            return TypedTable.of_parquet(path, location.name)
+            return self.open_parquet(location)
         has_header = None if options.header == "auto" else options.header in (True, role)
         file = TextFile(path, location.name, options.encoding)
         return DelimitedTable(file, options.delimiter, has_header, find_start)

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from bronx_gnn.datasets.feature_file import is_matrix_file
 from bronx_gnn.datasets.table_inputs import TableInputs
-from bronx_gnn.datasets.tables.table import TypedTable, is_parquet
+from bronx_gnn.datasets.tables.table import is_parquet
 from bronx_gnn.graph.whole import Size
 from bronx_gnn.storage.location import locate
 from bronx_gnn.storage.text import TextFile
@@ -39,7 +39,7 @@ def _extent(content: Any, inputs: TableInputs) -> _Extent:
     if is_matrix_file(Path(content)):
         return _Extent(0, path.stat().st_size // 4 if path.is_file() else 0)
     if is_parquet(path):
-        table = TypedTable.of_parquet(path, location.name)
+        table = inputs.open_parquet(location)
         rows = table.count_rows()
         return _Extent(rows, rows * sum(map(_values_in_a_cell, table.sample(table.columns))))
     rows = characters = 0

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from bronx_gnn import console
 from bronx_gnn.datasets.node_values import Labels, NodeRows
-from bronx_gnn.datasets.tables.table import Table
 from bronx_gnn.graph.categories import canonical
 from bronx_gnn.graph.split import SPLITS
 from bronx_gnn.graph.whole import RawFeatures
@@ -23,10 +22,6 @@ Line = tuple[str, str]
 def say(lines: Iterable[Line], notes: Iterable[str]) -> None:
     every = [*lines, *(("note", note) for note in notes)]
     console.say("\n".join(f"{title:9}{text}" for title, text in every))
-
-
-def titled(table: Table) -> str:
-    return table.name + (f" ({', '.join(table.remarks)})" if table.remarks else "")
 
 
 def of_labels(nodes: NodeRows, labels: Labels, count: int) -> list[Line]:

@@ -8,7 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "-", "–", "—", "?", "\\n", "<na>", "nat")
+NAN_AS_INTEGER = (-(2**63), -(2**31))
+"""What a cast makes of NaN."""
+NULLS = ("nan", "null", "\\n", "<na>", "#n/a", *map(str, NAN_AS_INTEGER))
+"""What programs write for a blank, and nobody calls a class."""
+NO_VALUE = ("", "na", "n/a", "none", "nil", "-", "–", "—", "?", "nat", *NULLS)
 """Blanks, among numbers, truth values and times. Among text, `NA` may be North America."""
 
 

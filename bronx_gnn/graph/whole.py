@@ -24,7 +24,7 @@ Features: TypeAlias = np.ndarray | csr_array
 
 _BLOCK_VALUES = 1 << 22
 _TEXTS_AT_ONCE = 1 << 18
-_FEWEST_WORDS = 100
+FEWEST_WORDS = 100
 _MOST_WORD_DENSITY = 0.15
 
 
@@ -231,7 +231,7 @@ def _check_finite(name: str, features: Features) -> None:
 
 def is_bag_of_words(matrices: Sequence[np.ndarray]) -> bool:
     """Whether dense features are many, mostly zero and next to never negative. No single cell decides it."""
-    if sum(matrix.shape[1] for matrix in matrices) < _FEWEST_WORDS:
+    if sum(matrix.shape[1] for matrix in matrices) < FEWEST_WORDS:
         return False
     nonzero = count_nonzero(matrices)
     if nonzero >= _MOST_WORD_DENSITY * sum(matrix.size for matrix in matrices):

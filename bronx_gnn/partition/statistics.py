@@ -7,18 +7,18 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from bronx_gnn.graph.categories import canonical
-from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, Column, FeatureSchema, Matrix, Scaling
+from bronx_gnn.graph.features import Column, FeatureSchema, Matrix, Scaling
 from bronx_gnn.graph.schema import Attribute, Relation, Schema
 from bronx_gnn.graph.split import SPLITS, TRAIN, VAL
 from bronx_gnn.graph.typed import TypedEdges
 from bronx_gnn.graph.whole import Features, Graph, RawColumn, RawFeatures, count_nonzero, is_bag_of_words, row_blocks
+from bronx_gnn.partition.amounts import find_amounts
 from bronx_gnn.partition.manifest import Contents, NeighbourLabels
 from bronx_gnn.storage import mapped
 from bronx_gnn.tasks.base import format_of
 
 _MOST_DENSE_CATEGORIES = 256
 _BYTES_IN_A_WORD = 6
-_STRAY_NEGATIVES = 0.01
 _FEWEST_PAIRS = 100
 _OUTLYING_WEIGHT = 1000
 """Times the median."""
@@ -128,7 +128,10 @@ def _fit_features(features: RawFeatures) -> FeatureSchema:
     if features.columns and isinstance(matrix, np.ndarray):
         numbers.append(matrix)
     bag = is_bag_of_words(numbers)
-    columns = [_fit_text(raw) if raw.column.holds_text else _fit_numbers(raw, bag) for raw in features.columns]
+    amounts = iter(find_amounts(numbers) if bag else [np.ones(each.shape[1], bool) for each in numbers])
+    columns = [
+        _fit_text(raw) if raw.column.holds_text else _fit_numbers(raw, next(amounts)) for raw in features.columns
+    ]
     width = sum(column.width for column in columns) + (0 if matrix is None else matrix.shape[1])
     categories = sum(len(column.categories) for column in columns)
     texts = [raw.values for raw in features.columns if raw.column.kind == "text"]
@@ -155,7 +158,7 @@ def _fit_text(raw: RawColumn) -> Column:
     return raw.column.model_copy(update=fitted | {"pools_others": False})
 
 
-def _fit_numbers(raw: RawColumn, bag: bool) -> Column:
+def _fit_numbers(raw: RawColumn, is_amount: np.ndarray) -> Column:
     column, values = raw
     fill = 0.0 if column.kind == "list" or np.isnan(values).all() else float(np.median(values[~np.isnan(values)]))
 
@@ -165,34 +168,18 @@ def _fit_numbers(raw: RawColumn, bag: bool) -> Column:
     if column.kind == "boolean":  # At unit spread, a rare value would be a huge number.
         scaling = Scaling(shift=[0.0], scale=[1.0])
     else:
-        # Centring would fill a word's column in. An amount among the words has next to no zeros anyway.
-        is_amount = sum(np.sum((block != 0) & (block != 1), axis=0) for block in filled()) > len(values) / 2
-        scaling = _scaling(filled, values.shape, centred=is_amount | (not bag))
+        # Centring would fill a word's column in, but not one in which most nodes have a value of their own.
+        is_full = sum(np.sum((block != 0) & (block != 1), axis=0) for block in filled()) > len(values) / 2
+        scaling = _scaling(filled, values.shape, centred=is_amount | is_full)
     return column.model_copy(update={"fill": fill, "scaling": scaling})
 
 
 def _fit_matrix(matrix: Features, names: Sequence[str], *, sparse: bool, alone: bool) -> Matrix:
-    is_centred = _amounts_among_words(matrix) if sparse else np.ones(matrix.shape[1], bool)
+    is_centred = find_amounts([matrix])[0] if sparse else np.ones(matrix.shape[1], bool)
     scaling = _scaling(lambda: (block for _, block in row_blocks(matrix)), matrix.shape, is_centred)
     if is_centred.any() or not alone:  # At unit spread, rare words would drown the other features.
         scaling = scaling.model_copy(update={"scale": np.where(is_centred, scaling.scale, 1.0).tolist()})
     return Matrix(sparse=isinstance(matrix, csr_array), scaling=scaling, names=list(names))
-
-
-def _amounts_among_words(matrix: Features) -> np.ndarray:
-    """Which columns most nodes have, and not as a count or a word's weight, since those are never negative.
-
-    scikit-learn's `ColumnTransformer` puts standardised numbers beside words like this.
-    """
-    rows, width = matrix.shape
-    nonzero = np.zeros(width, np.int64)
-    negative = np.zeros(width, np.int64)
-    for _, block in row_blocks(matrix):
-        nonzero += (block != 0).sum(axis=0)
-        negative += (block < 0).sum(axis=0)
-    is_amount = (nonzero > rows / 2) & (negative > _STRAY_NEGATIVES * rows)
-    is_embedding = is_amount.sum() > MOST_UNNAMED_AMOUNTS
-    return is_amount & (not is_embedding)
 
 
 def _scaling(blocks: Callable[[], Iterator[Features]], shape: tuple[int, ...], centred: np.ndarray | bool) -> Scaling:

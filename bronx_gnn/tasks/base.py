@@ -50,8 +50,13 @@ class LabelFormat(abc.ABC):
         """A `Graph`'s labels for nodes that have none."""
 
     @abc.abstractmethod
-    def read(self, cells: LabelCells, like: LabelSchema | None, notes: list[str]) -> tuple[np.ndarray, list[Label]]:
-        """A `Graph`'s labels and classes. With `like`, those of a run, the classes are that run's."""
+    def read(
+        self, cells: LabelCells, like: LabelSchema | None, declared: set[str], notes: list[str]
+    ) -> tuple[np.ndarray, list[Label]]:
+        """A `Graph`'s labels and classes. With `like`, those of a run, the classes are that run's.
+
+        `declared` has the lower-case names that are classes even if they look like blanks.
+        """
 
     def read_several(
         self, columns: Sequence[LabelCells], like: LabelSchema | None, notes: list[str]

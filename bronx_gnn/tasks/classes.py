@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput, suggest
-from bronx_gnn.graph.categories import NO_VALUE, names_at, positions_in
+from bronx_gnn.graph.categories import NO_VALUE, NULLS, names_at, positions_in
 from bronx_gnn.graph.schema import Label, LabelSchema
 from bronx_gnn.graph.split import NONE
 from bronx_gnn.tasks.base import LabelCells, LabelFormat, T
+from bronx_gnn.tasks.markers import ambiguity, ambiguous_class
 
 MAX_CLASSES = 10_000
-_DOUBTFUL = (*NO_VALUE, "unknown", "unlabelled", "unlabeled", "missing", "undefined", "tbd")
 _BLANK_CODES = (-1, -100)
 _REGRESSION = "To predict a number, set data.task=regression."
 
@@ -27,11 +27,13 @@ class ClassLabels(LabelFormat):
     def blanks(self, nodes: int, classes: list[Label]) -> np.ndarray:
         return np.full(nodes, NONE)
 
-    def read(self, cells: LabelCells, like: LabelSchema | None, notes: list[str]) -> tuple[np.ndarray, list[Label]]:
+    def read(
+        self, cells: LabelCells, like: LabelSchema | None, declared: set[str], notes: list[str]
+    ) -> tuple[np.ndarray, list[Label]]:
         if hasattr(cells.values.type, "value_type"):
             raise BadInput(f"{cells.name} holds lists. For several labels a node, set data.task=multilabel.")
         known = like.classes if like else []
-        values = _typed(cells, type(known[0]) if known else None)
+        values = _typed(cells, type(known[0]) if known else None, declared)
         counts = {each["values"]: each["counts"] for each in pc.value_counts(values.drop_null()).to_pylist()}
         if len(counts) > MAX_CLASSES:
             raise BadInput(f"{cells.name} has {len(counts):,} classes, and the limit is {MAX_CLASSES:,}. {_REGRESSION}")
@@ -49,13 +51,9 @@ class ClassLabels(LabelFormat):
             ],
         }
         notes += [f"labels {remark}: {console.listing(found)}" for remark, found in remarks.items() if found]
-        doubtful = [
-            name for name in classes if str(name).lower() in _DOUBTFUL or (name in _BLANK_CODES and len(classes) > 2)
-        ]
-        if doubtful:
-            notes.append(
-                f'the label "{doubtful[0]}" is taken as a class; if it means none, name it in tables.unlabelled'
-            )
+        ambiguous = None if known else ambiguous_class(classes, declared, has_blanks=values.null_count > 0)
+        if ambiguous is not None:
+            raise ambiguity(cells.name, ambiguous)
         positions = np.array([*(position_of.get(caseless(name), NONE) for name in names), NONE])
         return positions[positions_in(values, names)], classes
 
@@ -160,18 +158,22 @@ def _position(key: str, name: str, classes: list[Label]) -> int:
     raise BadInput(f'{key}: there is no class "{name}". {suggest(name, names[:50])}')
 
 
-def _typed(cells: LabelCells, kind: type | None) -> pa.Array:
+def _typed(cells: LabelCells, kind: type | None, declared: set[str]) -> pa.Array:
     """The labels as truth values, whole numbers or text. `kind` is the type that a run's classes have."""
-    if kind is str:
-        return cells.text
+    lower = pc.utf8_lower(cells.text)
+    # Among yes and no, as among numbers, NA is no answer.
+    blanks = set(NULLS if cells.truths() is None else NO_VALUE) - declared
+    text = pc.if_else(pc.is_in(lower, pa.array(blanks, lower.type)), None, cells.text)
+    if kind is str or pc.any(pc.is_in(lower, pa.array(declared & set(NO_VALUE), lower.type))).as_py():
+        return text
     # Letters such as F and N are truth values only beside their opposites, and yes and no read well as they are.
-    spelt_out = pc.any(pc.is_in(pc.utf8_lower(cells.text), pa.array(["true", "false"]))).as_py()
+    spelt_out = pc.any(pc.is_in(lower, pa.array(["true", "false"]))).as_py()
     truths = cells.truths(or_digits=True) if spelt_out or kind is bool else None
     if truths is not None:
         return pa.array(truths, from_pandas=True).cast(pa.bool_())
     padded = pc.any(pc.match_substring_regex(cells.text, r"^0\d|^\d{16}|[%$€£¥]")).as_py()
     if cells.share_of_numbers() < 1 or (padded and kind is None):
-        return cells.text
+        return text
     numbers = cells.numbers("Correct it.")
     cells.require(np.nan_to_num(numbers) % 1 == 0, f"is not a class. {_REGRESSION}")
     return pa.array(numbers, from_pandas=True).cast(pa.int64(), safe=False)

@@ -9,15 +9,17 @@ import pyarrow.compute as pc
 
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.categories import positions_in
+from bronx_gnn.graph.categories import NULLS, positions_in
 from bronx_gnn.graph.schema import Label, LabelSchema
 from bronx_gnn.graph.split import NONE
 from bronx_gnn.tasks.base import LabelCells, LabelFormat
 from bronx_gnn.tasks.classes import caseless
+from bronx_gnn.tasks.markers import ambiguity, is_marker
 
 MAX_LABELS = 1000
 _BRACKETED = r"(?s)^[\[({].*[\])}]$"
 _IN_BRACKETS = r"""'[^']*'|"[^"]*"|[^\s,;'"\[\](){}][^,;'"\[\](){}]*"""
+_NOT_AVAILABLE = ("na", "n/a")
 _WHOLE = r"^(0|-?[1-9]\d{0,14})(\.0*)?$"
 
 
@@ -27,16 +29,21 @@ class LabelSets(LabelFormat):
     def blanks(self, nodes: int, classes: list[Label]) -> np.ndarray:
         return np.full((nodes, max(1, len(classes))), NONE, np.int8)
 
-    def read(self, cells: LabelCells, like: LabelSchema | None, notes: list[str]) -> tuple[np.ndarray, list[Label]]:
+    def read(
+        self, cells: LabelCells, like: LabelSchema | None, declared: set[str], notes: list[str]
+    ) -> tuple[np.ndarray, list[Label]]:
         lists = cells.values if hasattr(cells.values.type, "value_type") else _parse_lists(cells.text)
-        names = _names(cells.name, pc.list_flatten(lists), as_text=bool(like and isinstance(like.classes[0], str)))
+        if _is_matrix(lists):
+            return _read_matrix(cells, lists, like, notes)
+        lists = _without_markers(cells.name, lists, declared, notes, is_scored=like is not None)
+        as_text = bool(like and isinstance(like.classes[0], str))
+        names = _names(cells.name, pc.list_flatten(lists), declared, as_text=as_text)
         counts = {each["values"]: each["counts"] for each in pc.value_counts(names.drop_null()).to_pylist()}
         spellings: dict[Label, Label] = {}
         for name in sorted(counts, key=lambda name: (-counts[name], name)):
             spellings.setdefault(caseless(name), name)
         classes = like.classes if like else sorted(spellings.values())
-        if len(classes) > MAX_LABELS:
-            raise BadInput(f"{cells.name} has {len(classes):,} labels, and the limit is {MAX_LABELS:,}. Keep fewer.")
+        _check_count(cells.name, classes)
         position_of = {caseless(name): position for position, name in enumerate(classes)}
         unknown = [name for name in counts if caseless(name) not in position_of]
         if unknown:
@@ -59,13 +66,13 @@ class LabelSets(LabelFormat):
         return np.where(answered[:, None], values, NONE).astype(np.int8), like.classes if like else classes
 
     def one_for_each_node(self, values: np.ndarray) -> np.ndarray:
-        """A matrix of 0 and 1 becomes lists of its columns' numbers. A row with NaN or a negative has no answer."""
+        """A matrix of 0 and 1 becomes lists of truth values. A row with NaN or a negative has no answer."""
         if values.ndim != 2:
             return values
         answered = np.asarray((values >= 0).all(axis=1))
         if not np.isin(values[answered], (0, 1)).all():
             raise BadInput("A matrix of labels should hold 0 and 1, with a column for each label.")
-        lists = (np.flatnonzero(row) if is_known else None for row, is_known in zip(values, answered, strict=True))
+        lists = (row if is_known else None for row, is_known in zip(values > 0, answered, strict=True))
         return np.fromiter(lists, object, len(values))
 
     def labelled(self, labels: np.ndarray) -> np.ndarray:
@@ -127,25 +134,87 @@ def _as_matrix(lists: pa.Array, positions: np.ndarray, classes: list[Label]) -> 
     return labels
 
 
+def _check_count(column: str, classes: list[Label]) -> None:
+    if len(classes) > MAX_LABELS:
+        raise BadInput(f"{column} has {len(classes):,} labels, and the limit is {MAX_LABELS:,}. Keep fewer.")
+
+
+def _is_matrix(lists: pa.Array) -> bool:
+    """Whether the lists are rows of truth values or of 0 and 1, with an entry for each label."""
+    entries = pc.list_flatten(lists)
+    if pa.types.is_boolean(entries.type):
+        return True
+    widths = pc.list_value_length(lists).drop_null().unique().to_pylist()
+    if len(widths) != 1 or widths[0] < 2 or pa.types.is_nested(entries.type):
+        return False
+    is_digit = pc.match_substring_regex(entries.unique().cast(pa.string()), r"^ *[01](\.0*)? *$")
+    return pc.all(is_digit, skip_nulls=False).as_py()
+
+
+def _read_matrix(
+    cells: LabelCells, lists: pa.Array, like: LabelSchema | None, notes: list[str]
+) -> tuple[np.ndarray, list[Label]]:
+    """Each column is a label, named by its number, even one that applies to no node."""
+    lengths = pc.list_value_length(lists)
+    width = pc.max(lengths).as_py() or 0
+    cells.require(pc.equal(lengths, width).fill_null(True), f"is not a list of {width} truth values. Complete it.")
+    classes: list[Label] = like.classes if like else list(range(width))
+    _check_count(cells.name, classes)
+    position_of = {name: position for position, name in enumerate(classes)}
+    unknown = [number for number in range(width) if number not in position_of]
+    if unknown:
+        notes.append(f"labels that the run does not know, left out: {console.listing(unknown)}")
+    applies = pc.match_substring_regex(pc.list_flatten(lists).cast(pa.string()), "1|true").fill_null(False)
+    positions = np.resize([position_of.get(number, NONE) for number in range(width)], len(applies))
+    return _as_matrix(lists, np.where(applies, positions, NONE).astype(np.int64), classes), classes
+
+
 def _parse_lists(text: pa.Array) -> pa.Array:
     """Cells as Python, JSON, NumPy or PostgreSQL print a list, or with bars, semicolons or else commas between."""
-    cells = text.to_pandas()
-    if pc.all(pc.match_substring_regex(text, _BRACKETED)).as_py():
-        # NumPy parts numbers by spaces alone.
-        entries = cells.str.replace(r"(?<=[\d.])\s+(?=-?\d)(?=[-\d.\s]*\]$)", ",", regex=True).str.findall(_IN_BRACKETS)
-        unquoted = [[entry.strip("'\"") for entry in row] if isinstance(row, list) else None for row in entries]
-        return pa.array(unquoted, pa.list_(pa.string()))
-    separator = next((each for each in "|;" if pc.any(pc.match_substring(text, each)).as_py()), ",")
-    return pc.split_pattern(text, separator)
+    is_bracketed = pc.match_substring_regex(text, _BRACKETED)
+    bracketed = pc.if_else(is_bracketed, text, None).to_pandas()
+    # NumPy parts numbers by spaces alone.
+    entries = bracketed.str.replace(r"(?<=[\d.])\s+(?=-?\d)(?=[-\d.\s]*\]$)", ",", regex=True).str.findall(_IN_BRACKETS)
+    unquoted = [[entry.strip("'\"") for entry in row] if isinstance(row, list) else None for row in entries]
+    bare = pc.if_else(is_bracketed, None, text).cast(pa.string())
+    separator = next((each for each in "|;" if pc.any(pc.match_substring(bare, each)).as_py()), ",")
+    return pc.coalesce(pa.array(unquoted, pa.list_(pa.string())), pc.split_pattern(bare, separator))
 
 
-def _names(column: str, entries: pa.Array, *, as_text: bool) -> pa.Array:
-    """As whole numbers if all of them are, or else as text. An empty one is null."""
+def _without_markers(
+    column: str, lists: pa.Array, declared: set[str], notes: list[str], *, is_scored: bool
+) -> pa.Array:
+    """Blank the lists that only say that there is no answer, and refuse a name that could mean either."""
+    entries = _as_text(column, pc.list_flatten(lists))
+    rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    is_alone = np.bincount(rows)[rows] == 1
+    is_blank = np.zeros(len(lists), bool)
+    for name in entries.drop_null().unique().to_pylist():
+        if not is_marker(name) or name.lower() in declared:
+            continue
+        is_here = pc.equal(entries, name).fill_null(False).to_numpy(False)
+        # Beside other names, NA may be North America.
+        is_no_answer = name.lower() in NULLS or (name.lower() in _NOT_AVAILABLE and is_alone[is_here].all())
+        if not is_no_answer and not is_scored:
+            raise ambiguity(column, name)
+        blanks = rows[is_here & is_alone]
+        is_blank[blanks] = True
+        if len(blanks):
+            notes.append(f'{console.count(len(blanks), "node")} with "{name}" in {column}, read as unlabelled')
+    return lists.take(pa.array(np.arange(len(lists)), mask=is_blank))
+
+
+def _as_text(column: str, entries: pa.Array) -> pa.Array:
     try:
-        text = pc.utf8_trim_whitespace(entries.cast(pa.string()))
+        return pc.utf8_trim_whitespace(entries.cast(pa.string()))
     except pa.ArrowException:
         raise BadInput(f"{column} should hold lists of names or of whole numbers.") from None
-    text = pc.if_else(pc.equal(text, ""), None, text)
+
+
+def _names(column: str, entries: pa.Array, declared: set[str], *, as_text: bool) -> pa.Array:
+    """As whole numbers if all of them are, or else as text. A blank one is null."""
+    text = _as_text(column, entries)
+    text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array({"", *NULLS} - declared)), None, text)
     if as_text or not pc.all(pc.match_substring_regex(text, _WHOLE)).as_py():
         return text
     return text.cast(pa.float64()).cast(pa.int64())

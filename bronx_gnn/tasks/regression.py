@@ -26,7 +26,9 @@ class NumericLabels(LabelFormat):
     def blanks(self, nodes: int, classes: list[Label]) -> np.ndarray:
         return np.full(nodes, math.nan)
 
-    def read(self, cells: LabelCells, like: LabelSchema | None, notes: list[str]) -> tuple[np.ndarray, list[Label]]:
+    def read(
+        self, cells: LabelCells, like: LabelSchema | None, declared: set[str], notes: list[str]
+    ) -> tuple[np.ndarray, list[Label]]:
         return cells.numbers("Correct it, or leave out data.task=regression."), []
 
     def labelled(self, labels: np.ndarray) -> np.ndarray:

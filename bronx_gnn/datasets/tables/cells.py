@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from bronx_gnn.datasets.tables.table import Table, is_text
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.categories import NO_VALUE
+from bronx_gnn.graph.categories import NAN_AS_INTEGER, NO_VALUE
 from bronx_gnn.graph.features import DecimalMark
 
 DECIMAL_MARKS: dict[str, DecimalMark | None] = {"auto": None, "point": ".", "comma": ","}
@@ -121,6 +121,7 @@ class Cells:
     def numbers(self, cure: str) -> np.ndarray:
         """float64, with NaN for a blank."""
         numbers = self._plain_numbers if self._plain_numbers is not None else self._local_numbers(cure)
+        numbers[np.isin(numbers, NAN_AS_INTEGER)] = np.nan
         too_large = np.abs(numbers) > np.finfo(np.float32).max
         self.require(~too_large, "is infinite or too large. Correct it, or leave it blank.")
         return numbers

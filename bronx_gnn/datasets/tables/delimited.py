@@ -4,13 +4,12 @@ No sniffer chooses the dialect. DuckDB's fails on padded titles, fences and empt
 here: the right delimiter is the one under which the user's columns and ids appear.
 """
 
-import contextlib
-import csv
+import functools
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -18,6 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from bronx_gnn import console
+from bronx_gnn.datasets.tables.records import Record, Row, is_well_quoted, split_records
 from bronx_gnn.datasets.tables.table import Table
 from bronx_gnn.errors import BadInput
 from bronx_gnn.storage.text import MAX_LINE_CHARACTERS, TextFile
@@ -25,11 +25,9 @@ from bronx_gnn.storage.text import MAX_LINE_CHARACTERS, TextFile
 DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 """In the order in which they are tried. A comma is the likeliest to stand inside a value."""
 _TOP_LINES = 300
-_COMMENT = re.compile(r'^[ \t]*"?(#|%|//)')
-_SURE_COMMENT = re.compile(r"^[ \t]*((#+|%+|//)([ \t].*)?|```\w*)\n", re.MULTILINE)
-"""`#python` could be an id. It is a comment only if its line does not have the table's number of cells."""
-
-Row = list[str]
+_COMMENT_SIGN = re.compile(r'"?(#|%|//|```)')
+_LIKE_A_COMMENT = r"^((#+|%+|//)(\s|$)|```)"
+_SEVERAL_LINES = "of several lines"
 
 
 class Top(NamedTuple):
@@ -46,6 +44,16 @@ class Start(NamedTuple):
     header: Row | None
     first_row: int
     """Of the data, among the top rows."""
+
+
+class _Chunk(NamedTuple):
+    """Whole records of the file."""
+
+    table: pa.Table
+    text: str
+    lines_before: int
+    oddities: Counter[str]
+    """The rows that are not plain data, by what became of them."""
 
 
 class DelimitedTable(Table):
@@ -76,88 +84,129 @@ class DelimitedTable(Table):
             "no header": start.header is None,
             f"{console.count(above, 'line')} above the table skipped": above > 0,
         }
-        self.remarks = [remark for remark, applies in oddities.items() if applies]
+        self._dialect = [remark for remark, applies in oddities.items() if applies]
+        self._oddities: Counter[str] = Counter()
+
+    @property
+    def remarks(self) -> list[str]:
+        """Once the table has been read, they count every row that was not data."""
+        return self._dialect + [f"{console.count(count, 'row')} {fate}" for fate, count in self._oddities.items()]
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         yield pa.table({name: pa.array([], pa.string()) for name in columns})
-        for before, block in self._blocks():
-            yield self._parse(before, block).select(list(columns))
+        oddities: Counter[str] = Counter()
+        for chunk in self._chunks():
+            oddities += chunk.oddities
+            yield chunk.table.select(list(columns))
+        self._oddities = oddities
 
     def where(self, row: int) -> str:
-        for before, block in self._blocks():
-            rows = len(self._parse(before, block))
-            if row < rows:
-                return f"{self.name}, line {list(self._records(before, block))[row][0]}"
-            row -= rows
+        for chunk in self._chunks():
+            if row < len(chunk.table):
+                records = split_records(list(io.StringIO(chunk.text)), self._delimiter)
+                data = [record for record in records if record.cells and not self._reason_to_skip(record)]
+                return f"{self.name}, line {chunk.lines_before + data[row].lines.stop}"
+            row -= len(chunk.table)
         return self.name
 
-    def _blocks(self) -> Iterator[tuple[int, str]]:
-        """Stretches of lines, each with the number of lines before it. None ends inside a quoted value."""
-        before = skip = self._skipped_lines
+    def _chunks(self) -> Iterator[_Chunk]:
+        before = self._skipped_lines
         pending = ""
+        for block in self._blocks():
+            pending += block
+            has_more = len(pending) <= len(block) + MAX_LINE_CHARACTERS
+            chunk = self._parse_regular(pending, before) or self._parse_odd(pending, before, has_more=has_more)
+            yield chunk
+            before += chunk.text.count("\n")
+            pending = pending[len(chunk.text) :]
+        yield self._parse_odd(pending, before, has_more=False)
+
+    def _blocks(self) -> Iterator[str]:
+        """Yield the lines below the header, a few megabytes at a time."""
+        skip = self._skipped_lines
         for block in self._file.blocks():
             *skipped, block = block.split("\n", skip)
             skip -= len(skipped)
-            if any(mark in block for mark in ("#", "%", "//", "```")):
-                block = _SURE_COMMENT.sub(self._unless_data, block)
-            pending += _tidy(block, self._delimiter)
-            if pending.count('"') % 2 == 0 or len(pending) > MAX_LINE_CHARACTERS:
-                yield before, pending
-                before += pending.count("\n")
-                pending = ""
-        yield before, pending
+            yield _tidy(block, self._delimiter)
 
-    def _unless_data(self, comment: re.Match[str]) -> str:
-        """A full row is data if it starts with free text, such as a memo. If with an id, it was commented out."""
+    def _parse_regular(self, text: str, before: int) -> _Chunk | None:
+        """Parse with Arrow, or give None if any row is out of the ordinary."""
+        has_quotes = '"' in text
+        if has_quotes and re.search(rf'[\n{re.escape(self._delimiter)}] +"', f"\n{text}"):
+            return None
+        content = text.encode()
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(content),
+                pyarrow.csv.ReadOptions(column_names=self.columns, block_size=len(content) + 1, use_threads=False),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.columns, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+        long_rows = _rows_of_several_lines(table) if has_quotes else 0
+        if long_rows and not is_well_quoted(io.StringIO(text), self._delimiter):
+            return None
+        table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], self.columns)
+        if any(sign in text for sign in "#%/`") and pc.any(pc.match_substring_regex(table[0], _LIKE_A_COMMENT)).as_py():
+            return None
+        suspects = table.filter(pc.is_in(table[0], pa.array(["", *(self._header or ())[:1]]))).to_pylist()
+        if any(self._reason_to_skip(Record(list(row.values()), range(1))) for row in suspects):
+            return None
+        return _Chunk(table, text, before, Counter({_SEVERAL_LINES: long_rows}))
+
+    def _parse_odd(self, text: str, before: int, *, has_more: bool) -> _Chunk:
+        """Parse a record at a time. With `has_more`, the chunk stops short of a record whose quote is still open."""
+        lines = list(io.StringIO(text))
+        rows = []
+        oddities: Counter[str] = Counter()
+        for record in split_records(lines, self._delimiter, has_more=has_more):
+            if record.is_open and has_more:
+                text = "".join(lines[: record.lines.start])
+            elif record.is_misquoted:
+                line = before + record.lines.start + 1
+                raise BadInput(f"{self.name}, line {line}: a quote is opened and not closed. Close it, or remove it.")
+            elif record.cells and (reason := self._reason_to_skip(record)):
+                oddities[reason] += 1
+            elif record.cells:
+                oddities[_SEVERAL_LINES] += len(record.lines) > 1
+                rows.append(self._full_row(record, before))
+        cells = pa.array(rows, pa.list_(pa.string()))
+        table = pa.table([pc.list_element(cells, at) for at in range(len(self.columns))], self.columns)
+        return _Chunk(table, text, before, oddities)
+
+    def _reason_to_skip(self, record: Record) -> str | None:
+        row = self._without_empty_extras(record.cells)
+        if not any(row):
+            return "skipped as empty"
+        if row == self._header:
+            return "skipped as the header again"
+        if len(row) != len(self.columns):
+            return "skipped as comments" if _COMMENT_SIGN.match(row[0]) else None
+        # A full row is data if it starts with free text, such as a memo. If with an id, it was commented out.
         could_be_data = not self.starts_with_id and self._delimiter != " "
-        cells = next(csv.reader([comment[0]], delimiter=self._delimiter)) if could_be_data else []
-        return comment[0] if len(cells) == len(self.columns) else "\n"
+        return "skipped as comments" if record.is_comment and not could_be_data else None
 
-    def _parse(self, before: int, block: str) -> pa.Table:
-        misquoted = block.count('"') % 2 or re.search(rf'{re.escape(self._delimiter)} +"', block)
-        with contextlib.suppress(pa.ArrowInvalid):  # Some row is out of the ordinary, so the block takes the slow way.
-            if not misquoted:
-                return self._parse_regular(block.encode())
-        rows = pa.array([row for _, row in self._records(before, block)], pa.list_(pa.string()))
-        return pa.table([pc.list_element(rows, at) for at in range(len(self.columns))], self.columns)
-
-    def _parse_regular(self, content: bytes) -> pa.Table:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(content),
-            pyarrow.csv.ReadOptions(column_names=self.columns, block_size=len(content) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.columns, pa.string())),
-        )
-        columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
-        suspects = pc.is_in(columns[0], pa.array(["", *(self._header or ())[:1]]))
-        table = pa.table(columns, self.columns)
-        if any(self._is_filler(list(row.values())) for row in table.filter(suspects).to_pylist()):
-            raise pa.ArrowInvalid("Some row is not data.")
-        return table
-
-    def _is_filler(self, row: Row) -> bool:
-        """Whether it is a row of empty cells, a comment, or the header again, as where files were joined."""
-        return not any(row) or row == self._header or (len(row) != len(self.columns) and bool(_COMMENT.match(row[0])))
-
-    def _records(self, before: int, block: str) -> Iterator[tuple[int, Row]]:
-        """The rows of data, each with its line in the file."""
+    def _without_empty_extras(self, row: Row) -> Row:
         width = len(self.columns)
-        for line, row, closed in _split(io.StringIO(block), self._delimiter):
-            if not any(row[width:]):
-                row = row[:width]
-            if self._is_filler(row):
-                continue
-            place = f"{self.name}, line {before + line}"
-            if not closed:
-                raise BadInput(f"{place}: a quote is opened and not closed. Close it, or remove it.")
-            if self._header and not any(self._header[len(row) :]):
-                row += [""] * (width - len(row))
-            if len(row) != width:
-                raise BadInput(
-                    f"{place}: {console.count(len(row), 'cell')} where the table has {width}, in "
-                    f'"{self._delimiter.join(row)[:80]}". Complete or remove the row, or quote its values.'
-                )
-            yield before + line, row
+        return row if any(row[width:]) else row[:width]
+
+    def _full_row(self, record: Record, before: int) -> Row:
+        width = len(self.columns)
+        row = self._without_empty_extras(record.cells)
+        if self._header and not any(self._header[len(row) :]):
+            row = row + [""] * (width - len(row))
+        if len(row) != width:
+            raise BadInput(
+                f"{self.name}, line {before + record.lines.stop}: {console.count(len(row), 'cell')} where the table "
+                f'has {width}, in "{self._delimiter.join(row)[:80]}". Complete or remove the row, or quote its values.'
+            )
+        return row
+
+
+def _rows_of_several_lines(table: pa.Table) -> int:
+    has_break = (pc.match_substring(column, "\n") for column in table.columns)
+    return pc.sum(functools.reduce(pc.or_, has_break), min_count=0).as_py()
 
 
 def _tops(file: TextFile, delimiter: str) -> list[Top]:
@@ -166,13 +215,12 @@ def _tops(file: TextFile, delimiter: str) -> list[Top]:
     if not "".join(lines).strip():
         raise BadInput(f"{file.name} is empty.")
     hint = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)
-    # A stray quote in a comment would swallow the lines below it.
-    text = "".join(line.replace('"', "") if _SURE_COMMENT.match(line) else line for line in lines)
     regular: list[Top] = []
     others: list[Top] = []
     for each in delimiter if delimiter != "auto" else hint[1] if hint else DELIMITERS:
-        found = {line: row for line, row, _ in _split(io.StringIO(_tidy(text, each)), each) if any(row)} or {0: [""]}
-        widths = Counter(len(row) for row in found.values() if not _COMMENT.match(row[0]))
+        records = split_records([_tidy(line, each) for line in lines], each)
+        found = {record.lines.stop: record.cells for record in records if any(record.cells)} or {0: [""]}
+        widths = Counter(len(row) for row in found.values() if not _COMMENT_SIGN.match(row[0]))
         widths = widths or Counter(map(len, found.values()))
         width = max(widths, key=lambda width: (widths[width], width))
         is_regular = width > 1 and widths[width] > widths.total() / 2
@@ -185,15 +233,3 @@ def _tidy(text: str, delimiter: str) -> str:
     if delimiter != " " or (not any(mark in text for mark in ("\t", "  ", " \n", "\n ")) and text[:1] != " "):
         return text
     return re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]+", " ", text))
-
-
-def _split(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, Row, bool]]:
-    """Each row's last line, its cells, and whether its quotes were closed. If not, its first line."""
-    csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_CHARACTERS))
-    end = "\ue000"
-    reader = csv.reader(itertools.chain(lines, [end]), delimiter=delimiter, skipinitialspace=True)
-    line = 0
-    for row in itertools.takewhile(lambda row: row != [end], reader):
-        closed = not row or not row[-1].endswith(end)
-        line = reader.line_num if closed else line + 1
-        yield line, [cell.strip() for cell in row], closed

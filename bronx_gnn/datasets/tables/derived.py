@@ -29,6 +29,10 @@ class Stacked(Table):
         self.is_text = any(table.is_text for table in tables)
         self.index_columns = first.index_columns
 
+    @property
+    def remarks(self) -> list[str]:
+        return [f"{table.name}: {remark}" for table in self._tables for remark in table.remarks]
+
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         samples = [self._telling_cells(table, columns) for table in self._tables]
         kinds = [joined_cells(alike).type for alike in zip(*samples, strict=True)]
@@ -77,6 +81,10 @@ class Subset(Table):
         self.rows = rows
         self.is_text = table.is_text
         self.index_columns = table.index_columns
+
+    @property
+    def remarks(self) -> list[str]:
+        return self._table.remarks
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         chosen = self._content.select(list(columns))

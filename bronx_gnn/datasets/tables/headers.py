@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow as pa
 
 from bronx_gnn.config.schema import Tables
-from bronx_gnn.datasets.tables.delimited import Row, Start, Top
+from bronx_gnn.datasets.tables.delimited import Start, Top
 from bronx_gnn.datasets.tables.ids import IsNode, looks_like_id
+from bronx_gnn.datasets.tables.records import Row
 from bronx_gnn.datasets.tables.table import plain
 
 _USUAL_ENDS = """source,target source,destination sourceid,targetid src,dst src,dest src,tgt from,to fromid,toid

@@ -19,6 +19,12 @@ IsNode = Callable[[pa.Array], np.ndarray]
 
 _UNNAMED_INDEX = "__index_level_0__"
 _ID_NAME = re.compile(r"(node|vertex)?[\W_]?id|node|vertex|.*:id(\(.*)?", re.IGNORECASE)
+_ROW_NUMBER_NAME = re.compile(
+    r"#.*|Unnamed: \d+|__index_level_\d+__|level_\d+|\.+1|index|idx|[inx]|nr|no\.?"
+    r"|(row|line)[\W_]?(id|no|nr|num|number)?",
+    re.IGNORECASE,
+)
+_MOST_RIVALS = 200
 _ID_WORDS = ("id", "uuid", "guid", "name", "username", "email", "url", "index", "idx", "key")
 _WHOLE = r"^(0|-?[1-9]\d{0,18})$"
 
@@ -104,22 +110,47 @@ def _fits_int64(ids: pa.Array) -> bool:
 
 def guess_id_column(table: Table, free: list[str]) -> str:
     """Among the columns that have no other role."""
+    guess = _likeliest_id_column(table, free)
+    rival = _rival_of_row_numbers(table, guess, [name for name in free if name != guess])
+    if rival is not None:
+        raise BadInput(f'{table.name}: either "{guess}" or "{rival}" could be the ids. Name one with --id.')
+    return guess
+
+
+def _likeliest_id_column(table: Table, free: list[str]) -> str:
     named = [*filter(_ID_NAME.fullmatch, free), *(name for name in free if name in table.index_columns)]
     if named and named[0] != _UNNAMED_INDEX:
         return named[0]
-    sample = table.sample(free[:2])
-    if _UNNAMED_INDEX in free and not are_ids(sample[0]):
+    if _UNNAMED_INDEX in free and not are_ids(table.sample(free[:1])[0]):
         return _UNNAMED_INDEX
     # pandas writes its row numbers as a first column with no name.
-    if len(free) == 1 or not free[0].startswith(("Unnamed: ", "#")):
-        return free[0]
-    if (
-        not looks_like_id(free[1])
-        and are_ids(sample[1])
-        and np.mean(Lookup(sample[0].unique()).rows(sample[1]) >= 0) > 0.5
-    ):
-        raise BadInput(f'{table.name}: either "{free[0]}" or "{free[1]}" could be the ids. Name one with --id.')
-    return free[looks_like_id(free[1])]
+    is_unnamed = len(free) > 1 and free[0].startswith(("Unnamed: ", "#"))
+    return free[1] if is_unnamed and looks_like_id(free[1]) else free[0]
+
+
+def _rival_of_row_numbers(table: Table, guess: str, others: list[str]) -> str | None:
+    """Find another column of ids that edges would fit as well, where the guessed one may only number the rows.
+
+    Edges that fit only one of the two need no care, since their unknown nodes are refused with that column's name.
+    """
+    if _ID_NAME.fullmatch(guess):
+        others = list(filter(_ID_NAME.fullmatch, others))
+    elif not _ROW_NUMBER_NAME.fullmatch(guess):
+        others = [] if looks_like_id(guess) else list(filter(looks_like_id, others))
+    others = [name for name in others[:_MOST_RIVALS] if not _ROW_NUMBER_NAME.fullmatch(name)]
+    samples = zip(others, table.sample(others) if others else (), strict=True)
+    suspects = [name for name, values in samples if are_ids(values) and not _whole_numbers(as_text(values)).null_count]
+    if not suspects:
+        return None
+    own, *rivals = map(decoded, pa.concat_tables(table.batches([guess, *suspects])).columns)
+    if not are_ids(own):
+        return None
+    lookup = Lookup(own)
+    for name, values in zip(suspects, rivals, strict=True):
+        rows = lookup.rows(values)
+        if are_ids(values) and np.sum((rows >= 0) & (rows != np.arange(len(rows)))) > len(rows) / 2:
+            return name
+    return None
 
 
 def are_ids(values: pa.Array) -> bool:

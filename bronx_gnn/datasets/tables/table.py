@@ -18,6 +18,8 @@ from bronx_gnn.errors import BadInput
 MAX_COLUMNS = 100_000
 _BATCH_ROWS = 1 << 18
 _BATCH_BYTES = 16 << 20
+_PARQUET_OPTIONS = {"arrow_extensions_enabled": True, "coerce_int96_timestamp_unit": "us"}
+"""For UUIDs, and for Spark's times, which as nanoseconds would wrap round outside the years 1677 to 2262."""
 
 
 def plain(name: str) -> str:
@@ -26,8 +28,6 @@ def plain(name: str) -> str:
 
 
 class Table(abc.ABC):
-    remarks: Sequence[str] = ()
-    """What was made of the file, where it was not plain."""
     is_text = False
     starts_with_id = True
     """Whether its first column names nodes. Its reader says so once it knows."""
@@ -42,6 +42,15 @@ class Table(abc.ABC):
         repeated = [column for column, count in Counter(columns).items() if count > 1]
         if repeated:
             raise BadInput(f'{name} has two columns named "{repeated[0]}". Rename one.')
+
+    @property
+    def remarks(self) -> list[str]:
+        """What was made of the file, where it was not plain."""
+        return []
+
+    @property
+    def title(self) -> str:
+        return self.name + (f" ({', '.join(self.remarks)})" if self.remarks else "")
 
     @abc.abstractmethod
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -79,7 +88,7 @@ class TypedTable(Table):
     @classmethod
     def of_parquet(cls, path: Path, name: str) -> "TypedTable":
         with _reading(name):
-            parquet = pyarrow.dataset.ParquetFileFormat(arrow_extensions_enabled=True)  # For UUIDs.
+            parquet = pyarrow.dataset.ParquetFileFormat(**_PARQUET_OPTIONS)
             dataset = pyarrow.dataset.dataset(path, format=parquet, partitioning="hive")
             if not dataset.files:
                 raise BadInput(f"{name} holds no Parquet file. Check the path.")
@@ -122,7 +131,7 @@ class TypedTable(Table):
 def _batches_of_file(fragment: Any, schema: pa.Schema) -> Iterator[pa.Table]:
     """A data set's own scanner would read ahead without bound while its reader is busy."""
     keys = pyarrow.dataset.get_partition_keys(fragment.partition_expression)
-    with pq.ParquetFile(fragment.path, buffer_size=1 << 18, pre_buffer=False, arrow_extensions_enabled=True) as file:
+    with pq.ParquetFile(fragment.path, buffer_size=1 << 18, pre_buffer=False, **_PARQUET_OPTIONS) as file:
         stored = [name for name in schema.names if name in file.schema_arrow.names]
         rows = _BATCH_BYTES * file.metadata.num_rows // Path(fragment.path).stat().st_size
         for batch in file.iter_batches(max(1, min(rows, _BATCH_ROWS)), columns=stored, use_threads=False):

@@ -63,7 +63,7 @@ class EdgeTable:
 
     def line(self) -> understood.Line:
         ends = " → ".join(self.end_columns)
-        return "edges", f"{understood.titled(self.table)}: {console.count(len(self), 'row')}, {ends}"
+        return "edges", f"{self.table.title}: {console.count(len(self), 'row')}, {ends}"
 
 
 @dataclass(frozen=True)

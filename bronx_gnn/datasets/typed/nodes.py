@@ -143,6 +143,6 @@ def _describe(kind: NodeKind, table: KindTable | None, nodes: int, features: Raw
     if table is None:
         return [("nodes", f"{kind.name}: {nodes:,} named by the edges, with no table")]
     added = nodes - len(table.nodes)
-    text = f"{kind.name}: {console.count(len(table.nodes), 'row')} of {understood.titled(table.nodes.table)}"
+    text = f"{kind.name}: {console.count(len(table.nodes), 'row')} of {table.nodes.table.title}"
     text += f", named by {kind.id_column}" + (f", and {added:,} added from the edges" if added else "")
     return [("nodes", text), *(("", f"  {line}") for line in understood.of_features(features, None))]

@@ -1,0 +1,34 @@
+"""Refusing Delta Lake, Hudi and Iceberg tables. Their folders also hold every row that was changed or deleted."""
+
+import contextlib
+from pathlib import Path
+
+from bronx_gnn.errors import BadInput
+from bronx_gnn.storage import files
+from bronx_gnn.storage.location import Location
+
+
+def refuse_lakehouse(folder: Location, local_copy: Path) -> None:
+    """Refuse a folder that is such a table, holds one, or is a partition of one."""
+    inside = [local_copy, *(entry for entry in local_copy.rglob("*") if entry.is_dir())]
+    formats = list(map(_format_of, inside))
+    part = folder.resolve()
+    while "=" in part.name or part.name == "data":
+        part = part.parent
+        with contextlib.suppress(BadInput, PermissionError):  # The user may be allowed to see the partition alone.
+            formats.append(_format_of(part))
+    for name in filter(None, formats):
+        raise BadInput(
+            f"{folder} has the files of {name} table, among them rows that were deleted. Export the table's current "
+            "rows as plain Parquet or CSV, and give those."
+        )
+
+
+def _format_of(folder: Location) -> str | None:
+    if (folder / "_delta_log").is_dir():
+        return "a Delta Lake"
+    if (folder / ".hoodie").is_dir():
+        return "a Hudi"
+    if any(".metadata.json" in entry.name for entry in files.entries(folder / "metadata")):
+        return "an Iceberg"
+    return None
