@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.sparse import csr_array
 
@@ -31,6 +32,17 @@ def small_graph(nodes=200, *, sparse=False, weighted=False, one_way=False, **opt
             incoming.eliminate_zeros()
         graph = replace(graph, incoming=incoming if weighted else incoming.astype(bool))
     return graph
+
+
+def communities(labels, degree, homophily, rng):
+    """An edge table in which that share of the edges is kept within a class, and the rest are random."""
+    labels = np.asarray(labels)
+    sources, targets = rng.integers(len(labels), size=(2, len(labels) * degree // 2))
+    is_within = rng.random(len(sources)) < homophily
+    for label in np.unique(labels):
+        chosen = is_within & (labels[sources] == label)
+        targets[chosen] = rng.choice(np.flatnonzero(labels == label), chosen.sum())
+    return pd.DataFrame({"source": sources, "target": targets})
 
 
 def scatter(graph, parts):

@@ -39,6 +39,16 @@ def shop(users=90, seed=0, item_prefix=""):
     return edges, nodes
 
 
+def spenders(users=1200, seed=0):
+    """A few shops that are hubs, and bad users who spend more. No user buys twice in one shop."""
+    rng = np.random.default_rng(seed)
+    is_bad = rng.random(users) < 0.2
+    buys = pd.DataFrame({"from": rng.integers(users, size=3 * users), "to": rng.integers(30, size=3 * users)})
+    buys = buys.drop_duplicates(ignore_index=True)
+    buys["amount"] = rng.lognormal(3 + 1.5 * is_bad[buys["from"]]).round(2)
+    return {BUYS: buys}, {"user": pd.DataFrame({"id": range(users), "score": rng.normal(size=users), "label": is_bad})}
+
+
 def tables(edges, nodes, **options):
     return bronx_gnn.Tables(edges, nodes, **{"label": "label", "edge_features": "amount,channel", **options})
 

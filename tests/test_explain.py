@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import bronx_gnn
+from bronx_gnn.tasks import plots
 from tests import shop
 from tests.commands import contents
 
@@ -49,6 +50,41 @@ def test_planted_causes_come_first_and_matter_more_than_other_edges(cli):
         is_cause = (own == first["source"]).any(axis=1)
         others = rng.permutation(own.index[~is_cause])[:1]
         assert fraud_without(node, own.index[is_cause]) < 0.5 < fraud_without(node, others)
+
+
+@pytest.mark.parametrize("case", ["typed", "relations", "plain", "numbers"])
+def test_an_effect_is_what_deleting_the_row_does_to_the_positive_class(cli, monkeypatch, case):
+    edges, nodes = shop.spenders(400)
+    settings = {"train.epochs": 30, "eval.samples": 2, "eval.tolerance": 1e-5, "data.label_input": 0.5}
+    if case == "relations":  # A second relation joins some of the same nodes.
+        edges["user", "likes", "item"] = edges[shop.BUYS][::2].assign(amount=1.0)
+    if case == "plain":
+        edges, nodes = edges[shop.BUYS], nodes["user"]
+        edges = edges[edges["from"] >= 30]
+    if case == "numbers":
+        nodes["user"]["label"] = 100.0 * nodes["user"]["label"]
+        settings["data.task"] = "regression"
+    options = {"edge_features": []} if case == "plain" else {"edge_features": "amount"}
+    run = shop.fit(edges, nodes, settings=settings | {"model.blocks": 2}, **options)
+    column = "prediction" if case == "numbers" else "positive_probability"
+    whole = run.predict()
+    pictures = []
+    monkeypatch.setattr(plots, "png", lambda figure: pictures.append(figure) or b"")
+    for split in ("train", "test"):
+        node = whole[30:].query("split == @split")[column].sort_values().index[10]  # One that is not predicted bad.
+        said = cli("explain", "run", "--node", node, "--out", split).ok().out
+        assert ("the prediction" if case == "numbers" else "probability of True") in said
+        for row in pd.read_csv(f"{split}/edges.csv")[:3].to_dict("records"):
+            key = ("user", row.get("relation"), "item")
+            table = edges if case == "plain" else edges[key]
+            is_reversed = row["source"] < 30 if case == "plain" else row["reversed"]
+            user, item = (row["destination"], row["source"]) if is_reversed else (row["source"], row["destination"])
+            rest = table[(table["from"] != user) | (table["to"] != item)]
+            assert len(rest) == len(table) - 1
+            without = run.predict(bronx_gnn.Tables(rest if case == "plain" else edges | {key: rest}, nodes))
+            assert row["effect"] == pytest.approx(whole[column][node] - without[column][node], rel=0.01, abs=1e-4)
+    texts = "\n".join(text.get_text() for text in pictures[-1].axes[0].texts)
+    assert case == "plain" or (f"user\n{node}" in texts and "buys " in texts)
 
 
 @pytest.mark.parametrize("kind", ["bronx", "gcn"])

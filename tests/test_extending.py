@@ -112,7 +112,7 @@ def test_a_predictor_needs_no_folder():
         novelty=Novelty(**kept.novelty),
     )
     pd.testing.assert_frame_equal(
-        predictor.table(known, predictor.predictive(graph, None)).sort_by("node_id").to_pandas(), expected
+        predictor.table(known, predictor.predictive(graph, None, ())).sort_by("node_id").to_pandas(), expected
     )
 
 

@@ -177,8 +177,9 @@ def test_each_write_of_predict_may_fail(cli, place):
     out, saboteur = place
     save_tables(30)
     cli("run", *FLAGS, "--out", "run", *TINY).ok()
+    cli("predict", "run", "--out", "p.csv", "--edges-out", "e.csv").ok()
     for name in ("p.csv", "e.csv"):
-        files.write(out / name, "old")
+        files.write(out / name, Path(name).read_text().splitlines(keepends=True)[0])
 
     def predict(copy):
         return cli("predict", "run", "--out", copy / "p.csv", "--edges-out", copy / "e.csv", "--overwrite")

@@ -168,14 +168,13 @@ def test_text_in_a_csv_is_never_a_formula_and_a_run_comes_back_from_mlflow(cli, 
 
 
 @pytest.mark.parametrize(("blocks", "least_bias"), [(0, 1.5), (2, 1.0)])
-def test_a_rare_class_is_pointed_out_and_weights_do_not_bias_the_probabilities(cli, blocks, least_bias):
+def test_a_rare_class_is_the_positive_one_and_weights_do_not_bias_the_probabilities(cli, blocks, least_bias):
     """Blocks tell the classes further apart, so the weights move fewer of their raw probabilities."""
     edges, nodes = frames(small_graph(3000, classes=20))
     save(edges, nodes.drop(columns="part").assign(label=np.where(nodes["label"] == "c3", "fraud", "legit")))
-    advice = cli("run", *FLAGS, "--out", "plain", *UNTRACKED).ok().err
-    assert "The positive class is 'fraud'" in advice
-    flags = [*advice.partition("Consider: ")[2].splitlines()[0].split(), "--set", f"model.blocks={blocks}"]
-    assert "Consider" not in cli("train", "plain/shards", "--out", "run", *LONGER, *flags).ok().err
+    assert "The positive class is 'fraud'" in cli("run", *FLAGS, "--out", "plain", *UNTRACKED).ok().err
+    flags = ("--set", "train.class_weights=balanced", "--set", "train.monitor=average_precision")
+    cli("train", "plain/shards", "--out", "run", *LONGER, *flags, "--set", f"model.blocks={blocks}").ok()
 
     test = pd.read_parquet("run/predictions.parquet").query("split == 'test'")
     fraud, scores = test["label"] == "fraud", np.stack(test["probabilities"])[:, 0]

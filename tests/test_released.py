@@ -42,6 +42,8 @@ def test_a_released_run_predicts_and_resumes_as_it_did_and_its_shards_train(cli,
     # Another processor rounds otherwise, which can tip the set of the validation node whose own score is the threshold.
     steady = expected["split"] != "val"
     opened = bronx_gnn.Run(run, allow_import=True)
+    if opened.settings["data.label_input"]:  # Those releases predicted a training node from its own label.
+        steady &= expected["split"] != "train"
     found = opened.predict(device="cpu").set_index("node_id").loc[expected["node_id"]].reset_index()[expected.columns]
     pd.testing.assert_frame_equal(found[steady], expected[steady], atol=1e-3)
     if Path(f"{kept}-edges.parquet").exists():

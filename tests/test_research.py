@@ -50,7 +50,7 @@ def test_a_search_resumes_prunes_ignores_the_test_nodes_and_its_result_trains(cl
     Path("mine.yaml").write_text("precious")
     before = contents(".")
     cli("tune", "spoilt", "--out", "a.yaml", *BRIEF).refused("another graph")
-    cli("tune", "shards", "--out", "mine.yaml", *BRIEF).refused("--overwrite")
+    cli("tune", "shards", "--out", "mine.yaml", *BRIEF).refused("not the result of a search")
     assert contents(".") == before
 
 

@@ -45,7 +45,8 @@ def test_an_ogb_folder_is_read_and_shards_are_replaced_only_when_asked(cli, buck
     cli("partition", bucket / "graph", "--out", bucket / "notes").refused("holds other work (a.txt)")
     cli("partition", bucket / "graph", "--out", bucket / "shards", "--parts", 2).ok()
     cli("partition", bucket / "graph", "--out", bucket / "shards").refused("already holds shards")
-    cli("partition", bucket / "shards", "--out", bucket / "shards", "--parts", 1, "--overwrite").ok()
+    cli("partition", bucket / "shards", "--out", bucket / "shards", "--overwrite").refused("is an input")
+    cli("partition", bucket / "graph", "--out", bucket / "shards", "--parts", 1, "--overwrite").ok()
     assert [entry.name for entry in (bucket / "shards/nodes").iterdir()] == ["part-00000.parquet"]
 
 

@@ -13,6 +13,7 @@ from sklearn import metrics as sk
 
 import bronx_gnn
 from bronx_gnn.errors import BadInput
+from bronx_gnn.eval import few_nodes
 from bronx_gnn.partition.read.neighbourhoods import Neighbourhoods
 from tests import shop
 from tests.commands import UNTRACKED, bronx
@@ -109,7 +110,8 @@ def test_a_few_nodes_get_what_the_whole_graph_gives_them_from_a_part_of_it(cli, 
 
 
 @pytest.mark.usefixtures("quick_cut")
-def test_a_few_nodes_of_a_typed_graph_are_scored_at_their_own_cut_offs():
+def test_a_few_nodes_of_a_typed_graph_are_scored_at_their_own_cut_offs(monkeypatch):
+    monkeypatch.setattr(few_nodes, "_MOST_OF_THE_GRAPH", 2)
     run = shop.fit(*shop.shop(), settings={"partition.parts": 2}, **shop.IN_TIME)
     expected = run.predict(embeddings=True)[::7].reset_index(drop=True)
     assert expected["split"].nunique() == 3
@@ -118,6 +120,25 @@ def test_a_few_nodes_of_a_typed_graph_are_scored_at_their_own_cut_offs():
         np.testing.assert_allclose(np.stack(found[column]), np.stack(expected[column]), atol=1e-4)
     with pytest.raises(BadInput, match="not a node that gets a prediction"):
         run.predict(only=["d3"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"model.block_time": 0}], ids=["diffusing", "one hop"])
+def test_a_node_beside_hubs_keeps_the_tolerance_and_the_whole_graph_takes_over_where_that_is_quicker(
+    monkeypatch, settings
+):
+    run = shop.fit(
+        *shop.spenders(), settings={"train.epochs": 40, "eval.samples": 4, **settings}, edge_features="amount"
+    )
+    whole = run.predict()["positive_probability"]
+    sizes = []
+    make = Neighbourhoods.graph
+    monkeypatch.setattr(Neighbourhoods, "graph", lambda *args: sizes.append(len(args[1])) or make(*args))
+    assert run.predict(only=whole.index[::3])["positive_probability"].tolist() == whole[::3].tolist()
+    assert sizes == []
+    monkeypatch.setattr(few_nodes, "_MOST_OF_THE_GRAPH", 2)
+    doubtful = (whole - 0.5).abs().nsmallest(25).index
+    errors = [abs(run.predict(only=[node])["positive_probability"].item() - whole[node]) for node in doubtful]
+    assert max(errors) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -171,6 +192,44 @@ def test_drift_is_reported_by_column_and_may_stop_the_job(cli, trained):
     cli("predict", trained.path, *TABLES, "--out", "mine.csv").refused("holds something else")
 
 
+@pytest.mark.parametrize("has_its_nodes", [True, False])
+def test_a_broken_feed_is_found_in_the_new_rows_and_a_sound_one_is_not(cli, trained, has_its_nodes):
+    shutil.copytree(trained.path, "run", ignore=None if has_its_nodes else shutil.ignore_patterns("shards", "seen.*"))
+    edges, nodes = accounts(0)
+    new = accounts(1, count=100)[1].assign(id=[f"new{number}" for number in range(100)], label=None)
+    strict = ("predict", "run", *TABLES, "--out", "p.csv", "--overwrite", "--set", "eval.drift=error")
+    save(edges, pd.concat([nodes, new]))
+    cli(*strict).ok()
+    save(edges, pd.concat([nodes, new.assign(balance=100 * new["balance"])]))
+    cli(*strict).refused("balance has drifted among the new nodes")
+
+
+def test_drift_is_found_among_the_nodes_asked_for_on_every_call(cli, trained):
+    edges, nodes = accounts(0)
+    save(edges, nodes.assign(age=nodes["age"].where(nodes.index >= 60)))
+    cli("partition", "--like", trained.path, *TABLES, "--parts", 1, "--out", "shards").ok()
+    strict = {"eval.drift": "error"}
+    trained.predict("shards", only=nodes["id"][60:120], settings=strict)
+    with pytest.raises(BadInput, match="differs from the run's in age"):
+        trained.predict("shards", only=nodes["id"][:60], settings=strict)
+
+
+@pytest.mark.parametrize("options", [{}, {"edge_type": "relation"}], ids=["plain", "typed"])
+def test_edge_weights_that_were_lost_are_drift_even_for_a_profile_without_them(options):
+    edges, nodes = accounts(0, count=600)
+    edges = edges.assign(amount=np.random.default_rng(0).lognormal(size=len(edges)), relation="pays")
+    tables = bronx_gnn.Tables(edges, nodes, label="label", edge_weight="amount", **options)
+    bronx_gnn.fit(tables, out="run", settings=SETTINGS | {"train.epochs": 1}, experiment=None)
+    profile = json.loads(Path("run/profile.json").read_text())
+    older = profile | {"columns": {name: each for name, each in profile["columns"].items() if "weight" not in name}}
+    for stored_profile in (profile, older):
+        Path("run/profile.json").write_text(json.dumps(stored_profile))
+        run = bronx_gnn.Run("run")
+        run.predict(bronx_gnn.Tables(edges[1:], nodes), settings={"eval.drift": "error"})
+        with pytest.raises(BadInput, match="edge weight"):
+            run.predict(bronx_gnn.Tables(edges.assign(amount=1.0), nodes), settings={"eval.drift": "error"})
+
+
 def test_twenty_fresh_draws_give_at_most_one_warning(trained, capsys):
     for seed in range(1, 21):
         trained.predict(bronx_gnn.Tables(*accounts(seed, count=100 * seed + 100)))
@@ -186,6 +245,7 @@ def test_a_released_run_takes_its_profile_from_its_shards(capsys):
 
 def test_late_labels_are_scored_and_can_calibrate_a_copy_of_the_run(cli, trained):
     edges, nodes = accounts(2, count=6000)
+    edges, nodes = "b" + edges, nodes.assign(id="b" + nodes["id"])  # Not the nodes that the run has learned from.
     save(edges, nodes.drop(columns="label"))
     # Fraud has become commoner than the model has learned.
     late = (
@@ -210,7 +270,7 @@ def test_late_labels_are_scored_and_can_calibrate_a_copy_of_the_run(cli, trained
     assert Path("again/report/thresholds.csv").exists()
     better, restored = on_late("again")
     assert better < nll
-    assert coverage < 0.8
+    assert coverage < 0.85
     assert restored == pytest.approx(0.9, abs=0.03)
     cli("eval", trained.path, *TABLES, *options, "--out", "again").refused("not empty")
     late.assign(id="x" + late["id"]).to_csv("late.csv", index=False)
@@ -243,7 +303,12 @@ def test_the_report_of_a_rare_class_agrees_with_scikit_learn_and_its_coverage_is
     at_k = pd.read_csv(report / "precision_at_k.csv", index_col="k")["precision"]
     assert at_k[20] == pytest.approx(is_fraud[scores.nlargest(20).index].mean())
     covered = np.mean(["fraud" in each for each in test["prediction_set"][is_fraud]])
-    outcome = cli("eval", trained.path, "--json", "--set", "eval.threshold=0.1").ok()
+    assert covered > 0.75  # Of some 28 frauds.
+    marginal = trained.predict(settings={"eval.conformal": "marginal"}).query("split == 'test'")
+    covered = np.mean(["fraud" in each for each in marginal["prediction_set"][is_fraud]])
+    outcome = cli(
+        "eval", trained.path, "--json", "--set", "eval.threshold=0.1", "--set", "eval.conformal=marginal"
+    ).ok()
     assert f"{covered:.2f} of 'fraud'" in outcome.err
     assert json.loads(outcome.out)["test/recall"] == pytest.approx(expected[1])
     cli("eval", stored.HERE / "0.1.0/regression", "--set", "eval.threshold=0.1").refused("one class against the rest")

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import bronx_gnn
@@ -55,7 +56,9 @@ def test_shards_that_were_not_made_as_the_runs_are_refused(cli):
         cli("predict", "run", "--shards", lacking, "--out", "p.csv").refused(phrase, "--like")
     save(edges.assign(w=2.0), nodes.assign(part=nodes["part"][::-1].array))
     cli("partition", *FLAGS, *itertools.chain(*flags.values()), "--out", "dealt again").ok()
-    cli("eval", "run", "--shards", "dealt again").refused("another split")
+    cli("predict", "run", "--shards", "dealt again", "--out", "again.csv").ok()
+    tested = pd.read_csv("again.csv").query("split == 'test'")["node_id"]
+    assert set(tested) == set(nodes["id"][(nodes["part"] == "test") & (nodes["part"][::-1].array == "test")])
     cli("partition", *FLAGS[:4], "--label", "lable", "--like", "run", "--out", "x").refused('no column "lable"')
 
 

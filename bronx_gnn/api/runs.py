@@ -19,15 +19,13 @@ from bronx_gnn.api.tracking import ACTIVE_EXPERIMENT, tracking_options
 from bronx_gnn.config import resolve
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.devices import choose_device
-from bronx_gnn.distributed.ranks import one_of_many
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput, Interrupted
-from bronx_gnn.eval.few_nodes import FewNodes
 from bronx_gnn.eval.known import predicted_nodes
 from bronx_gnn.model.base import Model
-from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline.assembly import build_predictor
+from bronx_gnn.pipeline.few import FewScorer
 from bronx_gnn.pipeline.jobs import MOST_SUGGESTIONS, EvalJob, Resources
 from bronx_gnn.pipeline.launch.torchrun import launch
 from bronx_gnn.pipeline.predict import write_outputs
@@ -111,7 +109,7 @@ class Run:
         self.path = os.fspath(path)
         self._allow_import = allow_import
         self._trained = open_run(self.path)
-        self._latest: tuple[Decoder, FewNodes] | None = None
+        self._latest: tuple[tuple[Location, str], FewScorer] | None = None
 
     def __repr__(self) -> str:
         return f"Run({self.path!r})"
@@ -147,8 +145,8 @@ class Run:
             settings: Those of `eval.*` that may change after training, such as `eval.coverage` and `eval.drift`.
             workers: Processes to predict with.
             device: `auto`, `cpu` or `cuda`.
-            only: The ids of the nodes to score, from their neighbourhood alone and in this order. What has been read
-                of the latest shards is kept for the next call.
+            only: The ids of the nodes to score, in this order, and from their neighbourhood alone where that is
+                quicker. What has been read of the latest shards is kept for the next call.
             embeddings: Whether to add each node's mean hidden state.
         """
         scorer = self._scorer(settings, workers, device)
@@ -203,7 +201,7 @@ class Run:
             file = Path(scratch, "table.parquet")
             job = EvalJob(run=self.path, shards=shards, allow_import=self._allow_import, **options)
             job = job.model_copy(update={output: file, "resources": scorer.resources})
-            if scorer.resources.workers == 1 and not one_of_many():
+            if scorer.resources.workers == 1:  # Under torchrun too, where each process wants the whole frame.
                 write_outputs(job, scorer, scorer.decoder(shards))
             else:
                 changes = {
@@ -219,19 +217,13 @@ class Run:
             ids = pa.array(
                 [only] if isinstance(only, str) else list(as_array(only) if hasattr(only, "shape") else only)
             )
-        except (pa.ArrowException, TypeError):
-            raise BadInput("`only` takes a list of ids, all of them numbers or all text.") from None
-        fingerprint = Shards.open(shards or self._trained.shards).manifest.fingerprint
-        kept = self._latest
-        if kept is None or (kept[0].shards.folder, kept[0].shards.manifest.fingerprint) != (
-            shards or self._trained.shards,
-            fingerprint,
-        ):
-            decoder = scorer.decoder(shards)
-            scorer.check_drift(decoder, None, None)
-            kept = self._latest = (decoder, FewNodes(decoder))
-        decoder, few = kept
-        return few.table(scorer.predictor(decoder, scorer.world), ids, with_embeddings=embeddings)
+        except (pa.ArrowException, TypeError, OverflowError, UnicodeError):
+            raise BadInput("`only` takes a list of ids, all of them 64-bit numbers or all text.") from None
+        folder = shards or self._trained.shards
+        wanted = (folder, Shards.open(folder).manifest.fingerprint)
+        if self._latest is None or self._latest[0] != wanted:
+            self._latest = (wanted, FewScorer(scorer, scorer.decoder(shards)))
+        return self._latest[1].predict(scorer, ids, None, with_embeddings=embeddings)
 
 
 def _in_given_order(predictions: pd.DataFrame, shards: Shards, graph: Any) -> pd.DataFrame:

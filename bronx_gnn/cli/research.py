@@ -16,6 +16,7 @@ from bronx_gnn.config.schema import Data
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.jobs import Resources
 from bronx_gnn.reproduce import published
+from bronx_gnn.reproduce.pages import check_free
 from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.storage.location import locate
 from bronx_gnn.tracking.options import TrackingOptions
@@ -71,6 +72,7 @@ def reproduce(
     """Make one of the paper's tables, or its theory's figures, beside the published values."""
     folder = locate(out)
     check_writable(folder)
+    check_free(folder, subject.value)
     graphs = _names(datasets) or (published.DATASETS if subject == Subject.table1 else published.DATASETS[:1])
     if subject == Subject.theory:
         if models or overrides or len(graphs) > 1:

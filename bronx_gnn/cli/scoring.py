@@ -59,7 +59,8 @@ def evaluate(
         folder = locate(out or time.strftime("runs/eval-%Y%m%d-%H%M%S"))
         assessment = Assessment(out=folder, labels=_located(labels), recalibrate=recalibrate, tracking=tracking)
         check_exist([assessment.labels] if leads() else [])
-    options = {"assessment": assessment, "allow_import": allow_import, "resources": resources}
+    drift_out = assessment.drift_out if assessment else None
+    options = {"assessment": assessment, "drift_out": drift_out, "allow_import": allow_import, "resources": resources}
     metrics = launch(_job(run, shards, SettingsSources.parse(None, None, overrides or (), tables), **options))
     if leads() and as_json:
         print(json.dumps(metrics, indent=1))
@@ -81,7 +82,8 @@ def predict(
     edges_out: Annotated[str | None, Option(metavar="FILE", help="A row for each edge, with its posterior.")] = None,
     shards: o.OtherShards = None,
     only: Annotated[
-        str | None, Option(metavar="IDS_FILE", help="Score just these nodes, from their neighbourhood alone.")
+        str | None,
+        Option(metavar="IDS_FILE", help="Score just these nodes, from their neighbourhood where that is quicker."),
     ] = None,
     embeddings: Annotated[bool, Option("--embeddings", help="Add each node's mean hidden state.")] = False,
     coverage: Annotated[

@@ -28,6 +28,8 @@ FEW_FEATURES = {"model.input_dropout": 0.0}
 COMMON_WORDS = {"train.weight_decay": 1e-4}
 """Rows of length 1 that share most of their words differ little, and the usual decay would hide what does."""
 
+UNBALANCED = {"train.consistency": 0.0}
+
 LIKENESS = {"model.likeness": True}
 
 BLOCKS: dict[str, Any] = {

@@ -27,13 +27,14 @@ def read_tables(
     optional: set[str],
     *,
     takes_new_classes: bool = False,
+    may_cut_again: bool = False,
 ) -> Graph:
     """It also says what it understood.
 
     `like` is the schema of a run that is to score this graph, and `optional` has the columns that may then be absent.
     """
     check_roles(settings.tables)
-    reader = NodeReader(settings, inputs, like, optional, takes_new_classes)
+    reader = NodeReader(settings, inputs, like, optional, takes_new_classes, may_cut_again)
     if like is not None and inputs.is_typed and not like.is_typed:
         raise BadInput("The run has no kinds, relations, edge attributes or edge times. Give its tables without them.")
     if inputs.is_typed or (like is not None and like.is_typed):

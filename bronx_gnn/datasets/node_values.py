@@ -75,6 +75,8 @@ class NodeReader:
     """The columns that may be absent."""
     takes_new_classes: bool = False
     """Whether the graph is to be trained on, starting from that run."""
+    may_cut_again: bool = False
+    """Whether a seeded split may leave the run's cuts, since the caller puts the run's own nodes back in place."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -138,7 +140,8 @@ class NodeReader:
             how = "none, since its column is absent"
         else:
             seed = self.settings.data.split_seed
-            split, cuts = seeded_split(nodes.ids, self.format.strata(labels), seed, cuts)
+            strata = self.format.strata(labels)
+            split, cuts = seeded_split(nodes.ids, strata, seed, cuts, may_cut_again=self.may_cut_again)
             how = f"60/20/20 by data.split_seed={seed}"
         labelled = self.format.labelled(labels)
         blank = int(np.sum((split != NONE) & ~labelled))

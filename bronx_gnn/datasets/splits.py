@@ -23,6 +23,7 @@ _SPLIT_NAMES = {
     **dict.fromkeys((*NO_VALUE, "unlabeled", "unlabelled"), NONE),
 }
 _BEYOND_ALL_HASHES = 2**64 - 1
+_MOST_SKEW = 0.05
 
 
 def per_class_split(labels: np.ndarray, seed: int) -> np.ndarray:
@@ -79,12 +80,13 @@ def split_by_time(cells: Cells, val_from: str | None, test_from: str | None) -> 
 
 
 def seeded_split(
-    ids: pa.Array, strata: np.ndarray, seed: int, cuts: Mapping[int, list[int]]
+    ids: pa.Array, strata: np.ndarray, seed: int, cuts: Mapping[int, list[int]], *, may_cut_again: bool = False
 ) -> tuple[np.ndarray, dict[int, list[int]]]:
     """60, 20 and 20 in a hundred of each stratum, and the hashes at which each stratum was cut.
 
     Nodes are ranked by a hash of their id, so the order of the rows does not matter. With the `cuts` of a run, a
-    node's split does not depend on the other nodes at all.
+    node's split does not depend on the other nodes at all. The cuts of a stratum that was tiny may lie anywhere, and
+    with `may_cut_again` those that give other shares by far are replaced.
     """
     key = hashlib.sha256(str(seed).encode()).hexdigest()[:16]
     hashes = pd.util.hash_array(as_text(ids).to_numpy(False), hash_key=key, categorize=False)
@@ -93,9 +95,18 @@ def seeded_split(
     for stratum, members in pd.Series(strata).groupby(strata).indices.items():
         if stratum == NONE:
             continue
-        if stratum not in used:
+        if stratum not in used or (may_cut_again and _is_lopsided(hashes[members], used[stratum])):
             ranked = np.append(np.sort(hashes[members]), np.uint64(_BEYOND_ALL_HASHES))
             shares_before = np.arange(len(members)) / len(members)
             used[int(stratum)] = ranked[np.searchsorted(shares_before, [0.6, 0.8])].tolist()
-        split[members] = np.searchsorted(np.array(used[stratum], np.uint64), hashes[members], side="right")
+        split[members] = _splits_at(hashes[members], used[stratum])
     return split, used
+
+
+def _splits_at(hashes: np.ndarray, cuts: list[int]) -> np.ndarray:
+    return np.searchsorted(np.array(cuts, np.uint64), hashes, side="right")
+
+
+def _is_lopsided(hashes: np.ndarray, cuts: list[int]) -> bool:
+    shares = np.bincount(_splits_at(hashes, cuts), minlength=len(SPLITS)) / len(hashes)
+    return bool(np.abs(shares - (0.6, 0.2, 0.2)).max() > _MOST_SKEW)

@@ -4,10 +4,14 @@ The new files are made in `.next/`. One atomic write, of `.next.json`, then make
 on readers look in `.next/`, while its files are copied into place. The next writer finishes a copy that was cut short.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 from pydantic import BaseModel
 
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
+from bronx_gnn.storage.s3 import NotAllowed
 
 _COMMIT = f"{files.NEXT}.json"
 
@@ -21,10 +25,35 @@ class _Commit(BaseModel):
 
 def current(folder: Location) -> Location:
     """Where to read the folder's content, which is the folder itself unless it or its parent is being replaced."""
-    for base, rest in ((folder, ""), (folder.parent, folder.name)):
-        if (base / _COMMIT).exists() and (base / files.NEXT / rest).exists():
-            return base / files.NEXT / rest
+    if _is_being_replaced(folder, ""):
+        return folder / files.NEXT
+    with contextlib.suppress(NotAllowed):  # A job that may not see the parent is not working inside a run of its own.
+        if _is_being_replaced(folder.parent, folder.name):
+            return folder.parent / files.NEXT / folder.name
     return folder
+
+
+def _is_being_replaced(base: Location, name: str) -> bool:
+    return (base / _COMMIT).exists() and (base / files.NEXT / name).exists()
+
+
+@contextlib.contextmanager
+def staging(folder: Location, marker: str) -> Iterator[Location]:
+    """Give a folder whose files take their places in `folder` together, if the block ends well. `marker` comes last."""
+    made = folder / files.NEXT
+    files.remove(made)
+    try:
+        yield made
+        new = sorted(_files_under(made), key=lambda name: name == marker)
+        commit(folder, new, [marker], marker)
+    finally:
+        if not (folder / _COMMIT).exists():
+            files.remove(made)
+
+
+def _files_under(folder: Location) -> Iterator[str]:
+    for entry in files.entries(folder):
+        yield from (f"{entry.name}/{name}" for name in _files_under(entry)) if entry.is_dir() else [entry.name]
 
 
 def commit(folder: Location, new: list[str], old: list[str], marker: str) -> None:

@@ -15,6 +15,9 @@ import pyarrow.compute as pc
 from bronx_gnn.eval.graph_sample import UNSEEN
 from bronx_gnn.runs.profile import Distribution, Profile
 
+ALL = "all nodes"
+NEW = "the new nodes"
+ASKED = "the nodes asked for"
 _QUANTILES = np.linspace(0.025, 0.975, 39)
 _MOST_CATEGORIES = 50
 _LARGE = {"values": 0.1, "categories": 0.1, "blanks": 0.05, "unseen": 0.05}
@@ -28,6 +31,8 @@ class Finding(NamedTuple):
     difference: float
     limit: float
     detail: str
+    among: str = ALL
+    """Which nodes were compared."""
 
     @property
     def has_drifted(self) -> bool:
@@ -38,7 +43,7 @@ def profile_of(sample: Mapping[str, pa.Array]) -> Profile:
     return Profile(columns={name: _distribution(values) for name, values in sample.items() if len(values)})
 
 
-def compare(profile: Profile, sample: Mapping[str, pa.Array]) -> list[Finding]:
+def compare(profile: Profile, sample: Mapping[str, pa.Array], among: str = ALL) -> list[Finding]:
     findings = []
     for name, before in profile.columns.items():
         for aspect, difference, sizes, detail in (
@@ -47,7 +52,7 @@ def compare(profile: Profile, sample: Mapping[str, pa.Array]) -> list[Finding]:
             # The bound of Dvoretzky, Kiefer and Wolfowitz, which holds for any distribution.
             odds = 2 * len(_LARGE) * len(profile.columns) / _FALSE_ALARMS
             chance = math.sqrt(math.log(odds) / 2 * sum(1 / max(1, size) for size in sizes))
-            findings.append(Finding(name, aspect, difference, _LARGE[aspect] + chance, detail))
+            findings.append(Finding(name, aspect, difference, _LARGE[aspect] + chance, detail, among))
     return findings
 
 

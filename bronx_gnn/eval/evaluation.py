@@ -17,8 +17,9 @@ from bronx_gnn.eval.metrics import score
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.local import LocalGraph, Nodes
-from bronx_gnn.graph.split import SPLITS, TEST, VAL
+from bronx_gnn.graph.split import SPLITS, TEST, TRAIN, VAL
 from bronx_gnn.kernels import scratch
+from bronx_gnn.model.folds import FOLDS
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.merged import exact_graph, parts_of
 from bronx_gnn.partition.read.shards import Shards
@@ -49,10 +50,11 @@ class Evaluation:
     ) -> Self:
         """A predictor that has no calibration gets one from this graph, and its measure of novelty too."""
 
-        def outputs(graph: LocalGraph, halo: HaloExchange | None) -> list[Tensor]:
+        def outputs(graph: LocalGraph, halo: HaloExchange | None, *, for_training_nodes: bool) -> list[Tensor]:
+            folds = range(FOLDS if for_training_nodes and world.count(graph.nodes.trains) else 0)
             return [
-                *([predictor.embeddings(graph, halo)] if with_embeddings else []),
-                *predictor.predictive(graph, halo),
+                *([predictor.embeddings(graph, halo, folds)] if with_embeddings else []),
+                *predictor.predictive(graph, halo, folds),
             ]
 
         shards = decoder.shards
@@ -63,12 +65,12 @@ class Evaluation:
                 training = exact_graph(decoder.seen_by("train"), world, to_disk=predictor.network.streams)
             predictor = predictor.with_novelty(*training, world)
             del training
-        found = outputs(graph, halo)
+        found = outputs(graph, halo, for_training_nodes=not shards.manifest.snapshots)
         for split in shards.manifest.snapshots:
             # Its nodes get what the graph said at its cut-off. They come in the same order there.
             code = SPLITS.index(split)
             earlier, its_halo = exact_graph(decoder.seen_by(split), world, to_disk=predictor.network.streams)
-            for values, own in zip(found, outputs(earlier, its_halo), strict=True):
+            for values, own in zip(found, outputs(earlier, its_halo, for_training_nodes=code == TRAIN), strict=True):
                 values[graph.nodes.split == code] = on_disk.take(own, earlier.nodes.split == code)
         scratch.release()
         predictive = Predictive(*found[-3:])

@@ -12,12 +12,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from bronx_gnn.eval.predictive import evaluation_passes
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.feature_names import feature_names
-from bronx_gnn.graph.local import Edges, LocalGraph, SparseRows
+from bronx_gnn.graph.local import Edges, LocalGraph, Nodes, SparseRows
 from bronx_gnn.graph.schema import Schema
+from bronx_gnn.model.folds import folds_of
+from bronx_gnn.partition.read.deletion import EdgeDeleter
+from bronx_gnn.tasks.calibration import Calibration, Predictive
 
 MOST_EDGES = 40
 MOST_COLUMNS = 60
@@ -42,25 +44,43 @@ class Explanation:
     predictor: Predictor
     graph: LocalGraph
     """The node's neighbourhood."""
+    deleter: EdgeDeleter
     row: int
     output: int
     """Which of the task's summaries is explained, such as the probability of which class."""
 
     def edges(self) -> dict[int, Effect]:
         """By position in the graph, the largest first. An edge goes together with its way back."""
-        adjacency = self.graph.edges.adjacency
-        ends = torch.stack([adjacency.columns, adjacency.rows]).long()
-        pairs = ends if self.predictor.settings.tables.directed else ends.sort(0).values
-        keys = pairs[0] * adjacency.num_rows + pairs[1]
         effects: dict[int, Effect] = {}
-        tried = set()
+        is_tried = torch.zeros(self.graph.edges.adjacency.num_edges, dtype=torch.bool)
         for edge in self._promising_edges().tolist():
             if len(effects) == MOST_EDGES:
                 break
-            if int(keys[edge]) not in tried:
-                tried.add(int(keys[edge]))
-                effects[edge] = self._effect(_without_edges(self.graph, keys == keys[edge]))
+            if not is_tried[edge]:
+                gone, changed = self._deleting(edge)
+                is_tried |= gone
+                effects[edge] = self._effect(changed)
         return dict(sorted(effects.items(), key=lambda item: -abs(item[1].mean)))
+
+    def _deleting(self, edge: int) -> tuple[Bool[Tensor, " edges"], LocalGraph]:
+        """Give the edges that go with this one, and the graph as it would have been read without their rows."""
+        nodes = self.graph.nodes
+        adjacency = self.graph.edges.adjacency
+        relations = self.graph.edges.data.relations
+        relation = None if relations is None else int(relations[edge]) - 1
+        ways = [(int(adjacency.columns[edge]), int(adjacency.rows[edge]), relation)]
+        if not self.predictor.settings.tables.directed:
+            ways.append((ways[0][1], ways[0][0], _way_back(relation, self.predictor.schema)))
+        gone = torch.zeros(adjacency.num_edges, dtype=torch.bool)
+        order = torch.arange(len(nodes))
+        ends: list[Nodes] = []
+        for source, destination, relation in ways:
+            is_it = (adjacency.columns == source) & (adjacency.rows == destination)
+            gone |= is_it if relations is None or relation is None else is_it & (relations == relation + 1)
+            order[destination] = len(nodes) + len(ends)
+            end = nodes[destination : destination + 1]
+            ends.append(self.deleter.without_edge(end, int(nodes.ids[source]), relation))
+        return gone, _without_edges(replace(self.graph, nodes=Nodes.joined([nodes, *ends])[order]), gone)
 
     def columns(self) -> list[ColumnEffect]:
         """The largest first. A column is taken out by making its features 0, which for an amount is its mean."""
@@ -84,10 +104,16 @@ class Explanation:
         with torch.enable_grad():
             weights = gates if edges.data.weights is None else gates * edges.data.weights
             gated = replace(self.graph, edges=replace(edges, data=replace(edges.data, weights=weights)))
-            [slopes] = torch.autograd.grad(self._values(gated).sum(), gates)
+            values = self.predictor.task.summary(self._outputs(gated))[:, self.output]
+            [slopes] = torch.autograd.grad(values.sum(), gates)
         between = (adjacency.columns != adjacency.rows).nonzero().squeeze(1)
         ranked = between[slopes[between].abs().argsort(descending=True, stable=True)]
-        return torch.cat([ranked[adjacency.rows[ranked] == self.row][: MOST_EDGES // 2], ranked])
+        own = ranked[adjacency.rows[ranked] == self.row]
+        if edges.data.attributes is None:
+            return torch.cat([own[: MOST_EDGES // 2], ranked])
+        # An odd amount works through the node's summaries, which no slope shows.
+        oddest = own[edges.data.attributes[own].abs().amax(1).argsort(descending=True, stable=True)]
+        return torch.cat([own[: MOST_EDGES // 2], oddest[: MOST_EDGES // 4], ranked])
 
     def _promising_columns(self, features: Tensor | SparseRows) -> dict[str, Tensor]:
         """Each with its features. Of too many, those in which the node and its neighbours have most."""
@@ -103,20 +129,30 @@ class Explanation:
 
     @torch.no_grad()
     def _effect(self, changed: LocalGraph) -> Effect:
-        spread, mean = torch.std_mean(self._unchanged - self._values(changed), correction=0)
-        return Effect(float(mean), float(spread))
+        differences = self._unchanged - self._predictions(changed)
+        return Effect(float(differences[0]), float(differences[1:].std(correction=0)))
 
     @cached_property
-    def _unchanged(self) -> Float[Tensor, " samples"]:
-        return self._values(self.graph)
+    def _unchanged(self) -> Float[Tensor, " 1+samples"]:
+        return self._predictions(self.graph)
 
-    def _values(self, graph: LocalGraph) -> Float[Tensor, " samples"]:
-        network = self.predictor.network
+    def _predictions(self, graph: LocalGraph) -> Float[Tensor, " 1+samples"]:
+        """The number that `predict` gives, and then what each sample alone would."""
         task = self.predictor.task
-        settings = self.predictor.settings
-        passes = evaluation_passes(network, task, graph, None, settings.seed, settings.eval.samples)
-        outputs = torch.cat([member.run(context).logits[self.row] for member, context in passes])
-        return task.summary(outputs)[:, self.output]
+        each = task.sums(self._outputs(graph).unsqueeze(1))
+        predictive = Predictive(*(torch.cat([values.mean(0, keepdim=True), values]) for values in each))
+        return task.unit * task.expected(predictive, self.predictor.calibration or Calibration())[:, self.output]
+
+    def _outputs(self, graph: LocalGraph) -> Float[Tensor, "samples outputs"]:
+        fold = next(iter(folds_of(graph.nodes[self.row : self.row + 1])), None)
+        passes = self.predictor.passes(graph, None, fold)
+        return torch.cat([member.run(context).logits[self.row] for member, context in passes])
+
+
+def _way_back(relation: int | None, schema: Schema) -> int | None:
+    if relation is None:
+        return None
+    return [each.key for each in schema.relations].index(schema.relations[relation].way_back.key)
 
 
 def _features_by_column(schema: Schema) -> dict[str, list[int]]:

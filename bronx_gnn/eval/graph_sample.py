@@ -1,7 +1,7 @@
 """A sample of a graph's nodes, as named columns of raw numbers or categories. Drift is measured on it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -13,42 +13,96 @@ from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.known import predicted_nodes
 from bronx_gnn.graph.categories import as_text, category_codes, names_at
-from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, FeatureSchema
-from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, FeatureSchema, Group
+from bronx_gnn.graph.schema import Schema, summary_title
 from bronx_gnn.graph.whole import Features, RawFeatures
 from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.partition.read.merged import parts_of
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.stored import array, read_nodes
+from bronx_gnn.partition.read.stored import StoredNodes, array, read_nodes
 
 UNSEEN = "(unseen)"
 """It stands for every category that the run does not know."""
+WEIGHTS = "(edge weight)"
+_EDGES_OF_A_NODE = 3
 _MOST_NODES = 10_000
 """Of each kind."""
 _OF_PREDICTIONS = ("prediction", "confidence", "positive_probability", "std", "ood_score")
 
 Named = tuple[str, pa.Array]
+Sample = dict[str, pa.Array]
 
 
-def of_inputs(shards: Shards, schema: Schema, world: World) -> dict[str, pa.Array]:
-    """The degrees, and the columns that `schema` takes. A collective call."""
+def of_inputs(shards: Shards, schema: Schema, world: World) -> Sample:
+    """The degrees, the edges' weights and the columns that `schema` takes. A collective call."""
     manifest = shards.manifest
     shares = _MOST_NODES / np.maximum(manifest.kind_sizes or [manifest.num_nodes], 1)
-    titles = [f"{kind.name}: " if len(schema.kinds) > 1 else "" for kind in schema.kinds]
     found: list[Named] = []
     for part in parts_of(world.rank, shards.num_parts, world.size):
         stored = read_nodes(shards, [("nodes", part)], with_features=schema.features is not None)
-        is_chosen = node_hash("drift", torch.from_numpy(array(stored.table["key"]))).numpy() < shares[stored.kinds]
+        is_chosen = _hashes(array(stored.table["key"])) < shares[stored.kinds]
         degrees = array(stored.table["degree"])
-        for kind, title in enumerate(titles):
-            found.append((f"{title}(degree)", _numbers(degrees[is_chosen & (stored.kinds == kind)])))
-        for group, features in schema.groups.items():
-            raw = stored.groups[group].take(np.flatnonzero(is_chosen[stored.kinds == group.kind]))
-            found += [(titles[group.kind] + name, values) for name, values in _of_group(raw, features)]
+        for kind in range(len(schema.kinds)):
+            found.append((f"{_title(schema, kind)}(degree)", _numbers(degrees[is_chosen & (stored.kinds == kind)])))
+        found += _of_columns(stored, is_chosen, schema.groups, schema)
+        found += _of_weights(shards, part, stored, is_chosen, schema)
     return _gathered(found, world)
 
 
-def of_predictions(evaluation: Evaluation) -> dict[str, pa.Array]:
+def of_some_nodes(shards: Shards, schema: Schema, world: World, keys: np.ndarray) -> Sample:
+    """What the feed has brought of the nodes with these keys. A collective call.
+
+    A new node is bound to have later dates and fewer edges than the others, so those are left out.
+    """
+    keys = keys[_hashes(keys) < _MOST_NODES / max(1, len(keys))]
+    groups = {
+        group: features.model_copy(update={"columns": [each for each in features.columns if each.kind != "date"]})
+        for group, features in schema.groups.items()
+        if group.role == "features"
+    }
+    found: list[Named] = []
+    for part in parts_of(world.rank, shards.num_parts, world.size):
+        is_chosen = np.isin(shards.keys("nodes", part), keys)
+        if is_chosen.any():
+            stored = read_nodes(shards, [("nodes", part)], with_features=bool(groups))
+            found += _of_columns(stored, is_chosen, groups, schema)
+            found += _of_weights(shards, part, stored, is_chosen, schema)
+    return _gathered(found, world)
+
+
+def _hashes(keys: np.ndarray) -> np.ndarray:
+    return node_hash("drift", torch.tensor(keys)).numpy()
+
+
+def _title(schema: Schema, kind: int) -> str:
+    return f"{schema.kinds[kind].name}: " if len(schema.kinds) > 1 else ""
+
+
+def _of_columns(
+    stored: StoredNodes, is_chosen: np.ndarray, groups: Mapping[Group, FeatureSchema], schema: Schema
+) -> Iterator[Named]:
+    for group, features in groups.items():
+        raw = stored.groups[group].take(np.flatnonzero(is_chosen[stored.kinds == group.kind]))
+        yield from ((_title(schema, group.kind) + name, values) for name, values in _of_group(raw, features))
+
+
+def _of_weights(
+    shards: Shards, part: int, stored: StoredNodes, is_chosen: np.ndarray, schema: Schema
+) -> Iterator[Named]:
+    """Yield each relation's weights, of a few edges into each chosen node. A hub's would outnumber all others."""
+    if not shards.manifest.weighted:
+        return
+    edges = shards.read("edges", part, ["destination", "weight", *(["relation"] if schema.is_typed else [])])
+    edges = edges.filter(np.isin(array(edges["destination"]), array(stored.table["index"])[is_chosen]))
+    _, nodes, degrees = np.unique(array(edges["destination"]), return_inverse=True, return_counts=True)
+    edges = edges.filter(_hashes(np.arange(len(edges))) < _EDGES_OF_A_NODE / degrees[nodes])
+    relations = array(edges["relation"]) if schema.is_typed else np.zeros(len(edges), int)
+    for position, relation in enumerate(schema.relations):
+        title = summary_title(relation, WEIGHTS) if schema.is_typed else WEIGHTS
+        yield title, _numbers(array(edges["weight"])[relations == position])
+
+
+def of_predictions(evaluation: Evaluation) -> Sample:
     """Of nodes that were not trained on, since those are surer than any new one. A collective call."""
     nodes = evaluation.graph.nodes
     shards = evaluation.shards
@@ -97,7 +151,7 @@ def _numbers(values: np.ndarray) -> pa.Array:
     return pa.array(values.astype(np.float64), from_pandas=True)
 
 
-def _gathered(found: Iterable[Named], world: World) -> dict[str, pa.Array]:
+def _gathered(found: Iterable[Named], world: World) -> Sample:
     pieces = defaultdict(list)
     for theirs in world.gather(found):
         for name, values in theirs:

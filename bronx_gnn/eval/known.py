@@ -31,8 +31,11 @@ class KnownNodes:
     """All of them, to be found by id."""
 
     def __init__(self, shards: Shards) -> None:
-        self.table = pa.concat_tables(predicted_nodes(shards, part)[0] for part in range(shards.num_parts))
-        self.table = self.table.combine_chunks()
+        tables = []
+        for part in range(shards.num_parts):
+            table, is_predicted = predicted_nodes(shards, part)
+            tables.append(table.append_column("key", [shards.keys("nodes", part)[is_predicted]]))
+        self.table = pa.concat_tables(tables).combine_chunks()
         ids = decoded(self.table["node_id"])
         names = [kind.name for kind in shards.manifest.graph_schema.kinds if kind.has_labels]
         kinds = positions_in(self.table["node_type"], names) if len(names) > 1 else np.zeros(len(ids))

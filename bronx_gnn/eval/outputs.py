@@ -25,10 +25,9 @@ from bronx_gnn.partition.read import merged
 from bronx_gnn.storage.location import Location
 
 
-def write_predictions(path: Location, evaluation: Evaluation) -> None:
-    with _writer(path, evaluation) as write:
-        for table in _on_the_leader(partial(_predictions_of, evaluation), evaluation):
-            write(table)
+def write_predictions(write: Callable[[pa.Table], None], evaluation: Evaluation) -> None:
+    for table in _on_the_leader(partial(_predictions_of, evaluation), evaluation):
+        write(table)
 
 
 def write_own_predictions(folder: Location, evaluation: Evaluation) -> None:
@@ -43,12 +42,11 @@ def write_own_predictions(folder: Location, evaluation: Evaluation) -> None:
     world.on_leader(lambda: table_files.finish_folder(folder, evaluation.shards.num_parts))
 
 
-def write_suggestions(path: Location, evaluation: Evaluation, count: int) -> None:
+def write_suggestions(write: Callable[[pa.Table], None], evaluation: Evaluation, count: int) -> None:
     table = suggest(evaluation, count)
     if len(table) < count and evaluation.world.leads:
         console.warn(f"the graph has only {console.count(len(table), 'unlabelled node')}.")
-    with _writer(path, evaluation) as write:
-        write(table)
+    write(table)
 
 
 def _predictions_of(evaluation: Evaluation, part: int, rows: slice) -> pa.Table:
@@ -59,7 +57,7 @@ def _predictions_of(evaluation: Evaluation, part: int, rows: slice) -> pa.Table:
     return evaluation.predictor.table(known, predictive.take(chosen), embeddings)
 
 
-def write_edges(path: Location, evaluation: Evaluation) -> None:
+def write_edges(write: Callable[[pa.Table], None], evaluation: Evaluation) -> None:
     """Each directed edge but the self-loops. The leader holds every node's id, to name the sources."""
     graph = evaluation.graph
     summary = evaluation.predictor.edges(graph, evaluation.halo)
@@ -81,13 +79,12 @@ def write_edges(path: Location, evaluation: Evaluation) -> None:
             columns["relation"] = between.data.relations[edges].numpy() - 1
         return pa.table({"source": sources, "destination": destinations, **columns})
 
-    with _writer(path, evaluation) as write:
-        for table in _on_the_leader(of_part, evaluation):
-            columns = {name: ids.take(table[name]) for name in ("source", "destination")}
-            if between.data.relations is not None:
-                columns |= relation_columns(evaluation.predictor.schema, table["relation"])
-            columns |= {name: table[name] for name in summary._fields}
-            write(pa.table(columns, metadata={"version": str(PREDICTIONS_VERSION)}))
+    for table in _on_the_leader(of_part, evaluation):
+        columns = {name: ids.take(table[name]) for name in ("source", "destination")}
+        if between.data.relations is not None:
+            columns |= relation_columns(evaluation.predictor.schema, table["relation"])
+        columns |= {name: table[name] for name in summary._fields}
+        write(pa.table(columns, metadata={"version": str(PREDICTIONS_VERSION)}))
 
 
 def relation_columns(schema: Schema, positions: pa.ChunkedArray) -> dict[str, pa.Array]:
@@ -130,5 +127,7 @@ def _on_the_leader(of_part: Callable[[int, slice], pa.Table], evaluation: Evalua
             yield world.receive(merged.owner_of(part, shards.num_parts, world.size))
 
 
-def _writer(path: Location, evaluation: Evaluation) -> contextlib.AbstractContextManager[Callable[[pa.Table], None]]:
+def leaders_writer(
+    path: Location, evaluation: Evaluation
+) -> contextlib.AbstractContextManager[Callable[[pa.Table], None]]:
     return table_writer(path) if evaluation.world.leads else contextlib.nullcontext(lambda table: None)

@@ -45,18 +45,21 @@ def lanes_that_fit(rows: int, edges: int, channels: int) -> int:
 def predict(
     network: Model, task: Task, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int
 ) -> Predictive:
+    """Predict with every training label fed in, as suits the nodes that are held out."""
+    return mean_prediction(task, evaluation_passes(network, task, graph, halo, seed, samples))
+
+
+def mean_prediction(task: Task, passes: Sequence[Pass]) -> Predictive:
     """Of the owned nodes, on the graph's device. That may be the host while the network is on a GPU."""
 
     def sums(member: Model, context: ForwardContext) -> Tensor:
         return context.by_rows(lambda rows: torch.column_stack(task.sums(rows)), member.run(context).logits)
 
-    mean = _mean(sums, evaluation_passes(network, task, graph, halo, seed, samples))
+    mean = _mean(sums, passes)
     return Predictive(mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]))
 
 
-def embed(
-    network: Model, task: Task, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int
-) -> Float[Tensor, "nodes width"]:
+def embed(network: Model, passes: Sequence[Pass]) -> Float[Tensor, "nodes width"]:
     """The mean of the state that the readout takes. Those of an ensemble's members stand side by side."""
     members = network.members()
 
@@ -68,7 +71,7 @@ def embed(
         padding = (before * network.width, (len(members) - 1 - before) * network.width)
         return context.by_rows(lambda rows: nn.functional.pad(len(members) * rows.sum(1), padding), state)
 
-    return _mean(sums, evaluation_passes(network, task, graph, halo, seed, samples))
+    return _mean(sums, passes)
 
 
 @torch.no_grad()

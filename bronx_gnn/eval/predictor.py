@@ -1,5 +1,6 @@
 """A trained network with all that it needs to predict. It knows of no job, folder or MLflow."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,16 +15,19 @@ from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.edges import EdgeSummary, summarise_edges
 from bronx_gnn.eval.novelty import Novelty
-from bronx_gnn.eval.predictive import embed, predict
+from bronx_gnn.eval.predictive import Pass, embed, evaluation_passes, mean_prediction
+from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.local import LocalGraph, Nodes
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.model.base import Model
+from bronx_gnn.model.folds import FOLDS, in_fold
 from bronx_gnn.tasks.base import Task, task_for
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, validation_roles
 
 PREDICTIONS_VERSION = 1
 _SMOOTHING_TIME = 4.0
 _EDGE_SAMPLES = 4
+_FEWEST_FOLD_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -45,19 +49,57 @@ class Predictor:
         return task_for(self.schema, self.settings)
 
     @torch.no_grad()
-    def predictive(self, graph: LocalGraph, halo: HaloExchange | None) -> Predictive:
-        """Of the owned nodes. Each one's energy, which is its novelty where there is that, is averaged over its
-        neighbourhood, since nodes of an unseen kind tend to link to each other."""
-        found = predict(self.network, self.task, graph, halo, self.settings.seed, self.settings.eval.samples)
-        edges = graph.edges.to(self.network.device)
-        energy = found.energy if self.novelty is None else self.novelty.scores(self.network, graph, halo)
-        energy = energy.to(self.network.device).view(-1, 1, 1)
-        weights = edges.by_stretches(lambda own: own.weigh(energy.new_ones(own.adjacency.num_edges, 1)))
-        smoothed = Diffusion(self.network.backend, _SMOOTHING_TIME)(edges.adjacency, weights, energy, halo)
-        return found._replace(energy=smoothed.flatten().to(found.energy.device))
+    def predictive(self, graph: LocalGraph, halo: HaloExchange | None, folds: Sequence[int]) -> Predictive:
+        """Predict the owned nodes. `folds` are those of the training nodes whose predictions will be read."""
 
-    def embeddings(self, graph: LocalGraph, halo: HaloExchange | None) -> Tensor:
-        return embed(self.network, self.task, graph, halo, self.settings.seed, self.settings.eval.samples)
+        def predicted(passes: Sequence[Pass]) -> Predictive:
+            found = mean_prediction(self.task, passes)
+            return found if self.novelty else found._replace(energy=self._smoothed(found.energy, graph, halo))
+
+        found = Predictive(*self._without_own_labels(predicted, graph, halo, folds))
+        if self.novelty is None:
+            return found
+        novelty = self.novelty.scores(self.network, graph, halo)
+        return found._replace(energy=self._smoothed(novelty, graph, halo).to(found.energy.device))
+
+    def embeddings(self, graph: LocalGraph, halo: HaloExchange | None, folds: Sequence[int]) -> Tensor:
+        return self._without_own_labels(lambda passes: [embed(self.network, passes)], graph, halo, folds)[0]
+
+    def passes(self, graph: LocalGraph, halo: HaloExchange | None, fold: int | None = None) -> list[Pass]:
+        """The passes that predict a fold's nodes, or else the nodes whose labels are not fed in."""
+        samples = self.settings.eval.samples
+        if fold is not None and self._takes_labels:
+            # The folds share the samples, so that together they cost as much as the other nodes.
+            samples = max(min(samples, _FEWEST_FOLD_SAMPLES), samples // FOLDS)
+        passes = evaluation_passes(self.network, self.task, graph, halo, self.settings.seed, samples)
+        return [Pass(member, replace(context, fold=fold)) for member, context in passes]
+
+    @property
+    def _takes_labels(self) -> bool:
+        return self.network.members()[0].encoder.label_share > 0
+
+    def _without_own_labels(
+        self,
+        compute: Callable[[Sequence[Pass]], Sequence[Tensor]],
+        graph: LocalGraph,
+        halo: HaloExchange | None,
+        folds: Sequence[int],
+    ) -> Sequence[Tensor]:
+        """Compute for all nodes, and then again for each fold's nodes with its labels held back."""
+        found = compute(self.passes(graph, halo))
+        for fold in folds if self._takes_labels else ():
+            rows = in_fold(graph.nodes, fold)
+            for values, own in zip(found, compute(self.passes(graph, halo, fold)), strict=True):
+                values[rows] = on_disk.take(own, rows)
+        return found
+
+    def _smoothed(self, energy: Tensor, graph: LocalGraph, halo: HaloExchange | None) -> Tensor:
+        """Average over each node's neighbourhood, since nodes of an unseen kind tend to link to each other."""
+        edges = graph.edges.to(self.network.device)
+        start = energy.to(self.network.device).view(-1, 1, 1)
+        weights = edges.by_stretches(lambda own: own.weigh(start.new_ones(own.adjacency.num_edges, 1)))
+        smoothed = Diffusion(self.network.backend, _SMOOTHING_TIME)(edges.adjacency, weights, start, halo)
+        return smoothed.flatten().to(energy.device)
 
     def with_novelty(self, graph: LocalGraph, halo: HaloExchange | None, world: World) -> "Predictor":
         """With a measure of novelty that is fitted to this graph's training nodes."""

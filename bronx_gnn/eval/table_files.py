@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -17,11 +18,22 @@ from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.categories import as_text, is_uuid
 from bronx_gnn.storage import files
-from bronx_gnn.storage.location import Location
+from bronx_gnn.storage.location import Downloads, Location
 
 _SUFFIXES = (".parquet", ".csv", ".csv.gz")
 _FINISHED = "_SUCCESS"
 """The empty file by which Spark and its like know a folder to be whole."""
+_OF_A_PREDICTION = (
+    "prediction,(confidence,probabilities,entropy,epistemic,aleatoric,ood_score,prediction_set"
+    "|std,epistemic,aleatoric,lower,upper,ood_score)(,positive_probability)?(,flagged)?"
+)
+_OF_AN_EDGE = "source,destination(,relation,reversed(,source_type,destination_type)?)?"
+_OUR_COLUMNS = re.compile(
+    f"node_id,(node_type,)?(split,label,)?{_OF_A_PREDICTION}(,has_row,run_id)?(,embedding)?"
+    f"|{_OF_AN_EDGE},(mean,spread,kl|effect,spread)"
+    "|column,effect,spread,own_effect,own_spread"
+)
+_LONGEST_HEADER = 1000
 _FORMULA = r"^[\s\x{a0}]*[=+\-@＝＋－＠]|^[\t\r]"
 _PLAIN_NUMBER = r"^-\d+(\.\d+)?$"
 
@@ -29,14 +41,39 @@ _PLAIN_NUMBER = r"^-\d+(\.\d+)?$"
 def check_free(path: Location, *, overwrite: bool) -> None:
     if not path.name.lower().endswith(_SUFFIXES):
         raise BadInput(f"{path} should end in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}.")
-    if path.is_dir() or (path.exists() and not overwrite):
-        raise BadInput(f"{path} exists. Choose another name{'' if path.is_dir() else ', or pass --overwrite'}.")
+    if not path.exists():
+        return
+    if not is_ours(path):
+        raise BadInput(f"{path} exists, and is not as bronx wrote it. Choose another name.")
+    if not overwrite:
+        raise BadInput(f"{path} exists. Choose another name, or pass --overwrite.")
 
 
 def check_drift_report_free(path: Location) -> None:
     """One of ours is replaced unasked, since it outlives a prediction that drift has stopped."""
-    if path.is_dir() or (path.exists() and not path.read_bytes().startswith(b'"column","aspect","has_drifted"')):
+    if path.exists() and _our_header(path)[:3] != ["column", "aspect", "has_drifted"]:
         raise BadInput(f"{path} is where the report on drift goes, and holds something else. Choose another --out.")
+
+
+def is_ours(path: Location) -> bool:
+    """Whether a file has the columns of one of our tables, and no more. One that a user has added to is theirs."""
+    return bool(_OUR_COLUMNS.fullmatch(",".join(_our_header(path))))
+
+
+def _our_header(path: Location) -> list[str]:
+    """Give a file's columns, or none if it was not written as we write, or has been saved by another program."""
+    if path.is_dir():
+        return []
+    downloads = Downloads()
+    name = path.name.lower()
+    with contextlib.suppress(OSError, EOFError, ValueError, zlib.error):
+        if name.endswith(".parquet"):
+            schema = pq.read_schema(downloads.local(path))
+            return schema.names if b"version" in (schema.metadata or {}) else []
+        with (gzip.open if name.endswith(".gz") else open)(downloads.local(path), "rb") as file:
+            header = re.fullmatch(r'"(.+)"\n', file.readline(_LONGEST_HEADER).decode())
+        return header[1].split('","') if header else []
+    return []
 
 
 def check_folder_free(folder: Location, *, overwrite: bool) -> None:

@@ -5,6 +5,7 @@ later graph by it, so nothing about a graph that is scored changes what a value 
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Self
 
 from pydantic import BaseModel, Field
@@ -12,6 +13,8 @@ from pydantic import BaseModel, Field
 from bronx_gnn.graph.features import Column, DecimalMark, FeatureSchema, Group, Scaling, TypedFeatures
 
 Label = bool | int | str
+
+_MANY_LABELS_FOR_A_CLASS = 100
 
 
 class NodeKind(BaseModel, frozen=True):
@@ -62,6 +65,16 @@ class Relation(BaseModel, frozen=True):
         return self.name, self.source_kind, self.destination_kind, self.is_reversed
 
     @property
+    def spelt(self) -> str:
+        """As `--edges` and a request name it."""
+        return f"{self.source_kind}:{self.name}:{self.destination_kind}"
+
+    @property
+    def way_back(self) -> Self:
+        ends = {"source_kind": self.destination_kind, "destination_kind": self.source_kind}
+        return self.model_copy(update={**ends, "is_reversed": not self.is_reversed})
+
+    @property
     def mean_weight(self) -> float | None:
         return self.weight.scaling.scale[0] if self.weight and self.weight.scaling.scale else None
 
@@ -69,6 +82,11 @@ class Relation(BaseModel, frozen=True):
         column = self.weight or Column(name="weight", kind="numeric")
         scaling = Scaling(shift=[0.0], scale=[mean])
         return self.model_copy(update={"weight": column.model_copy(update={"scaling": scaling})})
+
+
+def summary_title(relation: Relation, name: str) -> str:
+    """The name of the column that has one summary of a node's edges."""
+    return f"{relation.title} from {relation.source_kind}: {name}"
 
 
 class Target(BaseModel, frozen=True):
@@ -94,6 +112,15 @@ class LabelSchema(BaseModel, frozen=True):
     """The position of the class that AUROC and average precision are for. A run chooses it."""
     class_weights: list[float] | None = None
     """What a training node of each class weighs in a run, where they differ."""
+
+
+def has_many_labels(train_nodes: int, class_sizes: Sequence[int]) -> bool:
+    return train_nodes >= _MANY_LABELS_FOR_A_CLASS * max(2, len(class_sizes))
+
+
+def is_unbalanced(class_sizes: Sequence[int]) -> bool:
+    """Whether some class has under half as many training nodes as another."""
+    return 2 * min(class_sizes, default=0) < max(class_sizes, default=0)
 
 
 class Schema(BaseModel, frozen=True):

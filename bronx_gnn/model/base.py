@@ -111,7 +111,7 @@ class Model(nn.Module):
         return (1.0, 1.0)
 
     def encode(self, context: ForwardContext) -> Float[Tensor, "nodes width"]:
-        encoder = partial(self.encoder, noise=context.dropout, task=context.task)
+        encoder = partial(self.encoder, noise=context.dropout, task=context.task, fold=context.fold)
         return context.by_rows(encoder, context.graph.nodes)
 
     @property

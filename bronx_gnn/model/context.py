@@ -46,6 +46,8 @@ class ForwardContext:
     training: bool = False
     task: Task | None = None
     """Without one, no label is fed in."""
+    fold: int | None = None
+    """In a prediction, the fold of training nodes whose labels are held back."""
     sample_edges: EdgeSampler = draw
     pieces: Pieces | None = None
     share: float = 1.0

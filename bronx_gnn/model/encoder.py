@@ -14,6 +14,7 @@ from bronx_gnn.graph.local import Nodes, SparseRows
 from bronx_gnn.kernels.sparse import dropped_linear
 from bronx_gnn.model.bins import Bins, Placed
 from bronx_gnn.model.components import Components
+from bronx_gnn.model.folds import FOLDS, in_fold
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.tasks.base import Task
 
@@ -34,20 +35,25 @@ class Encoder(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(
-        self, nodes: Nodes, noise: Noise | None = None, task: Task | None = None
+        self, nodes: Nodes, noise: Noise | None = None, task: Task | None = None, fold: int | None = None
     ) -> Float[Tensor, "nodes width"]:
         state = self.bias.expand(len(nodes), -1)
         if self.weight is not None and nodes.features is not None:
             state = state + self._from_features(nodes, self.weight, noise)
         if self.label_weight is not None and task is not None:
-            table = self._label_table(self.label_weight, noise)
-            shown = task.as_input(nodes.train_labels) * self.shows_label(nodes, noise).unsqueeze(1)
+            is_shown = self.shows_label(nodes, noise)
+            share = 1.0 if noise is None else self.label_share
+            if fold is not None:
+                is_shown = is_shown & ~in_fold(nodes, fold)
+                share *= 1 - 1 / FOLDS
+            table = self._label_table(self.label_weight, share)
+            shown = task.as_input(nodes.train_labels) * is_shown.unsqueeze(1)
             state = torch.addmm(state, shown.to(table.dtype), table)
         return state
 
-    def _label_table(self, weight: Tensor, noise: Noise | None) -> Tensor:
+    def _label_table(self, weight: Tensor, share: float) -> Tensor:
         # As with dropout, fewer labels are each made louder, so that prediction with all of them matches.
-        return weight if noise is None else weight / self.label_share
+        return weight / share
 
     def share_shown(self, noise: Noise) -> float:
         """The share of the training labels that this step feeds in."""
@@ -135,9 +141,11 @@ class TableEncoder(Encoder):
         """−1 for a node with no edge, and about 0 for a typical one."""
         return degrees.log1p() / self.mean_log_degree - 1
 
-    def forward(self, nodes: Nodes, noise: Noise | None = None, task: Task | None = None) -> Tensor:
+    def forward(
+        self, nodes: Nodes, noise: Noise | None = None, task: Task | None = None, fold: int | None = None
+    ) -> Tensor:
         _, placed, flags = self._read(nodes) if noise is None else self._read_once(nodes)
-        state = super().forward(nodes, noise, task) + self.bins(placed, nodes.keys)
+        state = super().forward(nodes, noise, task, fold) + self.bins(placed, nodes.keys)
         if flags is None or self.weight is None:
             return state
         return state + flags.to(state.dtype) @ self.weight[: len(self.flags)]  # A node's kind never drops out.
@@ -156,7 +164,7 @@ class TableEncoder(Encoder):
         """Some steps feed in no label, so that the run can still score a graph that has none."""
         return 0.0 if noise.step % _STEPS_TO_ONE_WITHOUT_LABELS == 1 else self.label_share
 
-    def _label_table(self, weight: Tensor, noise: Noise | None) -> Tensor:
+    def _label_table(self, weight: Tensor, share: float) -> Tensor:
         return weight  # Blocks are not linear, so a louder label would be another label.
 
     def _from_features(self, nodes: Nodes, weight: Tensor, noise: Noise | None) -> Tensor:

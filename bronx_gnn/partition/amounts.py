@@ -63,4 +63,4 @@ def _tallies(matrix: Features) -> Iterator[np.ndarray]:
         entries = csr_array(np.nan_to_num(block) if isinstance(block, np.ndarray) else block)
         values = entries.data
         measures = (values != 0, values < 0, values % 1 != 0, np.abs(values) > 1, np.abs(values))
-        yield np.stack([np.bincount(entries.indices, each, matrix.shape[1]) for each in measures])
+        yield np.stack([np.bincount(entries.indices, each, matrix.shape[1]) for each in measures], dtype=np.float64)

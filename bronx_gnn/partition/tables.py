@@ -12,6 +12,11 @@ from bronx_gnn.noise.keys import keys_within_kinds, node_keys
 from bronx_gnn.tasks.base import format_of
 
 
+def keys_of(graph: Graph, nodes: np.ndarray) -> np.ndarray:
+    keys = node_keys(pa.array(nodes) if graph.ids is None else graph.ids.take(nodes))
+    return keys if graph.types is None else keys_within_kinds(keys, graph.types.kinds[nodes], graph.schema.kind_names)
+
+
 def node_table(graph: Graph, nodes: np.ndarray) -> pa.Table:
     index = pa.array(nodes, pa.int64())
     ids = index if graph.ids is None else graph.ids.take(index)
@@ -19,7 +24,7 @@ def node_table(graph: Graph, nodes: np.ndarray) -> pa.Table:
     columns = {
         "index": index,
         "node_id": ids,
-        "key": node_keys(ids),
+        "key": keys_of(graph, nodes),
         "degree": pa.array(offsets[nodes + 1] - offsets[nodes], pa.int32()),
         "split": names_at(graph.split[nodes], SPLITS),
         "label": format_of(graph.schema).to_arrow(graph.labels[nodes], graph.classes),
@@ -30,7 +35,6 @@ def node_table(graph: Graph, nodes: np.ndarray) -> pa.Table:
         return pa.table(columns)
 
     kinds = graph.types.kinds[nodes]
-    columns["key"] = keys_within_kinds(columns["key"], kinds, graph.schema.kind_names)
     columns["kind"] = names_at(kinds, graph.schema.kind_names)
     for group, features in graph.groups.items():
         is_member = kinds == group.kind

@@ -1,8 +1,10 @@
 """Putting together what a worker computes with: its decoder, the network, the trainer and the predictor."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.local import Nodes
 from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.kernels.backends import choose_backend
 from bronx_gnn.model.base import Model
 from bronx_gnn.model.components import Components, sample_size
@@ -56,6 +59,27 @@ def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -
     if settings is not None and settings.halo.mode == "sampled":
         schedule = Schedule(shards.num_parts, settings.train.parts_per_step, settings.seed)
         shards.verify(schedule.all_parts_of(world.rank, world.size))
+
+
+def keys_and_splits(shards: Shards, world: World) -> tuple[np.ndarray, np.ndarray]:
+    """Of all nodes. Each worker reads its own parts, which in S3 are all that it fetches. A collective call."""
+    with world.checking():
+        local = shards.keys_and_splits(merged.parts_of(world.rank, shards.num_parts, world.size))
+    keys, splits = map(np.concatenate, zip(*world.gather(local), strict=True))
+    return keys, splits
+
+
+def without_spent_nodes(shards: Shards, seen: SeenNodes | None, world: World) -> Shards:
+    """Give the shards with no node held out that the weights have learned from. A collective call."""
+    if seen is None:
+        return shards
+    spent = int(seen.is_spent(*keys_and_splits(shards, world)).sum())
+    if spent and world.leads:
+        console.say(
+            f"The weights have learned from, or were chosen by, {spent:,} of the validation and test nodes, so those "
+            "are in no split. If they are other nodes, give them other ids."
+        )
+    return replace(shards, seen=seen) if spent else shards
 
 
 def build_network(settings: Settings, schema: Schema, world: World, *, may_import: bool = False) -> Model:

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import torch
 
 from bronx_gnn import console
 from bronx_gnn.datasets.id_files import read_late_labels
+from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.known import KnownNodes
@@ -24,42 +26,52 @@ from bronx_gnn.pipeline.scorer import Scorer
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.runs.folder import History, RunFolder, RunInfo
+from bronx_gnn.runs.seen import write_seen
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
 from bronx_gnn.tracking.mirror import Mirror
-from bronx_gnn.tracking.options import current_user
+from bronx_gnn.tracking.options import RUN_URI, current_user
 from bronx_gnn.tracking.record import RunUpdate, now
 from bronx_gnn.tracking.recorder import identity
 
-_DRIFT = "drift.csv"
+
+class _Late(NamedTuple):
+    indices: torch.Tensor
+    """Of the nodes, rising."""
+    targets: torch.Tensor
+    keys: np.ndarray
 
 
 def assess(job: Assessment, scorer: Scorer, decoder: Decoder) -> Metrics:
     """The late labels are the test nodes, and are scored under the run's own calibration. A collective call."""
     started_at = now()
-    late = scorer.world.from_leader(lambda: job.labels and _late_labels(job.labels, scorer, decoder))
+    scorer.check_metrics_are_held_out(decoder, has_late_labels=job.labels is not None)
+    late = scorer.world.from_leader(lambda: _late_labels(job.labels, scorer, decoder) if job.labels else None)
     evaluation = scorer.evaluate(decoder)
     world = evaluation.world
     folder = RunFolder(job.out)
-    scorer.check_drift(decoder, evaluation, folder.report / _DRIFT)
+    scorer.check_drift(decoder, evaluation, job.drift_out)
     if late:
-        evaluation = evaluation.with_nodes(_with_late_labels(evaluation.graph.nodes, *late))
+        evaluation = evaluation.with_nodes(_with_late_labels(evaluation.graph.nodes, late))
     metrics = evaluation.metrics()
     if not metrics:
         raise BadInput("The graph has no validation or test nodes. Give their labels with --labels.")
-    report = make_report(evaluation)
     recalibrated = _calibrated_anew(evaluation, TEST if late else VAL) if job.recalibrate else None
+    report = make_report(evaluation)
 
     def write() -> None:
-        for name, content in report.items():
-            files.write(folder.report / name, content)
-        names = sorted(entry.name for entry in files.entries(folder.report))
+        names = sorted([*report, *(entry.name for entry in files.entries(folder.report))])
         info = _info(job, scorer, decoder).model_copy(update={"started_at": started_at, "report_files": names})
         points = [(name, 0, value, now()) for name, value in metrics.items()]
-        if recalibrated is not None:
-            _write_run(folder, info, scorer, recalibrated)
-            folder.write_history(History(status="FINISHED", points=points))
-        folder.write_metrics(metrics)
+        with replacement.staging(job.out, folder.metrics_file.name) as path:
+            staged = RunFolder(path)
+            for name, content in report.items():
+                files.write(staged.report / name, content)
+            if recalibrated is not None:
+                _write_run(staged, info, scorer, recalibrated)
+                _write_seen(staged, info, scorer, decoder, late)
+                staged.write_history(History(status="FINISHED", points=points))
+            staged.write_metrics(metrics)
         if job.tracking.enabled:
             artifacts = (
                 folder.artifacts() if recalibrated else [folder.metrics_file.name, *(f"report/{n}" for n in names)]
@@ -71,8 +83,7 @@ def assess(job: Assessment, scorer: Scorer, decoder: Decoder) -> Metrics:
     return metrics
 
 
-def _late_labels(file: Location, scorer: Scorer, decoder: Decoder) -> tuple[torch.Tensor, torch.Tensor]:
-    """The indices of the nodes, rising, and their targets."""
+def _late_labels(file: Location, scorer: Scorer, decoder: Decoder) -> _Late:
     late = read_late_labels(file, scorer.settings, decoder.schema)
     known = KnownNodes(decoder.shards)
     asked, rows = known.find(late.ids, late.kinds)
@@ -81,6 +92,9 @@ def _late_labels(file: Location, scorer: Scorer, decoder: Decoder) -> tuple[torc
         raise BadInput(f'{late.name}: "{name}" is an id among several kinds. Add a column node_type.')
     nodes = known.table.take(rows)
     is_new = positions_in(nodes["split"], SPLITS[:TEST]) < 0
+    keys = nodes["key"].to_numpy()
+    if scorer.trained.seen is not None:
+        is_new &= scorer.trained.seen.split_of(keys) == NONE
     left_out = {"not in the graph": len(late.ids) - len(asked), "training or validation nodes": int(np.sum(~is_new))}
     reasons = ", and ".join(f"{count:,} are {reason}" for reason, count in left_out.items() if count)
     if not is_new.any():
@@ -90,13 +104,15 @@ def _late_labels(file: Location, scorer: Scorer, decoder: Decoder) -> tuple[torc
         f"The test nodes are the {is_new.sum():,} of {late.name}." + (f" Of its others, {reasons}." if reasons else "")
     )
     indices, order = torch.from_numpy(nodes["index"].to_numpy()[is_new]).sort()
-    return indices, decoder.task.targets(pa.chunked_array([late.labels.take(asked[is_new])]))[order]
+    return _Late(
+        indices, decoder.task.targets(pa.chunked_array([late.labels.take(asked[is_new])]))[order], keys[is_new]
+    )
 
 
-def _with_late_labels(nodes: Nodes, indices: torch.Tensor, targets: torch.Tensor) -> Nodes:
-    is_late = torch.isin(nodes.ids, indices)
+def _with_late_labels(nodes: Nodes, late: _Late) -> Nodes:
+    is_late = torch.isin(nodes.ids, late.indices)
     labels = nodes.labels.clone()
-    labels[is_late] = targets[torch.searchsorted(indices, nodes.ids[is_late])]
+    labels[is_late] = late.targets[torch.searchsorted(late.indices, nodes.ids[is_late])]
     return replace(nodes, labels=labels, split=nodes.split.where(nodes.split != TEST, NONE).where(~is_late, TEST))
 
 
@@ -104,6 +120,12 @@ def _calibrated_anew(evaluation: Evaluation, split: int) -> Predictor:
     nodes = evaluation.graph.nodes
     if not evaluation.world.count(nodes.split == split):
         raise BadInput("The graph has no validation nodes to calibrate on. Give labels with --labels.")
+    skew = evaluation.predictor.task.skewed_label(evaluation.scored(nodes.split == split).pooled(evaluation.world))
+    if skew is not None:
+        raise BadInput(
+            f"These labels are no sample of the nodes: {skew}. To calibrate on them would spoil every probability. "
+            "Label a random sample, whatever its classes, or if the classes have changed so much, use --init-from."
+        )
     nodes = replace(nodes, split=torch.where(nodes.split == split, VAL, NONE).to(nodes.split))
     predictor = evaluation.predictor.calibrated_on(evaluation.predictive, nodes, evaluation.world)
     if evaluation.world.leads:
@@ -122,6 +144,8 @@ def _info(job: Assessment, scorer: Scorer, decoder: Decoder) -> RunInfo:
         "user": current_user(),
         "shards": str(trained.shards.resolve()),
         "graph_schema": decoder.schema,
+        "started_from": f"{RUN_URI}{trained.info.key}",
+        "folder": None,
     }
     return trained.info.model_copy(update=own)
 
@@ -134,6 +158,18 @@ def _write_run(folder: RunFolder, info: RunInfo, scorer: Scorer, predictor: Pred
     write_calibration(folder, predictor, info.key)
     if trained.profile is not None:
         files.write(folder.profile, trained.profile.model_dump_json() + "\n")
+
+
+def _write_seen(folder: RunFolder, info: RunInfo, scorer: Scorer, decoder: Decoder, late: _Late | None) -> None:
+    """The nodes that have calibrated the run are held out no longer."""
+    if scorer.trained.seen is None:
+        return
+    if late is None:
+        keys, splits = decoder.shards.keys_and_splits()
+        keys = keys[splits == VAL]
+    else:
+        keys = late.keys
+    write_seen(folder, scorer.trained.seen.with_validation(keys), info.key)
 
 
 def _track(folder: RunFolder, info: RunInfo, scorer: Scorer, decoder: Decoder, update: RunUpdate) -> None:

@@ -19,17 +19,19 @@ from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline.jobs import Metrics, RunJob, TrainJob
 from bronx_gnn.pipeline.partition import check_made_from, cut
 from bronx_gnn.pipeline.plan.checks import check_training, schema_for_run
-from bronx_gnn.pipeline.source import Inputs, Plan, is_shards
-from bronx_gnn.pipeline.train import run_training
+from bronx_gnn.pipeline.source import Inputs, Plan, files_read, is_shards
+from bronx_gnn.pipeline.train import check_spares_start, run_training
 from bronx_gnn.runs.folder import RunFolder
-from bronx_gnn.storage.layout import check_writable
+from bronx_gnn.storage.layout import check_spares_inputs, check_writable
 from bronx_gnn.storage.location import Location, locate
 
 
 def run_together(job: RunJob, world: World) -> Metrics:
     """On several machines, the workers that partition are those that train."""
     training = job.training.model_copy(update={"resources": job.resources})
-    return cut_and_train(training, Inputs(job.assignment), world, lambda job: run_training(job, world))
+    return cut_and_train(
+        training, Inputs(job.assignment, in_memory=job.in_memory), world, lambda job: run_training(job, world)
+    )
 
 
 def cut_and_train(job: TrainJob, inputs: Inputs, world: World, train: Callable[[TrainJob], Metrics]) -> Metrics:
@@ -43,10 +45,11 @@ def cut_and_train(job: TrainJob, inputs: Inputs, world: World, train: Callable[[
         check_writable(job.out)
         stack.enter_context(lease.held())
         replacement.finish(job.out)
+        check_spares_start(job)
         if is_shards(choices.source) and inputs.assignment is None:
             return locate(choices.source), True, lease.token
         made = _shards_made_before(job, inputs) if job.resume else None
-        return made or _place_for_shards(job), made is not None, lease.token
+        return made or _place_for_shards(job, inputs), made is not None, lease.token
 
     with contextlib.ExitStack() as stack:
         shards, are_made, token = world.from_leader(claim)
@@ -76,11 +79,13 @@ def _shards_made_before(job: TrainJob, inputs: Inputs) -> Location | None:
     return shards.folder
 
 
-def _place_for_shards(job: TrainJob) -> Location:
+def _place_for_shards(job: TrainJob, inputs: Inputs) -> Location:
     """Beside any run that is there, which stays whole until this one is."""
     out = RunFolder(job.out)
     out.check_free(overwrite=job.overwrite)
     SHARDS.check_free(out.own_shards, overwrite=job.overwrite or job.resume)
+    replaced = [*out.own_files(), *(f"{out.own_shards.name}/{name}" for name in SHARDS.files_in(out.own_shards))]
+    check_spares_inputs((out.path / name for name in replaced), files_read(job.choices, inputs))
     return out.next.own_shards if out.has_run() else out.own_shards
 
 

@@ -73,6 +73,8 @@ class RunJob(BaseModel, frozen=True):
     kind: Literal["run"] = "run"
     training: TrainJob
     assignment: Location | None = None
+    in_memory: dict[str, Any] = {}
+    """A program's own frames and matrices."""
     resources: Resources
 
 
@@ -83,6 +85,10 @@ class Assessment(BaseModel, frozen=True):
     labels: Location | None = None
     recalibrate: bool = False
     tracking: TrackingOptions = TrackingOptions()
+
+    @property
+    def drift_out(self) -> Location:
+        return self.out / "report" / "drift.csv"
 
 
 class Explaining(BaseModel, frozen=True):

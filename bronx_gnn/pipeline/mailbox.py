@@ -4,12 +4,11 @@ torchrun alone would turn every failure into exit code 1 and a traceback.
 """
 
 import json
+import pickle
 import signal
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-
-from pydantic import TypeAdapter
 
 from bronx_gnn.errors import BadInput, Interrupted, JobFailed, Outage, PeerLost
 from bronx_gnn.pipeline.jobs import Job, Metrics
@@ -24,10 +23,11 @@ class Mailbox:
     folder: Path
 
     def post_job(self, job: Job) -> None:
-        files.write(self.folder / "job.json", job.model_dump_json())
+        """As a pickle, since it may hold data frames. The folder is the launcher's own, and private."""
+        files.write(self.folder / "job", pickle.dumps(job))
 
     def job(self) -> Job:
-        return TypeAdapter(Job).validate_json((self.folder / "job.json").read_bytes())
+        return pickle.loads((self.folder / "job").read_bytes())
 
     def post_metrics(self, metrics: Metrics) -> None:
         files.write(self.folder / "metrics.json", json.dumps(metrics))

@@ -21,10 +21,10 @@ from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.partition.write import replacing_shards, write_shards
 from bronx_gnn.pipeline.jobs import Metrics, PartitionJob, Resources
 from bronx_gnn.pipeline.plan import sizing
-from bronx_gnn.pipeline.source import Inputs, Loaded, Plan, Source
+from bronx_gnn.pipeline.source import Inputs, Loaded, Plan, Source, files_read
 from bronx_gnn.pipeline.stages import Stages, scratch_for
 from bronx_gnn.storage import files
-from bronx_gnn.storage.layout import check_writable
+from bronx_gnn.storage.layout import check_spares_inputs, check_writable
 from bronx_gnn.storage.location import Location, stamp_of
 
 ALONE = World()
@@ -64,6 +64,7 @@ def partition(
             )
             return manifest
         SHARDS.check_free(out, overwrite=overwrite)
+        check_spares_inputs((out / name for name in SHARDS.files_in(out)), files_read(choices, inputs))
         return None
 
     with contextlib.ExitStack() as stack:

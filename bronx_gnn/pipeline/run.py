@@ -40,6 +40,10 @@ def _default_out(choices: SettingsSources) -> Path:
 def run(job: TrainJob, inputs: Inputs) -> Metrics:
     """On one machine, one process partitions, and then starts the workers."""
     if one_of_many():
-        return launch(RunJob(training=job, assignment=inputs.assignment, resources=job.resources))
+        return launch(
+            RunJob(
+                training=job, assignment=inputs.assignment, in_memory=dict(inputs.in_memory), resources=job.resources
+            )
+        )
     with scratch.using(job.resources.scratch):
         return cut_and_train(job, inputs, ALONE, launch)

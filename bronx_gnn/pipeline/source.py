@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from bronx_gnn import machine
 from bronx_gnn.config import resolve
+from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.resolve import Flat, SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets import sources
@@ -19,12 +20,15 @@ from bronx_gnn.datasets.typed import ogb
 from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.room import IN_MEMORY, DiskRoom, Room
+from bronx_gnn.graph.seen import SeenNodes
+from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.graph.whole import Graph, Size
 from bronx_gnn.partition.cut.assignment import read_assignment
 from bronx_gnn.partition.manifest import SHARDS, Contents
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.partition.read.whole import read_whole
 from bronx_gnn.partition.statistics import measure_contents
+from bronx_gnn.partition.tables import keys_of
 from bronx_gnn.pipeline.plan import cutting, sizing
 from bronx_gnn.pipeline.plan.checks import check_trainable
 from bronx_gnn.pipeline.plan.cutting import GIVEN
@@ -137,9 +141,12 @@ class Source:
     def _from_tables(self, settings: Settings, in_memory: InMemory, room: Room) -> Graph:
         inputs = TableInputs(settings.tables, self.downloads, in_memory, room)
         like = self.like.schema if self.like else None
-        return read_tables(
-            self.name, settings, inputs, like, self._optional(), takes_new_classes=self.inputs.is_trained_on
-        )
+        is_trained_on = self.inputs.is_trained_on
+        seen = self.like.seen if self.like and is_trained_on else None
+        options = {"takes_new_classes": is_trained_on, "may_cut_again": seen is not None}
+        graph = read_tables(self.name, settings, inputs, like, self._optional(), **options)
+        is_seeded = not (settings.tables.split or settings.tables.time)
+        return _with_places_kept(graph, seen) if seen is not None and is_seeded else graph
 
     def _optional(self) -> set[str]:
         """The columns that a graph to be scored may lack: those that had the same role in the run."""
@@ -220,6 +227,24 @@ class Loaded(NamedTuple):
     plan: Plan
     assignment: np.ndarray | None
     """The user's."""
+
+
+def _with_places_kept(graph: Graph, seen: SeenNodes) -> Graph:
+    """Put back the nodes that a new cut, or a changed label, has moved to a split which they may not be in."""
+    split = graph.split.copy()
+    held_out = np.flatnonzero(split > TRAIN)
+    keys = keys_of(graph, held_out)
+    is_spent = seen.is_spent(keys, split[held_out])
+    split[held_out[is_spent]] = seen.split_of(keys[is_spent])
+    return replace(graph, split=split, earlier=[replace(each, split=split[: each.num_nodes]) for each in graph.earlier])
+
+
+def files_read(choices: SettingsSources, inputs: Inputs) -> list[Location]:
+    """The tables and files that a job reads. Shards stand as their manifest, since an output may lie among them."""
+    found = [locate(file) for key in resolve.PATHS[1:] for _, file in named_files(choices.given.get(key))]
+    if not sources.is_name(choices.source):
+        found.append(locate(choices.source) / SHARDS.marker)
+    return found + ([inputs.assignment] if inputs.assignment else [])
 
 
 def is_shards(source: str) -> bool:

@@ -13,10 +13,12 @@ from bronx_gnn.distributed import devices, replacement
 from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.distributed.ranks import local_workers
 from bronx_gnn.distributed.world import World
+from bronx_gnn.errors import BadInput
 from bronx_gnn.eval import drift, graph_sample, outputs
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.report import make_report
 from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.kernels import scratch
 from bronx_gnn.kernels.backends import choose_backend
 from bronx_gnn.model.encoder import ComponentEncoder
@@ -27,8 +29,10 @@ from bronx_gnn.pipeline.assembly import (
     build_predictor,
     build_trainer,
     evaluates_from_disk,
+    keys_and_splits,
     training_decoder,
     verify_own_shards,
+    without_spent_nodes,
     write_calibration,
 )
 from bronx_gnn.pipeline.jobs import Metrics, TrainJob
@@ -41,9 +45,11 @@ from bronx_gnn.pipeline.plan.checks import (
     with_own_labels,
 )
 from bronx_gnn.pipeline.plan.defaults import GraphFacts, defaults_for, explain
+from bronx_gnn.pipeline.plan.scoring import check_metrics_are_held_out
 from bronx_gnn.pipeline.plan.settings import settings_for_shards
 from bronx_gnn.runs.checkpoint import origin
 from bronx_gnn.runs.folder import History, RunFolder, RunInfo
+from bronx_gnn.runs.seen import read_seen, write_seen
 from bronx_gnn.runs.trained import Trained
 from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import check_writable
@@ -67,6 +73,8 @@ class _Plan:
     key: str
     start: Trained | None
     """The run whose weights it begins with."""
+    seen: SeenNodes | None
+    """On the leader."""
 
 
 def run_training(job: TrainJob, world: World) -> Metrics:
@@ -132,7 +140,8 @@ def _conclude(evaluation: Evaluation, progress: Progress, folder: RunFolder, rec
     inputs = graph_sample.of_inputs(evaluation.shards, evaluation.predictor.schema, world)
     profile = drift.profile_of(inputs | graph_sample.of_predictions(evaluation))
     world.on_leader(lambda: None if recorder is None else recorder.confirm_folder())
-    outputs.write_predictions(folder.predictions, evaluation)
+    with outputs.leaders_writer(folder.predictions, evaluation) as write:
+        outputs.write_predictions(write, evaluation)
     peaks = peak_memory(world)
     with world.checking():
         if recorder is not None:
@@ -147,12 +156,18 @@ def _conclude(evaluation: Evaluation, progress: Progress, folder: RunFolder, rec
     return results
 
 
+def check_spares_start(job: TrainJob) -> None:
+    if job.overwrite and job.init_from and absolute_run(job.init_from) == str(job.out.resolve()):
+        raise BadInput(f"{job.out} is the run to start from, which --overwrite would replace. Choose another --out.")
+
+
 def _claim(job: TrainJob, lease: Lease, stack: contextlib.ExitStack) -> tuple[ResumeState | None, RunFolder]:
     """What there is to resume, and where to work: beside any run that this job must not damage."""
     out = RunFolder(job.out)
     check_writable(job.out)
     stack.enter_context(lease.held())
     replacement.finish(job.out)
+    check_spares_start(job)
     earlier = ResumeState.find(out) if job.resume else None
     if earlier is None:
         out.check_free(overwrite=job.overwrite)
@@ -173,6 +188,8 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
     world.agree(
         {"the shards": shards.manifest.fingerprint, **resolve.flatten(settings), **dict.fromkeys(resolve.PATHS)}
     )
+    inherited = world.from_leader(lambda: _seen_before(earlier, start, shards))
+    shards = without_spent_nodes(shards, inherited, world)
     with world.checking():
         if earlier is not None:
             earlier.check_settings(settings)
@@ -186,6 +203,8 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         backend = choose_backend(settings.diffusion.backend, world.device).name
         check_training(size, decoder.schema, settings, world.device, backend, local_workers(), world.size)
         verify_own_shards(shards, settings, world)
+    keys, splits = keys_and_splits(shards, world)
+    seen = SeenNodes.of(keys, splits).after(inherited) if world.leads else None
     if world.leads:
         warn_of_overridden(job.choices, shards.manifest)
         announce(settings, world.size, world.device.type, torch.get_num_threads())
@@ -193,7 +212,17 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         reasons = explain(defaults, job.choices, settings) if before is None else []
         for line in (*reasons, *decoder.task.advice(settings)):
             console.say(line)
-    return _Plan(settings, decoder, earlier, folder, key, start)
+    return _Plan(settings, decoder, earlier, folder, key, start, seen)
+
+
+def _seen_before(earlier: ResumeState | None, start: Trained | None, shards: Shards) -> SeenNodes | None:
+    """The nodes of the runs that this one starts from, if it does."""
+    if start is not None:
+        check_metrics_are_held_out(start, shards, has_late_labels=False)
+        return start.seen
+    if earlier is None or earlier.info.started_from is None:
+        return None
+    return read_seen(earlier.folder, earlier.info.key)
 
 
 def _run_to_start_from(job: TrainJob, earlier: ResumeState | None) -> Trained | None:
@@ -235,6 +264,8 @@ def _begin(job: TrainJob, plan: _Plan, lease: Lease, world: World, backend: str)
         out.abandon_next(keeping=job.shards)
     files.remove(folder.metrics_file)
     folder.begin(info, plan.settings)
+    assert plan.seen is not None
+    write_seen(folder, plan.seen, info.key)
     mirrored = identity(out, info, plan.settings).model_copy(update={"active_run": job.tracking.active_run})
     tracker = Tracker(mirrored) if job.tracking.enabled else None
     history = earlier.history if earlier else History()

@@ -12,6 +12,7 @@ import numpy as np
 from bronx_gnn import console, machine
 from bronx_gnn.config import resolve
 from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.catalogue import PLANETOID
 from bronx_gnn.distributed.devices import choose_device
@@ -27,6 +28,7 @@ from bronx_gnn.pipeline.partition import partition
 from bronx_gnn.pipeline.plan.settings import settings_for_shards
 from bronx_gnn.pipeline.source import Inputs
 from bronx_gnn.reproduce import published
+from bronx_gnn.reproduce.pages import TABLE_START
 from bronx_gnn.runs.folder import RunFolder
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
@@ -119,7 +121,7 @@ class Experiment:
         folder = self._folder(dataset, model, seed)
         choices = self._choices(model, seed)
         shards = self._shards(dataset, seed, self.out)
-        if folder.config.exists() and folder.settings() != settings_for_shards(choices, shards.manifest):
+        if folder.config.exists() and not _is_alike(folder.settings(), settings_for_shards(choices, shards.manifest)):
             raise BadInput(
                 f"{folder.path} was run with other settings, which must not be mixed in. Choose another --out."
             )
@@ -140,10 +142,15 @@ class Experiment:
         return folder.metrics() | {"seconds": seconds}
 
     def _page(self, results: Results) -> str:
-        lines = [f"Test nodes, mean and standard deviation over {console.count(self.seeds, 'seed')}."]
+        lines = [f"{TABLE_START} {console.count(self.seeds, 'seed')}."]
         lines += [f"Changed from the presets: {key}={value}." for key, value in self.overrides.items()]
         rows = [_COLUMNS, ["---"] * len(_COLUMNS), *(_row(*cell, runs) for cell, runs in results.items())]
         return "\n".join([*lines, "", *(f"| {' | '.join(row)} |" for row in rows)]) + "\n"
+
+
+def _is_alike(stored: Settings, wanted: Settings) -> bool:
+    """The table has nothing that depends on the conformal sets."""
+    return resolve.changed(stored, {"eval.conformal": wanted.eval.conformal}) == wanted
 
 
 def _row(dataset: str, model: str, runs: list[Metrics]) -> list[str]:

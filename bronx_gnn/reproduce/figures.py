@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from bronx_gnn.diffusion.public import diffuse
 from bronx_gnn.graph.whole import Graph
 from bronx_gnn.reproduce import theory
+from bronx_gnn.reproduce.pages import THEORY_PICTURES, THEORY_START
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
 from bronx_gnn.tasks.plots import new_figure, png
@@ -24,18 +25,18 @@ def write_theory(out: Location, graph: Graph) -> str:
     """`graph` is for Figure 2. Gives the page."""
     club = networkx.karate_club_graph()
     incoming = csr_array(networkx.to_scipy_sparse_array(club, weight=None))
-    pictures = {
-        "energy": (f"Theorem 3 and Figure 2: Dirichlet energy on {graph.name}", _energy(graph)),
-        "jacobians": ("Theorem 4: Jacobians on Zachary's karate club", _jacobians(incoming)),
-        "rewiring": ("Figure 3: the karate club, rewired by the diffusion", _rewiring(club, incoming)),
-        "logit-normal": ("Figure 4: the logit-normal", _densities()),
-    }
-    sections = [_rings(), _multisets()]
-    for name, (title, figure) in pictures.items():
-        files.write(out / f"{name}.png", png(figure))
-        sections.append(f"## {title}\n\n![{title}]({name}.png)\n")
-    page = "\n".join(sections)
+    figures = (
+        (f"Theorem 3 and Figure 2: Dirichlet energy on {graph.name}", _energy(graph)),
+        ("Theorem 4: Jacobians on Zachary's karate club", _jacobians(incoming)),
+        ("Figure 3: the karate club, rewired by the diffusion", _rewiring(club, incoming)),
+        ("Figure 4: the logit-normal", _densities()),
+    )
+    pictures = dict(zip(THEORY_PICTURES, figures, strict=True))
+    sections = (f"## {title}\n\n![{title}]({name}.png)\n" for name, (title, _) in pictures.items())
+    page = "\n".join([_rings(), _multisets(), *sections])
     files.write(out / "theory.md", page)
+    for name, (_, figure) in pictures.items():
+        files.write(out / f"{name}.png", png(figure))
     return page
 
 
@@ -45,7 +46,7 @@ def _with_error(samples: np.ndarray) -> str:
 
 def _rings() -> str:
     lines = [
-        "## Theorem 1: rings that Weisfeiler-Lehman cannot tell apart",
+        THEORY_START,
         "",
         "Mean output after 6 layers, with its standard error.",
         "",

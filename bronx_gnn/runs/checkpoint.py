@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from bronx_gnn.config import resolve
@@ -77,5 +76,5 @@ def check_origin(checkpoint: Checkpoint, path: Location, run_key: str, settings:
 def _checksum(tensors: Mapping[str, Tensor], facts: str) -> str:
     digest = hashlib.sha256(facts.encode())
     for name in sorted(tensors):
-        digest.update(name.encode() + tensors[name].reshape(-1).view(torch.uint8).numpy().tobytes())
+        digest.update(name.encode() + tensors[name].numpy().tobytes())
     return digest.hexdigest()

@@ -34,6 +34,7 @@ RUN = Layout(
         "calibration.json",
         "novelty.safetensors",
         "profile.json",
+        "seen.safetensors",
         "predictions.parquet",
         "metrics.json",
     ),
@@ -75,6 +76,8 @@ class RunInfo(BaseModel, frozen=True):
     user: str | None = None
     started_from: str | None = None
     """The run whose weights it began with, as it was named."""
+    folder: str | None = None
+    """In a logged model, the run's own folder. That has `seen.safetensors`, which is never uploaded."""
     report_files: list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]] = _REPORT_OF_VERSION_1
     """Ours in `report/`. Any other file there is the user's."""
 
@@ -132,6 +135,10 @@ class RunFolder:
     @property
     def profile(self) -> Location:
         return self.path / "profile.json"
+
+    @property
+    def seen(self) -> Location:
+        return self.path / "seen.safetensors"
 
     @property
     def report(self) -> Location:

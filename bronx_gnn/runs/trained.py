@@ -1,7 +1,9 @@
 """What a trained run's folder holds, in memory."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -9,13 +11,16 @@ from bronx_gnn import console
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed import replacement
 from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.partition.manifest import SHARDS, Manifest
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.checkpoint import check_origin
 from bronx_gnn.runs.folder import RunFolder, RunInfo
 from bronx_gnn.runs.profile import PROFILE, Profile
-from bronx_gnn.storage.location import Location
+from bronx_gnn.runs.seen import read_seen
+from bronx_gnn.storage.location import Location, locate
+from bronx_gnn.storage.s3 import NotAllowed
 from bronx_gnn.tasks.calibration import CALIBRATION, Calibration
 
 
@@ -28,6 +33,8 @@ class Trained:
     """A run that has not finished has none."""
     metrics: Mapping[str, float]
     shards: Location
+    folder: RunFolder
+    """Where it was made. For a run that came from MLflow, that may be out of reach."""
     profile: Profile | None = None
     """A run of version 1 has none, and nor has one that has not finished."""
     novelty: Mapping[str, Tensor] | None = None
@@ -43,7 +50,8 @@ class Trained:
         profile = PROFILE.read(folder.path, Profile) if folder.profile.exists() else None
         shards = (original or folder).shards_of(info)
         novelty = _read_novelty(folder, info, settings) if calibration and calibration.has_novelty else None
-        return cls(info, settings, best.tensors, calibration, folder.metrics(), shards, profile, novelty)
+        home = original or (RunFolder(locate(info.folder)) if info.folder else folder)
+        return cls(info, settings, best.tensors, calibration, folder.metrics(), shards, home, profile, novelty)
 
     @property
     def schema(self) -> Schema:
@@ -61,6 +69,15 @@ class Trained:
                 "divided by this graph's mean and not by the run's. Restore the shards, or train again."
             )
         return self.schema.with_relations((own or scored).graph_schema.relations)
+
+    @cached_property
+    def seen(self) -> SeenNodes | None:
+        """From its folder, or else from its shards. None where neither can be reached."""
+        with contextlib.suppress(PermissionError, NotAllowed):
+            stored = read_seen(self.folder, self.info.key)
+            shards = None if stored else self.own_shards()
+            return stored if shards is None else SeenNodes.of(*shards.keys_and_splits())
+        return None
 
     def own_shards(self) -> Shards | None:
         """Those that it was trained on, if they are still there."""

@@ -3,6 +3,7 @@
 import json
 import os
 import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -32,6 +33,16 @@ def check_writable(folder: Location, option: str = "--out") -> None:
         raise BadInput(f"{existing} is a file, so {folder} cannot be a folder. Choose another {option}.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise BadInput(f"{existing} is not writable. Choose another {option}.")
+
+
+def check_spares_inputs(outputs: Iterable[Location], inputs: Iterable[Location]) -> None:
+    """Refuse an output that is one of the job's inputs, or lies in a folder that is."""
+    read = {f"{each.resolve()}/": each for each in inputs}
+    for output in outputs:
+        place = f"{output.resolve()}/"
+        for start, given in read.items():
+            if place.startswith(start):
+                raise BadInput(f"{given} is an input of this command, which would change it. Choose another --out.")
 
 
 @dataclass(frozen=True)

@@ -207,6 +207,10 @@ class Task(abc.ABC):
     def calibrate(self, choosing: Scored) -> Calibration:
         """The scaling that gives these nodes the least NLL."""
 
+    def skewed_label(self, sample: Scored) -> str | None:
+        """Say what shows that these labels are no sample of the nodes, if anything does."""
+        return None
+
     @abc.abstractmethod
     def with_scores(self, calibration: Calibration, kept: Scored) -> Calibration:
         """With the conformity scores of nodes that have chosen nothing."""
@@ -231,9 +235,16 @@ class Task(abc.ABC):
     def columns(self, predictive: Predictive, calibration: Calibration, ood_score: pa.Array) -> dict[str, pa.Array]:
         """The columns of the predictions, from `prediction` on."""
 
+    @property
+    def unit(self) -> float:
+        """What 1 in `expected` is in the predictions."""
+        return 1.0
+
     def subject(self, predictive: Predictive, calibration: Calibration) -> tuple[int, str]:
         """For one node, which number of `summary` an explanation is of, and what that is in words."""
-        position = int(self.expected(predictive, calibration).argmax())
+        position = self.schema.positive
+        if position is None:
+            position = int(self.expected(predictive, calibration).argmax())
         return position, f"the probability of {self.schema.classes[position]!r}"
 
     def later_columns(self, predictive: Predictive, calibration: Calibration) -> dict[str, pa.Array]:

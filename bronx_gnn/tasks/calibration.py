@@ -1,7 +1,7 @@
 """What is fitted to validation nodes once the weights are settled, and stored with the run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Calibration(BaseModel, frozen=True):
     """The power of the class weights that the probabilities are divided by."""
     slopes: list[float] = []
     intercepts: list[float] = []
-    """With several labels, the line through which each one's log odds go."""
+    """With several labels, the line through which each one's log odds go. Classes may have the intercepts alone."""
     cutoff: float = 0.5
     """With several labels, the probability above which one is predicted."""
     scores: list[float] = []
@@ -44,11 +44,11 @@ class Calibration(BaseModel, frozen=True):
     energy_mean: float = 0.0
     energy_spread: PositiveFloat = 1.0
 
-    def threshold(self, coverage: float, of_class: int | None = None) -> float:
+    def threshold(self, coverage: float, classes: Sequence[int] | None = None) -> float:
         """A new node's score is at most this with probability `coverage` or more. With too few nodes, infinite."""
         scores = np.array(self.scores)
-        if of_class is not None:
-            scores = scores[np.array(self.score_classes) == of_class]
+        if classes is not None:
+            scores = scores[np.isin(self.score_classes, classes)]
         rank = math.ceil(round((len(scores) + 1) * coverage, 9))
         return float(np.sort(scores)[rank - 1]) if rank <= len(scores) else math.inf
 

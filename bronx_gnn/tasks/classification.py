@@ -16,11 +16,12 @@ from bronx_gnn.config.schema import Eval, Settings
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.indexing import add_at
-from bronx_gnn.graph.schema import LabelSchema
+from bronx_gnn.graph.schema import LabelSchema, has_many_labels, is_unbalanced
 from bronx_gnn.tasks import operating, plots
 from bronx_gnn.tasks.base import Task
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
 from bronx_gnn.tasks.classes import ClassLabels, class_weights, positive_class
+from bronx_gnn.tasks.skew import find_skew
 from bronx_gnn.tasks.tally import LOWEST_PROBABILITY, Tally
 
 _ROWS_AT_ONCE = 1 << 16
@@ -61,18 +62,14 @@ class Classification(Task):
         lines = []
         if self.schema.positive is not None:
             lines.append(f"The positive class is {self.classes[self.schema.positive]!r} (data.positive).")
-        measure = "macro_f1" if self.schema.positive is None else "average_precision"
-        untried = {
-            "train.class_weights=balanced": settings.train.class_weights == "none",
-            f"train.monitor=val/{measure}": settings.train.monitor in ("val/nll", "val/accuracy"),
-            "eval.conformal=per_class": settings.eval.conformal == "marginal",
-        }
-        flags = " ".join(f"--set {setting}" for setting, applies in untried.items() if applies)
         counts = np.array(self.schema.train_nodes)
-        if flags and self._has_rare_class:
+        if self._has_rare_class:
+            judge = (
+                "macro_f1" if self.schema.positive is None else "average_precision, and rank by positive_probability"
+            )
             lines.append(
                 f"The class {self.classes[counts.argmin()]!r} has {counts.min() / counts.sum():.2%} of the training "
-                f"nodes, and accuracy will hide it. Consider: {flags}"
+                f"nodes, and accuracy will hide it. Judge by {judge}."
             )
         return lines
 
@@ -121,30 +118,52 @@ class Classification(Task):
         return min(counts, default=0) < _RARE * max(counts, default=0)
 
     def calibrate(self, choosing: Scored) -> Calibration:
-        """The temperature, and with class weights how far to undo them, that give the least NLL."""
+        """The temperature, and with class weights how far to undo them, that give the least NLL.
+
+        From few labels a network learns the classes' shares poorly, and a temperature alone would then leave the
+        smaller ones unpredicted. So where those shares differ, each class also gets an intercept.
+        """
         import scipy.optimize  # Late, since predicting needs neither.
         import scipy.special
 
         logs = _logs(choosing.predictive).numpy()
         labels = choosing.labels.numpy()
+        counts = self.schema.train_nodes
+        has_intercepts = is_unbalanced(counts) and not has_many_labels(sum(counts), counts)
+        start = np.pad([0.0, 1.0], (0, self.outputs if has_intercepts else 0))
 
         def cost(point: np.ndarray) -> tuple[float, np.ndarray]:
             sharpness = np.exp(point[0])
             unweighting = point[1]
-            scaled = scipy.special.log_softmax(sharpness * logs - unweighting * self._log_weights, axis=1)
+            intercepts = point[2:] if has_intercepts else 0.0
+            scaled = scipy.special.log_softmax(sharpness * logs - unweighting * self._log_weights + intercepts, axis=1)
             residual = np.exp(scaled)
             residual[np.arange(len(labels)), labels] -= 1
-            slope = np.array([sharpness * np.sum(residual * logs), -residual.sum(0) @ self._log_weights])
+            by_class = residual.sum(0)
+            slope = [sharpness * np.sum(residual * logs), -by_class @ self._log_weights, *by_class]
             # A unit normal prior, without which nodes that are all right would drive the temperature to 0.
-            away = point - (0, 1)
-            return -scaled[np.arange(len(labels)), labels].sum() + away @ away / 2, slope + away
+            away = point - start
+            return -scaled[np.arange(len(labels)), labels].sum() + away @ away / 2, slope[: len(point)] + away
 
         if not np.isfinite(logs).all():
             return Calibration()
-        bounds = [(-5, 5), (-5, 5)]
+        bounds = [(-5, 5)] * len(start)
         tight = {"ftol": 1e-14, "gtol": 1e-8}
-        best = scipy.optimize.minimize(cost, [0.0, 1.0], jac=True, method="L-BFGS-B", bounds=bounds, options=tight).x
-        return Calibration(temperature=np.exp(-best[0]), unweighting=best[1] if self._log_weights.any() else 0.0)
+        best = scipy.optimize.minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds, options=tight).x
+        return Calibration(
+            temperature=np.exp(-best[0]),
+            unweighting=best[1] if self._log_weights.any() else 0.0,
+            intercepts=best[2:].tolist(),
+        )
+
+    def skewed_label(self, sample: Scored) -> str | None:
+        counts = np.bincount(sample.labels, minlength=len(self.classes))
+        if np.count_nonzero(counts) == 1:
+            return f"all of them are {self.classes[counts.argmax()]!r}"
+        if self.schema.positive is not None and not counts[self.schema.positive]:
+            return f"none of them is {self.classes[self.schema.positive]!r}"
+        shares = np.array(self.schema.train_nodes) / sum(self.schema.train_nodes)
+        return find_skew(self.classes, counts, counts.sum(), shares)
 
     def with_scores(self, calibration: Calibration, kept: Scored) -> Calibration:
         scores = self._scores(kept.predictive, calibration).gather(1, kept.labels.unsqueeze(1)).squeeze(1)
@@ -174,6 +193,8 @@ class Classification(Task):
         if self.schema.positive is None:
             return calibration
         is_positive = validation.labels == self.schema.positive
+        if is_positive.all() or not is_positive.any():  # Every threshold would then have the same precision.
+            return calibration
         points = operating.curve(self._of_positive(validation, calibration).numpy(), is_positive.numpy())
         return calibration.model_copy(update={"operating_points": list(map(tuple, points.tolist()))})
 
@@ -182,7 +203,7 @@ class Classification(Task):
             return None
         lead = f"no node is flagged, since eval.threshold={self.settings.threshold}"
         if not calibration.operating_points:
-            return f"{lead} needs validation nodes that this run has not kept. Use `bronx eval --recalibrate`."
+            return f"{lead} needs validation nodes of both classes. Give some to `bronx eval --recalibrate`."
         return f"{lead} is met nowhere on the validation nodes. Ask for less."
 
     def coverage_warning(self, scored: Scored, calibration: Calibration, world: World) -> str | None:
@@ -193,7 +214,7 @@ class Classification(Task):
         if not short:
             return None
         shares = [f"{covered[at] / nodes[at]:.2f} of {self.classes[at]!r}" for at in short]
-        cure = " Set eval.conformal=per_class to cover each class." if self.settings.conformal == "marginal" else ""
+        cure = " Set eval.conformal=per_class to cover each class." if self._conformal == "marginal" else ""
         of_all = covered.sum() / nodes.sum()
         return f"the sets cover {of_all:.2f} of all test nodes, but {console.listing(shares, 4)}.{cure}"
 
@@ -248,7 +269,7 @@ class Classification(Task):
         return columns
 
     def metadata(self) -> dict[str, str]:
-        return {"classes": json.dumps(self.classes), "conformal": self.settings.conformal}
+        return {"classes": json.dumps(self.classes), "conformal": self._conformal}
 
     def report(self, scored: Scored, calibration: Calibration, split: str, world: World) -> dict[str, pa.Table | bytes]:
         raw = self.tally(scored, Calibration(), world)
@@ -306,24 +327,39 @@ class Classification(Task):
 
     def conformal_warning(self, calibration: Calibration) -> str | None:
         of_all = super().conformal_warning(calibration)
-        if of_all or self.settings.conformal == "marginal":
+        if of_all:
             return of_all
-        thresholds = (calibration.threshold(self.settings.coverage, position) for position in range(self.outputs))
+        thresholds = self._thresholds(calibration)
         rare = [name for name, threshold in zip(self.classes, thresholds, strict=True) if math.isinf(threshold)]
         return f"{console.listing(rare)}: too few conformal nodes, so they are in every set." if rare else None
 
     def _logits(self, predictive: Predictive, calibration: Calibration) -> Tensor:
-        unweighting = torch.from_numpy(calibration.unweighting * self._log_weights)
-        return _logs(predictive) / calibration.temperature - unweighting
+        offsets = np.array(calibration.intercepts or 0.0) - calibration.unweighting * self._log_weights
+        return _logs(predictive) / calibration.temperature + torch.from_numpy(offsets)
 
     def _scores(self, predictive: Predictive, calibration: Calibration) -> Tensor:
         """Negative log probabilities, which give the smallest sets on average (Sadinle et al. 2019)."""
         return -self._logits(predictive, calibration).log_softmax(1)
 
     def _sets(self, predictive: Predictive, calibration: Calibration) -> Tensor:
-        groups = range(len(self.classes)) if self.settings.conformal == "per_class" else [None]
-        thresholds = [calibration.threshold(self.settings.coverage, group) for group in groups]
-        return self._scores(predictive, calibration) <= torch.tensor(thresholds, dtype=torch.float64)
+        return self._scores(predictive, calibration) <= torch.from_numpy(self._thresholds(calibration))
+
+    @property
+    def _conformal(self) -> str:
+        if self.settings.conformal != "auto":
+            return self.settings.conformal
+        return "per_class" if is_unbalanced(self.schema.train_nodes) else "marginal"
+
+    def _thresholds(self, calibration: Calibration) -> np.ndarray:
+        """The highest score at which each class is in a set."""
+        coverage = self.settings.coverage
+        if self._conformal == "marginal":
+            return np.full(self.outputs, calibration.threshold(coverage))
+        thresholds = np.array([calibration.threshold(coverage, [position]) for position in range(self.outputs)])
+        if self.settings.conformal == "auto":
+            too_few = np.flatnonzero(np.isinf(thresholds))
+            thresholds[too_few] = calibration.threshold(coverage, too_few.tolist())
+        return thresholds
 
 
 TASK = Classification

@@ -18,6 +18,7 @@ from bronx_gnn.graph.schema import LabelSchema
 from bronx_gnn.tasks.base import Task
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
 from bronx_gnn.tasks.label_sets import LabelSets, lists_of
+from bronx_gnn.tasks.skew import find_skew
 from bronx_gnn.tasks.tally import BINS
 
 _LEAST_PROBABILITY = 1e-7
@@ -86,6 +87,10 @@ class MultiLabel(Task):
         )
         cutoff = _best_cutoff(_log_odds(choosing.predictive, fitted).sigmoid(), choosing.labels)
         return fitted.model_copy(update={"cutoff": cutoff})
+
+    def skewed_label(self, sample: Scored) -> str | None:
+        shares = np.array(self.schema.train_nodes) / (self.schema.all_train_nodes or 1)
+        return find_skew(self.schema.classes, sample.labels.sum(0).numpy(), len(sample.labels), shares)
 
     def with_scores(self, calibration: Calibration, kept: Scored) -> Calibration:
         """Those of the labels that apply, so that each label's bound rests on its own nodes."""
@@ -177,7 +182,7 @@ class MultiLabel(Task):
         return world.sum(torch.stack([actual, predicted, actual & predicted, actual & sets, sets]).sum(1).double())
 
     def _thresholds(self, calibration: Calibration) -> list[float]:
-        return [calibration.threshold(self.settings.coverage, label) for label in range(self.outputs)]
+        return [calibration.threshold(self.settings.coverage, [label]) for label in range(self.outputs)]
 
     def _sets(self, predictive: Predictive, calibration: Calibration) -> Bool[Tensor, "nodes labels"]:
         return _scores(predictive, calibration) <= torch.tensor(self._thresholds(calibration), dtype=torch.float64)

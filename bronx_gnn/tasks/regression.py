@@ -170,7 +170,11 @@ class Regression(Task):
         }
 
     def subject(self, predictive: Predictive, calibration: Calibration) -> tuple[int, str]:
-        return 0, f"the prediction, in units of {self._target.spread:.3g}"
+        return 0, "the prediction"
+
+    @property
+    def unit(self) -> float:
+        return self._target.spread
 
     def expected(self, predictive: Predictive, calibration: Calibration) -> Tensor:
         return predictive.moments[:, :1].double()

@@ -1,6 +1,5 @@
 """Opening a trained run, whose files may have to be fetched back from MLflow."""
 
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -11,7 +10,7 @@ from bronx_gnn.runs.trained import Trained
 from bronx_gnn.storage.location import locate
 from bronx_gnn.tracking.model import DATA
 from bronx_gnn.tracking.options import MODEL_URI, RUN_URI, is_in_mlflow
-from bronx_gnn.tracking.store import client, mlflow, reporting_failure, run_with_key, store_uri
+from bronx_gnn.tracking.store import client, mlflow, registry_uri, reporting_failure, run_with_key, store_uri
 
 
 def open_run(run: str) -> Trained:
@@ -32,7 +31,7 @@ def absolute_run(run: str) -> str:
 def _download_model(uri: str, folder: Path) -> Path:
     with reporting_failure():
         client()
-        stores = {"tracking_uri": store_uri(), "registry_uri": os.environ.get("MLFLOW_REGISTRY_URI") or store_uri()}
+        stores = {"tracking_uri": store_uri(), "registry_uri": registry_uri()}
         model = Path(mlflow().artifacts.download_artifacts(uri, dst_path=str(folder), **stores))
     if not RunFolder(model / "data" / DATA).has_run():
         raise BadInput(f"{uri} is not a model that bronx has logged. Check the name.")

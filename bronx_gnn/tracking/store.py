@@ -39,6 +39,12 @@ def store_uri() -> str:
     return f"{_SQLITE}{Path.cwd() / uri.removeprefix(_SQLITE)}" if uri.startswith(_SQLITE) else uri
 
 
+def registry_uri() -> str:
+    """The registry that MLflow's own functions would use beside our store. On Databricks that is Unity Catalog."""
+    found = mlflow().get_registry_uri()
+    return store_uri() if found == mlflow().get_tracking_uri() else found
+
+
 def client() -> Any:
     return _client(store_uri())
 

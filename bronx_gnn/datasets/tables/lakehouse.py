@@ -6,6 +6,7 @@ from pathlib import Path
 from bronx_gnn.errors import BadInput
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
+from bronx_gnn.storage.s3 import NotAllowed
 
 
 def refuse_lakehouse(folder: Location, local_copy: Path) -> None:
@@ -15,7 +16,7 @@ def refuse_lakehouse(folder: Location, local_copy: Path) -> None:
     part = folder.resolve()
     while "=" in part.name or part.name == "data":
         part = part.parent
-        with contextlib.suppress(BadInput, PermissionError):  # The user may be allowed to see the partition alone.
+        with contextlib.suppress(NotAllowed, PermissionError):  # The user may be allowed to see the partition alone.
             formats.append(_format_of(part))
     for name in filter(None, formats):
         raise BadInput(

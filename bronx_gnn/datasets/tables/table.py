@@ -156,7 +156,7 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except BadInput:
         raise
-    except (OSError, pa.ArrowException, TypeError, ValueError) as error:
+    except (OSError, pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise BadInput(f"{name} cannot be read as a table: {str(error).splitlines()[0][:300]}") from None
 
 

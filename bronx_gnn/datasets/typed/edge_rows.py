@@ -98,16 +98,23 @@ class Spelt(NamedTuple):
     destination_kind: str | None
 
     @classmethod
-    def parse(cls, name: str | None) -> "Spelt":
-        words = [word.strip() for word in name.split(":")] if name else [None]
-        if len(words) not in (1, 3) or "" in words:
+    def parse(cls, name: str | None, of_run: Sequence[Relation]) -> "Spelt":
+        """Names may have colons of their own, as `rdf:type` has. Those of a run's relations are known whole."""
+        for relation in of_run:
+            if name == relation.spelt:
+                return cls(relation.source_kind, relation.name, relation.destination_kind)
+        if not name or any(name == relation.name for relation in of_run):
+            return cls(None, name or None, None)
+        words = [word.strip() for word in name.split(":")]
+        if len(words) == 2 or "" in words:
             raise BadInput(f'--edges "{name}=…" should be RELATION=FILE or SOURCE_KIND:RELATION:DESTINATION_KIND=FILE.')
-        return cls(*words) if len(words) == 3 else cls(None, words[0], None)
+        return cls(words[0], ":".join(words[1:-1]), words[-1]) if len(words) > 1 else cls(None, words[0], None)
 
 
 def read_edge_tables(reader: NodeReader, finder: EndFinder, relations: Names) -> EdgeRows:
     options = reader.settings.tables
-    spelt = {name: Spelt.parse(name) for name in reader.inputs.by_name("edges")}
+    of_run = reader.like.relations if reader.like else []
+    spelt = {name: Spelt.parse(name, of_run) for name in reader.inputs.by_name("edges")}
     opened = {
         name: reader.inputs.open("edges", name, partial(start_of_edges, options, finder.is_node)) for name in spelt
     }

@@ -1,5 +1,6 @@
 """Joining the edge tables: the relations that they hold, and the nodes that only they name."""
 
+import difflib
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Relation
 
 UNSEEN = -1
+_ALIKE = 0.6
 
 
 class Relations(NamedTuple):
@@ -46,6 +48,8 @@ def find_relations(edges: EdgeRows, periods: np.ndarray, kinds: Names, names: Na
     trained = (each for code, each in found.items() if code in in_training)
     schema = reader.like.relations if reader.like else _with_reverses(list(filter(None, trained)), reader)
     position_of = {relation.key: position for position, relation in enumerate(schema)}
+    if reader.like is not None and not reader.settings.tables.edge_type:
+        _refuse_misspelt(list(filter(None, found.values())), schema)
     for code, each in found.items():
         count = counts[code]
         if each is None:
@@ -55,9 +59,22 @@ def find_relations(edges: EdgeRows, periods: np.ndarray, kinds: Names, names: Na
     positions = np.array([position_of.get(each.key, UNSEEN) if each else UNSEEN for each in found.values()], np.int16)
     reverses = None
     if any(relation.is_reversed for relation in schema):
-        reverses = np.array([position_of[_reverse(relation).key] for relation in schema], np.int16)
+        reverses = np.array([position_of[relation.way_back.key] for relation in schema], np.int16)
     of_rows = edges.map(lambda _, stretch: positions[np.searchsorted(list(found), codes_of(stretch))])
     return Relations(schema, of_rows, reverses)
+
+
+def _refuse_misspelt(found: list[Relation], of_run: list[Relation]) -> None:
+    """Refuse a relation that the run does not know while one with a like name is absent."""
+    known = {relation.key for relation in of_run}
+    present = {relation.key for relation in found}
+    absent = {each.spelt.lower(): each for each in of_run if not each.is_reversed and each.key not in present}
+    for relation in (each for each in found if each.key not in known):
+        for name in difflib.get_close_matches(relation.spelt.lower(), absent, n=1, cutoff=_ALIKE):
+            raise BadInput(
+                f"The run never saw {describe(relation)}, and there is no edge of its {describe(absent[name])}. If "
+                "they are one relation, name it as the run does. If not, leave the first out."
+            )
 
 
 def _relation_of(stretch: EdgeTable, row: int, kinds: Names, names: Names) -> Relation | None:
@@ -84,15 +101,10 @@ def _with_reverses(relations: list[Relation], reader: NodeReader) -> list[Relati
         raise BadInput(f"There is no edge between two nodes{when}. Check the edge tables.")
     if len(relations) > MOST_NAMES:
         raise BadInput(f"There are {len(relations):,} relations, and the limit is {MOST_NAMES:,}. Merge some.")
-    reverses = [] if options.directed else list(map(_reverse, relations))
+    reverses = [] if options.directed else [relation.way_back for relation in relations]
     return sorted(
         relations + reverses, key=lambda relation: (relation.name.casefold(), relation.is_reversed, relation.key)
     )
-
-
-def _reverse(relation: Relation) -> Relation:
-    ends = {"source_kind": relation.destination_kind, "destination_kind": relation.source_kind}
-    return relation.model_copy(update={**ends, "is_reversed": not relation.is_reversed})
 
 
 class AddedNodes(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.features import Column
 from bronx_gnn.graph.rows import run_starts
-from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.schema import Schema, summary_title
 from bronx_gnn.graph.typed import TypedEdges
 from bronx_gnn.graph.whole import RawColumn, RawFeatures
 from bronx_gnn.storage import mapped
@@ -72,7 +72,7 @@ def summarise(rows: Rows, schema: Schema, kind: str, nodes: np.ndarray) -> dict[
                 values[places[starts]] = statistics[statistic][:, column]
                 found[f"{statistic} {name}"] = values
         for name, values in found.items():
-            summaries[f"{relation.title} from {relation.source_kind}: {name}"] = values.astype(np.float32)
+            summaries[summary_title(relation, name)] = values.astype(np.float32)
     return summaries
 
 

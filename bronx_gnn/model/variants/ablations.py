@@ -121,7 +121,7 @@ class WeightUncertainty(MaximumLikelihood):
         drawn = [mean + self.log_scale.exp() * each.view_as(mean) for each in standard.split(self.width, dim=1)]
 
         def encode(nodes: Nodes) -> Tensor:
-            arguments = (nodes, context.dropout, context.task)
+            arguments = (nodes, context.dropout, context.task, context.fold)
             states = [torch.func.functional_call(self.encoder, {self._uncertain: each}, arguments) for each in drawn]
             return torch.stack(states, dim=1)
 

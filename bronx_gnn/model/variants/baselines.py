@@ -114,7 +114,7 @@ class RandomPropagation(Gcn):
     def encode(self, context: ForwardContext) -> Tensor:
         if not self.norms:
             return super().encode(context)
-        return self.encoder(replace(context.graph.nodes, features=None), context.dropout, context.task)
+        return self.encoder(replace(context.graph.nodes, features=None), context.dropout, context.task, context.fold)
 
     def layers(self, start: Tensor, context: ForwardContext) -> Tensor:
         hidden = self._propagated(start, context) + self.encoder.bias

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 
 from bronx_gnn import machine
 from bronx_gnn.graph.adjacency import Adjacency
@@ -39,10 +40,19 @@ class Neighbourhoods:
             self._place_of[indices] = np.arange(*self._firsts[part : part + 2])
         self._part = functools.lru_cache(_parts_that_fit(shards.manifest))(self._read)
 
-    def inner_nodes(self, indices: np.ndarray, reach: Sequence[float], least: float) -> np.ndarray:
+    @property
+    def all_edges(self) -> int:
+        """With the self-loops."""
+        manifest = self._decoder.shards.manifest
+        return manifest.num_edges + manifest.num_nodes
+
+    def inner_nodes(
+        self, indices: np.ndarray, reach: Sequence[float], least: float, most_edges: float
+    ) -> np.ndarray | None:
         """Those whose neighbours would bring the given nodes at least so much, if all edges had their own weights.
 
         It walks backwards along the edges, a hop for each share of `reach`, and goes on only from those nodes.
+        It gives up, with None, once a hop has more than `most_edges`.
         """
         walking = np.unique(self._place_of[indices])
         mass: np.ndarray = np.ones(len(walking))
@@ -54,6 +64,8 @@ class Neighbourhoods:
                 break
             inner = np.union1d(inner, walking)
             lengths, sources, data = self._edges(walking)
+            if len(sources) > most_edges:
+                return None
             weights = np.ones(len(sources)) if data.weights is None else data.weights.double().numpy()
             totals = np.add.reduceat(weights, lengths.cumsum() - lengths)
             walking, arriving = np.unique(sources, return_inverse=True)
@@ -71,6 +83,20 @@ class Neighbourhoods:
         offsets = torch.from_numpy(np.pad(lengths.cumsum(), (1, 0)))
         adjacency = Adjacency(offsets, torch.from_numpy(np.searchsorted(places, sources)).int(), len(places))
         return LocalGraph(nodes, keyed_edges(adjacency, data, nodes.keys), len(nodes), len(sources))
+
+    def missed_shares(self, graph: LocalGraph, inner: np.ndarray, reach: Sequence[float]) -> np.ndarray:
+        """For each node of `graph`, the share of what reaches it that would have come from beyond the outer nodes."""
+        adjacency = graph.edges.adjacency
+        weights = graph.edges.weigh(torch.ones(adjacency.num_edges, 1)).double().numpy().ravel()
+        steps = csr_array((weights, adjacency.columns.numpy(), adjacency.offsets.numpy()), shape=[len(graph.nodes)] * 2)
+        is_inner = np.isin(self._place_of[graph.nodes.ids.numpy()], inner)
+        goes_on = is_inner / steps.sum(axis=1)
+        leaves_now = (~is_inner).astype(float)
+        missed = np.zeros(len(is_inner))
+        for share in reach:
+            missed += share * leaves_now
+            leaves_now = goes_on * (steps @ leaves_now)
+        return missed
 
     def rows_of(self, indices: np.ndarray, graph: LocalGraph) -> torch.Tensor:
         return torch.from_numpy(np.searchsorted(self._place_of[graph.nodes.ids.numpy()], self._place_of[indices]))

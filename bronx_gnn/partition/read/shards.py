@@ -7,10 +7,15 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.categories import positions_in
+from bronx_gnn.graph.seen import SeenNodes
+from bronx_gnn.graph.split import SPLITS
+from bronx_gnn.noise.keys import node_keys
 from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest, table_path
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Downloads, Location, size_of
@@ -24,6 +29,8 @@ class Shards:
     manifest: Manifest
     _downloads: Downloads = field(default_factory=Downloads, repr=False, compare=False)
     snapshot: str | None = None
+    seen: SeenNodes | None = field(default=None, repr=False, compare=False)
+    """Those of the run that reads the shards. A node that it learned from is then in no held-out split."""
 
     @classmethod
     def open(cls, folder: Location) -> "Shards":
@@ -76,7 +83,25 @@ class Shards:
             content = file.read(columns, use_threads=False)
         if len(content) != expected.rows:
             raise damaged(path, f"it has {len(content):,} rows and should have {expected.rows:,}")
-        return content
+        if self.seen is None or "split" not in content.column_names:
+            return content
+        is_spent = self.seen.is_spent(self.keys(table, part), positions_in(content["split"], SPLITS))
+        split = pc.if_else(is_spent, None, content["split"])
+        return content.set_column(content.column_names.index("split"), "split", split)
+
+    def keys(self, table: str, part: int) -> np.ndarray:
+        if self.manifest.version == 1:
+            return node_keys(self.read(table, part, ["node_id"])[0].combine_chunks())
+        return self.read(table, part, ["key"])[0].to_numpy()
+
+    def keys_and_splits(self, parts: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Of the nodes of these parts, or else of all."""
+        keys = [np.empty(0, np.int64)]
+        splits = [np.empty(0, np.int8)]
+        for part in range(self.num_parts) if parts is None else parts:
+            keys.append(self.keys("nodes", part))
+            splits.append(positions_in(self.read("nodes", part, ["split"])[0], SPLITS).astype(np.int8))
+        return np.concatenate(keys), np.concatenate(splits)
 
     def _file(self, table: str, part: int) -> tuple[Location, FileInfo]:
         return self.folder / table_path(table, part, self.snapshot), getattr(self.manifest.parts[part], table)

@@ -19,15 +19,15 @@ from bronx_gnn.config.defaults import (
     MANY_NEIGHBOURS,
     MANY_RELATIONS,
     TYPED_WITH_FEW_LABELS,
+    UNBALANCED,
 )
 from bronx_gnn.config.resolve import Flat, SettingsSources
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.schema import Schema, has_many_labels, is_unbalanced
 from bronx_gnn.partition.manifest import Manifest, NeighbourLabels
 
 MOST_EXACT_EDGES = 1_000_000
 MOST_EXACT_EDGES_OF_BLOCKS = 5_000_000
-_MANY_LABELS_FOR_A_CLASS = 100
 _PLENTY_FOR_A_CLASS = 500
 _FEW_FEATURES = 16
 _LOW_HOMOPHILY = 0.3
@@ -93,7 +93,7 @@ class GraphFacts:
 
     @property
     def has_many_labels(self) -> bool:
-        return self.train_nodes >= _MANY_LABELS_FOR_A_CLASS * max(2, len(self.class_sizes))
+        return has_many_labels(self.train_nodes, self.class_sizes)
 
 
 def _kind_of_features(schema: Schema) -> Literal["words", "numbers", "typed"] | None:
@@ -160,16 +160,24 @@ def _neighbours_differ(facts: GraphFacts) -> bool:
 def _of_one_diffusion(facts: GraphFacts, kind: str) -> list[Default]:
     is_bronx = kind in ("bronx", *ABLATIONS)
     if not facts.has_many_labels:
-        if not (is_bronx and facts.features == "words" and facts.density >= _COMMON_WORDS):
-            return []
-        reason = f"a node has {facts.density:.0%} of all the words, so it takes large weights to tell nodes apart"
-        return [Default(COMMON_WORDS, reason, tuple(COMMON_WORDS))]
+        return _for_few_labels(facts) if is_bronx else []
     settings = MANY_LABELS | (FEW_FEATURES if 0 < facts.width < _FEW_FEATURES else {})
     reason = f"{facts.train_nodes:,} training labels need little regularising"
     chosen = [Default(settings, reason, ("diffusion.time", "train.consistency"))]
     labelled = facts.degree * facts.train_nodes / max(1, facts.nodes)
     if is_bronx and facts.features == "words" and labelled >= _ENOUGH_LABELLED_NEIGHBOURS:
         chosen += _labels_as_input(facts)
+    return chosen
+
+
+def _for_few_labels(facts: GraphFacts) -> list[Default]:
+    chosen = []
+    if facts.features == "words" and facts.density >= _COMMON_WORDS:
+        reason = f"a node has {facts.density:.0%} of all the words, so it takes large weights to tell nodes apart"
+        chosen.append(Default(COMMON_WORDS, reason, tuple(COMMON_WORDS)))
+    if is_unbalanced(facts.class_sizes):
+        reason = "the classes differ in size, and that term would draw every doubtful node into the largest"
+        chosen.append(Default(UNBALANCED, reason, tuple(UNBALANCED)))
     return chosen
 
 

@@ -1,15 +1,15 @@
 """Whether a graph can be scored by a run that was trained on another."""
 
-import pyarrow as pa
-
 from bronx_gnn import console
 from bronx_gnn.config import resolve
+from bronx_gnn.config.resolve import Flat
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.stored import read_nodes
 from bronx_gnn.runs.trained import Trained
 
-_SPLIT_SETTINGS = ("data.split_seed", "tables.split", "tables.time", "tables.val_from", "tables.test_from")
+_CUT_OFFS = ("tables.val_from", "tables.test_from")
+_SPLIT_SETTINGS = ("data.split_seed", "tables.split", "tables.time", *_CUT_OFFS)
 
 
 def check_comparable(trained: Trained, shards: Shards) -> None:
@@ -29,24 +29,47 @@ def check_comparable(trained: Trained, shards: Shards) -> None:
         if trained.schema.features is None:
             raise BadInput(f"{lack} Give the labels and the split that it was trained with.")
         console.warn(f"{lack} It predicts better with the labels and the split that it was trained with.")
-    if manifest.splits["val"] + manifest.splits["test"] and _has_another_split(trained, shards):
-        problem = f"{shards.folder} has another split than the run, so nodes that it learned from may be scored."
-        if manifest.made_with.get("like") != trained.info.key:
-            raise BadInput(f"{problem} {cure}")
-        console.warn(problem)
+    of_run = resolve.flatten(settings)
+    has_another_split = any(manifest.settings.get(key, of_run[key]) != of_run[key] for key in _SPLIT_SETTINGS)
+    if holds_out_nodes(shards) and has_another_split and manifest.made_with.get("like") != trained.info.key:
+        raise BadInput(f"{shards.folder} has another split than the run. {cure}")
 
 
-def _has_another_split(trained: Trained, shards: Shards) -> bool:
-    of_run = resolve.flatten(trained.settings)
-    if any(shards.manifest.settings.get(key, of_run[key]) != of_run[key] for key in _SPLIT_SETTINGS):
-        return True
-    own = trained.own_shards()
-    if own is None or own.manifest.num_nodes != shards.manifest.num_nodes:
+def seen_by_run(trained: Trained, shards: Shards) -> SeenNodes | None:
+    """Give the run's nodes, if any that it learned from could be among those that the shards hold out."""
+    is_own = shards.manifest.fingerprint == trained.info.fingerprint
+    if not holds_out_nodes(shards) or (is_own and trained.info.started_from is None):
+        return None
+    return trained.seen
+
+
+def check_metrics_are_held_out(trained: Trained, shards: Shards, *, has_late_labels: bool) -> None:
+    """Refuse to score where the run's nodes are out of reach, and the graph's own split does not show them."""
+    manifest = shards.manifest
+    if manifest.fingerprint == trained.info.fingerprint or trained.seen is not None:
+        return
+    is_same = _puts_nodes_where_they_were(resolve.flatten(trained.settings), manifest.settings)
+    labels = trained.schema.labels
+    has_all_labels = manifest.splits["train"] >= max(1, labels.all_train_nodes or sum(labels.train_nodes))
+    if not is_same or (has_late_labels and not has_all_labels):
+        other_cure = ", or give a node table with all the labels that it was trained with" if is_same else ""
+        raise BadInput(
+            f"The nodes that the run learned from cannot be told from the others, since {trained.folder.path} and its "
+            f"shards are out of reach. Restore either{other_cure}."
+        )
+
+
+def _puts_nodes_where_they_were(of_run: Flat, of_shards: Flat) -> bool:
+    """The same seed does, and so do cut-offs that are no earlier. A column may have been drawn anew."""
+    now = of_run | of_shards
+    if of_run["tables.split"] or any(now[key] != of_run[key] for key in _SPLIT_SETTINGS if key not in _CUT_OFFS):
         return False
-    before, now = (_splits_by_key(each) for each in (own, shards))
-    return before["key"].equals(now["key"]) and not before["split"].equals(now["split"])
+    pairs = [(of_run[key] or "", now[key] or "") for key in _CUT_OFFS]
+    try:
+        return all(float(before) <= float(after) for before, after in pairs)
+    except ValueError:  # ISO dates sort as text.
+        return all(before <= after for before, after in pairs)
 
 
-def _splits_by_key(shards: Shards) -> pa.Table:
-    stored = read_nodes(shards, [("nodes", part) for part in range(shards.num_parts)], with_features=False)
-    return stored.table.select(["key", "split"]).sort_by("key")
+def holds_out_nodes(shards: Shards) -> bool:
+    return shards.manifest.splits["val"] + shards.manifest.splits["test"] > 0

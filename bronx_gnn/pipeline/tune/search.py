@@ -37,6 +37,7 @@ from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions, curr
 from bronx_gnn.tracking.record import Dataset, Identity, Point, RunUpdate, as_shown, now
 from bronx_gnn.train.loop import Diverged, Loop
 
+_HEADING = "# The best of"
 _BLIND_TRIALS = 2
 """Optuna's own ten random trials would be most of a short search, and the first trial is a good one already."""
 
@@ -59,6 +60,8 @@ def tune(job: TuneJob) -> str:
     if not job.out.name.endswith((".yaml", ".yml")):
         raise BadInput(f"{job.out} should end in .yaml.")
     check_writable(job.out.parent)
+    if job.out.exists() and (job.out.is_dir() or not job.out.read_bytes().startswith(_HEADING.encode())):
+        raise BadInput(f"{job.out} exists, and is not the result of a search. Choose another name.")
     machine.use_threads(job.resources.threads, 1)
     machine.keep_freed_memory()
     with tempfile.TemporaryDirectory(prefix="bronx-") as scratch:
@@ -78,8 +81,9 @@ class _Search:
         self._world = World(device=choose_device(job.resources.device, 0, 1))
         self._file = job.out.parent / f"{job.out.name.rpartition('.')[0]}.trials.json"
         stored = None
-        if self._file.exists() and not job.overwrite:
-            stored = replace(STUDY, marker=self._file.name).read(self._file.parent, Study)
+        layout = replace(STUDY, marker=self._file.name)
+        if self._file.exists() and not (job.overwrite and layout.holds(self._file.parent)):
+            stored = layout.read(self._file.parent, Study)
         # A search that is continued keeps the defaults that it began with.
         earlier = None if stored is None else resolve.build(stored.settings)
         self._base = settings_for_shards(job.choices.without_source(), shards.manifest, earlier)
@@ -200,7 +204,7 @@ class _Search:
             for key, value in self._of_the_graph().items():
                 section, _, name = key.partition(".")
                 content.setdefault(section, {})[name] = value
-            heading = f"# The best of {console.count(len(self._study.trials), 'trial')}: {monitor} {_score(best):.4f}\n"
+            heading = f"{_HEADING} {console.count(len(self._study.trials), 'trial')}: {monitor} {_score(best):.4f}\n"
             files.write(
                 self._job.out, heading + yaml.safe_dump({"version": resolve.FILE_VERSION, **content}, sort_keys=False)
             )
