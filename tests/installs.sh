@@ -51,6 +51,19 @@ for python in "$@"; do
         fi
     done
 done
+echo "== a logged model, served from an environment that has only its own requirements"
+(
+    cd runs
+    model=$(dirname "$(find mlruns -name MLmodel | head -n 1)")
+    "$1" -m venv ../served
+    (cd "$model" && "$scratch/served/bin/pip" install --quiet --no-compile --requirement requirements.txt)
+    port=$("$1" -c 'import socket; s = socket.create_server(("127.0.0.1", 0)); print(s.getsockname()[1])')
+    PATH=$scratch/served/bin:$PATH MLFLOW_DISABLE_TELEMETRY=true \
+        setsid mlflow models serve --model-uri "$model" --env-manager local --host 127.0.0.1 --port "$port" &
+    trap "kill -- -$!" EXIT
+    curl --silent --fail --retry 120 --retry-delay 1 --retry-connrefused --header 'Content-Type: application/json' \
+        --data "@$model/serving_input_example.json" "http://127.0.0.1:$port/invocations" | grep probabilities
+)
 echo "== the lowest releases of pydantic and MLflow that pyproject.toml allows"
 name=$(basename "$1")-wheel
 floors=$(grep -oE '"(pydantic|mlflow)>=[0-9.]+' source/pyproject.toml | tr -d '"' | sed 's/>=/==/')

@@ -4,7 +4,7 @@ from typing import Any
 
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.features import Column
-from bronx_gnn.graph.schema import NodeKind, Relation, Schema
+from bronx_gnn.graph.schema import LabelSchema, NodeKind, Relation, Schema
 
 _IDS = ("a", "b")
 _DAY = "2000-01-01"
@@ -16,7 +16,7 @@ def example_request(schema: Schema, settings: Settings) -> dict[str, Any]:
     relations = [relation for relation in schema.relations if not relation.is_reversed]
     request: dict[str, Any] = {
         "nodes": {kind.name: [_node(each, kind, schema, settings) for each in _IDS] for kind in kinds},
-        "edges": {":".join(_triple(each)): [_edge(each, schema, settings)] for each in relations},
+        "edges": {each.spelt: [_edge(each, schema, settings)] for each in relations},
         "features": {
             kind.name: [[0.0] * kind.features.matrix_width for _ in _IDS]
             for kind in kinds
@@ -28,19 +28,25 @@ def example_request(schema: Schema, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _triple(relation: Relation) -> tuple[str, str, str]:
-    return relation.source_kind, relation.name, relation.destination_kind
-
-
 def _node(name: str, kind: NodeKind, schema: Schema, settings: Settings) -> dict[str, Any]:
     row: dict[str, Any] = {kind.id_column or settings.tables.id or "id": name}
     row |= {column.name: _value(column) for column in (kind.features.columns if kind.features else ())}
-    if schema.features is None and kind.has_labels:  # Training labels are then all that it goes by.
+    if settings.data.label_input and kind.has_labels:
         tables = settings.tables
-        row[tables.label or "label"] = next(iter(schema.labels.classes), 0)
+        row |= _labels(name, schema.labels, tables.label or "label")
         roles = {tables.split: "train", tables.time: _early(settings)}
         row |= {column: value for column, value in roles.items() if column}
     return row
+
+
+def _labels(node: str, labels: LabelSchema, column: str) -> dict[str, Any]:
+    label = labels.classes[_IDS.index(node) % len(labels.classes)] if labels.classes else 0
+    if labels.all_train_nodes is None:
+        return {column: label}
+    has_a_column_each = {name.strip().casefold() for name in column.split(",")} == {
+        str(name).casefold() for name in labels.classes
+    }
+    return {str(name): int(name == label) for name in labels.classes} if has_a_column_each else {column: [label]}
 
 
 def _edge(relation: Relation, schema: Schema, settings: Settings) -> dict[str, Any]:

@@ -13,22 +13,25 @@ from bronx_gnn.runs.folder import MODEL_FILES, RUN, RunFolder, RunInfo
 from bronx_gnn.storage import files
 from bronx_gnn.tracking.example import example_request, prediction_types
 from bronx_gnn.tracking.store import client, mlflow
-from bronx_gnn.version import __version__
+from bronx_gnn.tracking.wheel import WHEEL, write_wheel
 
 NAME = "model"
 DATA = "run"
 LOADER = "bronx_gnn.mlflow_model"
 """Stored models name it, so it stays for good."""
 _DIGEST_TAG = "bronx.digest"
+_PACKAGING = b"with a wheel"
+"""It is in the digest, so that `bronx sync` logs a model again if it was packed in another way."""
 _PINNED = ("torch", "numba", "numpy", "pandas", "pyarrow", "pyro-ppl", "mlflow")
 
 
 def log_model(folder: RunFolder, run_id: str) -> None:
     """Unless the MLflow run has this very model. One that was resumed gets another beside its first."""
     contents = {name: (folder.path / name).read_bytes() for name in MODEL_FILES if (folder.path / name).exists()}
-    digest = hashlib.sha256(b"".join(contents.values())).hexdigest()
+    digest = hashlib.sha256(b"".join([_PACKAGING, *contents.values()])).hexdigest()
     run = client().get_run(run_id)
     outputs = run.outputs.model_outputs if run.outputs else []
+    _delete_unfinished(run, {each.model_id for each in outputs})
     if any(client().get_logged_model(each.model_id).tags.get(_DIGEST_TAG) == digest for each in outputs):
         return
     entities = mlflow().entities
@@ -57,11 +60,30 @@ def log_model(folder: RunFolder, run_id: str) -> None:
     client().log_outputs(run_id, [entities.LoggedModelOutput(model.model_id, step)])
 
 
+def _delete_unfinished(run: Any, finished: set[str]) -> None:
+    """`register_model` looks every model of a run up among its outputs, and fails on one whose upload was cut short."""
+    unfinished = []
+    token = None
+    while True:
+        page = client().search_logged_models([run.info.experiment_id], f"name = '{NAME}'", page_token=token)
+        ours = (each for each in page if each.source_run_id == run.info.run_id and _DIGEST_TAG in each.tags)
+        unfinished += [each.model_id for each in ours if each.model_id not in finished]
+        token = page.token
+        if not token:
+            break
+    for model_id in unfinished:
+        client().delete_logged_model(model_id)
+
+
 def _standing_alone(folder: RunFolder) -> RunInfo:
     """With the full path of its shards, and for version 1 with the edge weights' scale, which only those have."""
     info = folder.info()
     shards = folder.shards_of(info)
-    changes: dict[str, Any] = {"shards": str(shards.resolve()), "report_files": []}
+    changes: dict[str, Any] = {
+        "shards": str(shards.resolve()),
+        "folder": str(folder.path.resolve()),
+        "report_files": [],
+    }
     if info.version == 1:
         manifest = SHARDS.read(shards, Manifest) if SHARDS.holds(shards) else None
         if manifest is not None and manifest.fingerprint == info.fingerprint:
@@ -99,5 +121,6 @@ def _save(run: RunFolder, target: Path, description: Any) -> None:
         mlflow_model=description,
         signature=signature,
         input_example=request,
-        pip_requirements=[f"bronx-gnn=={__version__}", *versions],
+        pip_requirements=[WHEEL, *versions],
     )
+    write_wheel(target / WHEEL)
