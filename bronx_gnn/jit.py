@@ -1,9 +1,13 @@
 """Compiling a Numba kernel for one shape, and running it on torch's tensors with torch's number of threads."""
 
+import functools
+import hashlib
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 import torch
@@ -13,6 +17,9 @@ Kernel = Callable[..., None]
 
 _WORK_FOR_A_THREAD = 2048
 """Below this many rows or edges, waking a thread takes longer than the work."""
+
+_SOURCES = ("jit.py", "kernels/**/*.py", "noise/*.py", "partition/cut/*.py")
+"""Every module that has a kernel, or a helper or a constant of one."""
 
 _compiled: dict[tuple[Any, ...], Kernel] = {}
 _this_thread = threading.local()
@@ -62,7 +69,7 @@ def _compile(factory: Callable[..., Kernel], shape: tuple[int, ...], types: str,
     function = factory(*shape)
     # Numba names its cache files after the function. With a name and one signature for each variant, workers that
     # compile at the same moment can only ever write the same thing to the same file.
-    variant = [factory.__name__, *map(str, shape), types, "threaded" if threaded else "serial"]
+    variant = [factory.__name__, *map(str, shape), types, "threaded" if threaded else "serial", _build_stamp()]
     function.__name__ = function.__qualname__ = "_".join(variant)
     signature = tuple(_any_stride(numba.typeof(value)) for value in values)
     options = {"parallel": threaded, "nogil": True, "error_model": "numpy"}
@@ -70,6 +77,16 @@ def _compile(factory: Callable[..., Kernel], shape: tuple[int, ...], types: str,
         return numba.njit(signature, cache=True, **options)(function)
     except (RuntimeError, OSError):  # There is nowhere to write the cache.
         return numba.njit(signature, **options)(function)
+
+
+@functools.cache
+def _build_stamp() -> str:
+    """A digest of all that compiled code depends on. Numba's own stamp misses the helpers that a kernel imports."""
+    package = Path(__file__).parent
+    digest = hashlib.sha256(f"{llvm.get_host_cpu_name()} {llvm.get_host_cpu_features().flatten()}".encode())
+    for file in sorted(file for pattern in _SOURCES for file in package.glob(pattern)):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def _any_stride(kind: Any) -> Any:

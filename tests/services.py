@@ -186,19 +186,19 @@ class Machines:
 
 
 @contextlib.contextmanager
-def refusing_proxy(upstream, refuses):
-    """It passes requests on to a server of the test's own, but answers 503 to those that `refuses(method, path)`."""
+def refusing_proxy(upstream, refuses, status=503):
+    """It passes requests on to a server of the test's own, but gives `status` to those that `refuses(method, path)`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, headers, content = 503, [("Content-Length", "0")], b""
+            code, headers, content = status, [("Content-Length", "0")], b""
             if not refuses(self.command, self.path):
                 with contextlib.closing(http.client.HTTPConnection(upstream.removeprefix("http://"))) as server:
                     server.request(self.command, self.path, body, dict(self.headers))
                     answer = server.getresponse()
-                    status, headers, content = answer.status, answer.getheaders(), answer.read()
-            self.send_response(status)
+                    code, headers, content = answer.status, answer.getheaders(), answer.read()
+            self.send_response(code)
             for name, value in headers:
                 if name.lower() != "transfer-encoding":
                     self.send_header(name, value)

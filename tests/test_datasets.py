@@ -177,7 +177,7 @@ def test_an_ogb_set_is_downloaded_by_name_without_a_question(mirror, name, folde
     archive.write_bytes(whole[:-40])
     with pytest.raises(BadInput, match="damaged"):
         load(name)
-    assert not list(Path("cache").iterdir())
+    assert not list(Path().glob("cache/*"))
     archive.write_bytes(whole)
     assert (load(name).name, load(f"cache/{folder}").name) == (name.lower(), name.lower())
 

@@ -1,26 +1,29 @@
 """Finding a named data set on disk, or fetching it."""
 
-import contextlib
 import hashlib
 import os
-import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
-import pooch
+import platformdirs
 import requests
 
 from bronx_gnn import console
 from bronx_gnn.datasets.catalogue import Remote
+from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.errors import BadInput, Outage, is_passing
-from bronx_gnn.storage.files import atomic_file
+from bronx_gnn.storage import files
 
 _TIMEOUT_SECONDS = 30
+_CHUNK_BYTES = 1 << 16
 
 
 def data_folder() -> Path:
-    return Path(os.environ.get("BRONX_DATA") or pooch.os_cache("bronx-gnn")).expanduser()
+    return Path(os.environ.get("BRONX_DATA") or platformdirs.user_cache_dir("bronx-gnn")).expanduser()
 
 
 def _address(url: str, path: str) -> str:
@@ -39,11 +42,7 @@ def fetch(remote: Remote) -> Path:
     for position, file in enumerate(missing):
         url = _address(f"{remote.url}/{file}", f"{remote.folder}/{file}")
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with atomic_file(folder / file) as partial:
-                _download(url, partial)
-                if blob_id(partial) != remote.blob_ids[file]:
-                    raise Outage(f"The download of {url} is damaged: its checksum is wrong. Try again.")
+            _fetch_once(url, folder / file, partial(_put_if_whole, remote.blob_ids[file]))
         except OSError as error:  # Those of `requests` are among them.
             raise _kind_of(error)(
                 f"Could not download {file} ({_why(error)}).\n"
@@ -57,30 +56,83 @@ def fetch(remote: Remote) -> Path:
 def fetch_archive(url: str, name: str) -> Path:
     """The folder `name`, unpacked from a zip file that holds one folder. The zip's own checksums guard it."""
     folder = data_folder() / name
-    if folder.exists():
-        return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-            _download(_address(url, f"{name}.zip"), Path(scratch, "archive.zip"))
-            with zipfile.ZipFile(Path(scratch, "archive.zip")) as archive:
-                archive.extractall(Path(scratch, "unpacked"))
-            [raw] = Path(scratch).glob("unpacked/[!_]*/raw")
-            raw.parent.rename(folder)
+        if not folder.exists():
+            _fetch_once(_address(url, f"{name}.zip"), folder, _unpack)
     except OSError as error:
         raise _kind_of(error)(
             f"Could not download {name} ({_why(error)}).\n"
             f"Unpack {url} as {folder}, so that {folder / 'raw'} exists, or point BRONX_DATA at a folder that has it."
         ) from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError):
-        raise Outage(f"The download of {url} is damaged. Try again.") from None
     return folder
 
 
+def _fetch_once(url: str, target: Path, install: Callable[[Path, Path], None]) -> None:
+    """Download and install, unless another machine does so meanwhile. What has come so far outlives a failure."""
+    with Lease(target.parent, file=target.name).held(waiting=True):
+        if target.exists():
+            return
+        download = target.with_name(f".download-{target.name}")
+        _download(url, download)
+        try:
+            install(download, target)
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError):
+            download.unlink()
+            raise Outage(f"The download of {url} is damaged. Try again.") from None
+        download.unlink(missing_ok=True)
+
+
+def _put_if_whole(expected: str, download: Path, target: Path) -> None:
+    if blob_id(download) != expected:
+        raise ValueError("its checksum is wrong")
+    files.flush(download)
+    download.replace(target)
+
+
+def _unpack(download: Path, target: Path) -> None:
+    unpacked = target.with_name(f".unpacking-{target.name}")
+    files.remove(unpacked)
+    try:
+        with zipfile.ZipFile(download) as archive:
+            archive.extractall(unpacked)
+        [raw] = unpacked.glob("[!_]*/raw")
+        raw.parent.rename(target)
+    finally:
+        files.remove(unpacked)
+
+
 def _download(url: str, path: Path) -> None:
+    """Go on after a dropped connection for as long as each try brings more."""
     console.say(f"Downloading {url}")
-    with _Bar() as bar:
-        pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=_TIMEOUT_SECONDS)(url, str(path), None)
+    while True:
+        had = _size(path)
+        try:
+            _download_rest(url, path)
+            return
+        except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError):
+            if _size(path) <= had:
+                raise
+
+
+def _download_rest(url: str, path: Path) -> None:
+    done = _size(path)
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
+    with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as answer:
+        if done and answer.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # It is whole, or else its checksum will say so.
+        answer.raise_for_status()
+        if answer.status_code != HTTPStatus.PARTIAL_CONTENT:
+            done = 0
+        rest = int(answer.headers.get("Content-Length", 0))
+        total = (done + rest) // 1000 if rest else None
+        with path.open("ab" if done else "wb") as file, console.progress("kB", total) as advance:
+            for chunk in answer.iter_content(_CHUNK_BYTES):
+                done += file.write(chunk)
+                advance(done // 1000, "")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _kind_of(error: OSError) -> type[BadInput]:
@@ -105,21 +157,3 @@ def blob_id(path: Path) -> str:
             return hashlib.file_digest(file, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
-
-
-class _Bar(contextlib.ExitStack):
-    """Our progress display, behind the interface that Pooch expects of one."""
-
-    total = 0
-    _done = 0
-    _advance: console.Advance | None = None
-
-    def update(self, count: int) -> None:
-        if self._advance is None:  # Pooch sets the total only once the server has answered.
-            self._advance = self.enter_context(console.progress("kB", self.total // 1000 or None))
-        if not self.total or self._done < self.total:
-            self._done = min(self._done + count, self.total or self._done + count)
-            self._advance(self._done // 1000, "")
-
-    def reset(self) -> None:
-        """Pooch resets and refills the bar at the end. It is full already."""

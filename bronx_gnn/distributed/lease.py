@@ -27,6 +27,10 @@ _EXPIRY_SECONDS = 15.0
 _SETTLING_SECONDS = 0.5
 
 
+class _InUse(BadInput):
+    pass
+
+
 class _Holder(BaseModel):
     token: str
     host: str
@@ -53,6 +57,7 @@ class Lease:
         self._file = folder / (f"{LEASE_FILE}-{file}" if file else LEASE_FILE)
         self._is_borrowed = token is not None
         self.token = token or uuid.uuid4().hex
+        self._watched: str | None = None
         started = psutil.Process().create_time()
         self._us = _Holder(token=self.token, host=socket.gethostname(), pid=os.getpid(), started=started)
 
@@ -62,30 +67,26 @@ class Lease:
         alive = False if first is None else first.alive()
         if first is None or alive is False:
             return
-        if alive is None:
+        if alive is None and first.token != self._watched:
             console.say(f"Waiting to see whether the job on {first.host} still uses {self._folder}")
+        self._watched = first.token
         deadline = time.monotonic() + _EXPIRY_SECONDS
         while (holder := self._holder()) is not None and holder.alive() is not False:
             if holder != first or (alive and time.monotonic() > deadline):
-                raise BadInput(self._in_use(holder))
+                raise _InUse(self._in_use(holder))
             if time.monotonic() > deadline:
                 return
             time.sleep(_RENEWAL_SECONDS / 4)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, *, waiting: bool = False) -> Iterator[None]:
+        """With `waiting`, another job's lease is waited for and not refused."""
         if self._is_borrowed:
             self.confirm()
             yield
             return
-        self.check_unused()
         with files.provisional_folder(self._folder):
-            self._write()
-            # Of two jobs that both found it free, the later one's file stands. The other must see that.
-            time.sleep(_SETTLING_SECONDS / 10 if isinstance(self._folder, Path) else _SETTLING_SECONDS)
-            holder = self._holder()
-            if holder is not None and holder.token != self._us.token:
-                raise BadInput(self._in_use(holder))
+            self._take_when_free() if waiting else self._take()
             done = threading.Event()
             renewing = threading.Thread(target=self._renew, args=(done,), name="lease", daemon=True)
             renewing.start()
@@ -97,6 +98,21 @@ class Lease:
                 with contextlib.suppress(OSError, BadInput, JobFailed):
                     self.confirm()
                     files.remove(self._file)
+
+    def _take(self) -> None:
+        self.check_unused()
+        self._write()
+        # Of two jobs that both found it free, the later one's file stands. The other must see that.
+        time.sleep(_SETTLING_SECONDS / 10 if isinstance(self._folder, Path) else _SETTLING_SECONDS)
+        holder = self._holder()
+        if holder is not None and holder.token != self._us.token:
+            raise _InUse(self._in_use(holder))
+
+    def _take_when_free(self) -> None:
+        while True:
+            with contextlib.suppress(_InUse):
+                self._take()
+                return
 
     def confirm(self) -> None:
         """Check, before a write, that the lease is still ours. A job that was frozen may have been taken for dead."""

@@ -8,6 +8,7 @@ import resource
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Protocol
 
@@ -180,8 +181,14 @@ def _sort_with_duckdb(folder: Path, keys: Sequence[int], *, stable: bool) -> Non
         ORDER BY {order}) TO $target (FORMAT parquet, COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0)"""
     paths = {"source": glob.escape(str(folder / "rows.parquet")), "target": str(folder / "sorted.parquet")}
     try:
-        with duckdb.connect(config=options) as connection:
-            connection.execute("SET enable_progress_bar=false").execute(query, paths)
+        # On this thread, DuckDB would put off a signal's handler and then drop the exception that it raises.
+        with duckdb.connect(config=options) as connection, ThreadPoolExecutor(1) as pool:
+            sorting = pool.submit(connection.execute("SET enable_progress_bar=false").execute, query, paths)
+            try:
+                sorting.result()
+            finally:
+                while wait([sorting], timeout=0.05).not_done:
+                    connection.interrupt()
     except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
         cause = str(error).splitlines()[0]
         raise JobFailed(f"The edges could not be sorted in {scratch.folder()}: {cause}\n{scratch.CURE}") from None

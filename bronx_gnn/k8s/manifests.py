@@ -155,6 +155,8 @@ def _pod(request: JobRequest) -> Manifest:
 def _environment(request: JobRequest) -> list[Manifest]:
     # torch asks for the user's name, and the image may have none for this number.
     values = {"HOME": "/tmp", "USER": "bronx", "PET_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_CHECKPOINT)}
+    if request.volume_claim:  # So that a pod which restarts goes on with its download.
+        values["BRONX_DATA"] = f"{VOLUME}/bronx-data"
     if request.tracking_uri:
         values["MLFLOW_TRACKING_URI"] = request.tracking_uri
     rank = []

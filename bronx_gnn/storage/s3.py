@@ -13,9 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bronx_gnn.errors import BadInput, JobFailed
+from bronx_gnn.errors import BadInput, JobFailed, Outage
 
 _REFUSALS = (301, 401, 403, 404)
+
+
+class NotAllowed(BadInput):
+    """S3 has refused a request."""
+
+
+class _NoCredentials(NotAllowed, Outage):
+    """The next look-up may find some, so a scheduler should try again."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,12 @@ class S3Path:
             return self.is_dir() or self.size() >= 0
         except FileNotFoundError:
             return False
+        except NotAllowed:
+            # Under a policy for one prefix, S3 refuses to say that a key is missing. A listing says so.
+            with contextlib.suppress(NotAllowed):
+                listed = self._call("list_objects_v2", Prefix=self.key, MaxKeys=1).get("Contents", ())
+                return any(entry["Key"] == self.key for entry in listed)
+            return self.is_dir()
 
     def is_dir(self) -> bool:
         return not self.key or bool(self._call("list_objects_v2", Prefix=f"{self.key}/", MaxKeys=1).get("KeyCount"))
@@ -102,16 +116,29 @@ class S3Path:
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError
 
+        client = None
         try:
-            yield _connect(frozenset(pair for pair in os.environ.items() if pair[0].startswith("AWS_")))
+            client = _connect(frozenset(pair for pair in os.environ.items() if pair[0].startswith("AWS_")))
+            yield client
         except (Boto3Error, BotoCoreError, ClientError) as error:
             response = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
             if response.get("Error", {}).get("Code") in ("404", "NoSuchKey"):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
             if response.get("ResponseMetadata", {}).get("HTTPStatusCode") in _REFUSALS:
                 cure = "Check the bucket, the AWS credentials and AWS_ENDPOINT_URL."
-                raise BadInput(f"{self} cannot be used: {error}\n{cure}") from None
+                if client is not None and _may_lack_credentials_for_now(client):
+                    _connect.cache_clear()
+                    raise _NoCredentials(f"{self} cannot be used, and no credentials were found. {cure}") from None
+                raise NotAllowed(f"{self} cannot be used: {error}\n{cure}") from None
             raise JobFailed(f"{self} cannot be reached: {error}") from None
+
+
+def _may_lack_credentials_for_now(client: Any) -> bool:
+    """boto3 takes a machine's credentials for absent if their server is slow just once."""
+    from botocore import UNSIGNED
+
+    was_asked = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
+    return was_asked and client.meta.config.signature_version is UNSIGNED
 
 
 @functools.cache
