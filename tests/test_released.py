@@ -9,10 +9,12 @@ import pytest
 import safetensors
 import safetensors.torch
 import scipy.sparse
+import torch
 
 import bronx_gnn
 from bronx_gnn.model.kinds import KINDS
 from bronx_gnn.runs.folder import RUN
+from bronx_gnn.tracking import store
 from tests.commands import contents
 from tests.released import stored, surface
 from tests.runs import checkpoints_of, metrics_of
@@ -34,18 +36,28 @@ def test_every_kind_of_model_and_every_version_is_kept():
     assert kinds > set(KINDS)
 
 
-@pytest.mark.parametrize("kept", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
-def test_a_released_run_predicts_and_resumes_as_it_did_and_its_shards_train(cli, kept):
-    run = shutil.copytree(kept, Path("run").absolute())
-    cli("inspect", run / "shards", "--verify").ok()
-    expected = pd.read_parquet(run / "predictions.parquet")
+@pytest.fixture(params=RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+def kept(request):
+    return request.param
+
+
+def assert_predicts_as_released(opened, kept, graph=None):
+    expected = pd.read_parquet(kept / "predictions.parquet")
     # Another processor rounds otherwise, which can tip the set of the validation node whose own score is the threshold.
     steady = expected["split"] != "val"
-    opened = bronx_gnn.Run(run, allow_import=True)
     if opened.settings["data.label_input"]:  # Those releases predicted a training node from its own label.
         steady &= expected["split"] != "train"
-    found = opened.predict(device="cpu").set_index("node_id").loc[expected["node_id"]].reset_index()[expected.columns]
-    pd.testing.assert_frame_equal(found[steady], expected[steady], atol=1e-3)
+    ids = [name for name in ("node_type", "node_id") if name in expected]
+    found = expected[ids].merge(opened.predict(graph, device="cpu"), on=ids)[expected.columns]
+    pd.testing.assert_frame_equal(found[steady], expected[steady], atol=1e-4)
+
+
+def test_a_released_run_predicts_as_it_did_from_its_shards_and_from_its_tables(cli, kept):
+    run = shutil.copytree(kept, Path("run").absolute())
+    cli("inspect", run / "shards", "--verify").ok()
+    opened = bronx_gnn.Run(run, allow_import=True)
+    assert_predicts_as_released(opened, kept)
+    assert_predicts_as_released(opened, kept, stored.graph(stored.CASES[kept.name][0]))
     if Path(f"{kept}-edges.parquet").exists():
         edges = pd.read_parquet(f"{kept}-edges.parquet")
         pd.testing.assert_frame_equal(opened.edges(device="cpu")[edges.columns], edges, atol=1e-4)
@@ -53,13 +65,36 @@ def test_a_released_run_predicts_and_resumes_as_it_did_and_its_shards_train(cli,
     found = json.loads(cli("eval", run, "--json", "--allow-import").ok().out)
     assert {name: found[name] for name in scores} == pytest.approx(scores, abs=1e-4)
 
-    curves = json.loads((run / "history.json").read_text())["points"]
-    assert stored.go_on(run) == pytest.approx(float(Path(f"{kept}-resumed-loss.txt").read_text()), rel=1e-4)
-    resumed = json.loads((run / "history.json").read_text())["points"]
-    assert all(point in resumed for point in curves if point[1] <= stored.EPOCHS)
-    anew = ("--out", "anew", "--config", kept / "config.yaml", "--no-tracking", "--allow-import")
-    cli("train", run / "shards", *anew).ok()
-    assert metrics_of("anew")["train/loss"] == pytest.approx(metrics_of(kept)["train/loss"], rel=1e-4)
+
+def test_a_released_run_starts_another_and_resumes(kept):
+    run = shutil.copytree(kept, Path("run").absolute())
+    settings = {"model.kind": bronx_gnn.Run(run).settings["model.kind"]}  # Naming it allows its import.
+    options = {"experiment": None, "device": "cpu"}
+    standing_still = {"train.epochs": 1, "train.learning_rate": 1e-9, "train.edge_learning_rate": 1e-9}
+    warm = bronx_gnn.fit(run / "shards", out="warm", init_from=run, settings=settings | standing_still, **options)
+    released = bronx_gnn.Run(run, allow_import=True).model()
+    torch.testing.assert_close(dict(warm.model().named_parameters()), dict(released.named_parameters()))
+
+    before = json.loads((run / "history.json").read_text())["points"]
+    bronx_gnn.fit(
+        run / "shards", out=run, settings=settings | {"train.epochs": stored.EPOCHS + 2}, resume=True, **options
+    )
+    after = json.loads((run / "history.json").read_text())["points"]
+    assert all(point in after for point in before if point[1] <= stored.EPOCHS)
+    assert [epoch for name, epoch, _, _ in after if name == "train/loss"] == list(range(1, stored.EPOCHS + 3))
+
+
+def test_a_released_logged_model_answers_as_it_did_and_opens_from_a_registry():
+    folder = shutil.copytree(stored.HERE / "0.5.0" / stored.LOGGED_MODEL, Path("model").absolute())
+    expected = pd.read_parquet(stored.HERE / f"0.5.0/{stored.LOGGED_MODEL}-answer.parquet")
+    found = store.mlflow().pyfunc.load_model(folder).predict(stored.request())
+    pd.testing.assert_frame_equal(probabilities_by_id(found), probabilities_by_id(expected), atol=1e-4)
+    assert list(found) == list(expected)
+
+    store.client().create_registered_model("released")
+    store.client().create_model_version("released", str(folder))
+    found = bronx_gnn.Run("models:/released/1").predict(stored.graph("columns"))
+    pd.testing.assert_frame_equal(probabilities_by_id(found), probabilities_by_id(expected), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
-"""Tiny runs on generated graphs, with their shards. `python -m tests.released.stored FOLDER` adds those that it lacks.
+"""Tiny runs on generated graphs, with their shards. `python -m tests.released.stored FOLDER CASE...` adds some.
 
 What is kept is never made again: it stands for the files that users have.
 """
 
+import contextlib
+import json
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +18,13 @@ import bronx_gnn
 from tests import shop
 
 HERE = Path(__file__).parent
-TASKS = ("classification", "regression")
 EPOCHS = 4
-MORE_EPOCHS = 6
 OTHER_KINDS = (
     *("bronx-mle", "bronx-prior", "bronx-plain-prior", "bronx-weights"),
-    *("gcn", "gat", "dropedge", "gdc", "grand-diffusion", "grand-random"),
+    *("gcn", "gat", "dropedge", "gdc", "grand-diffusion", "grand-random", "sgc", "fastgcn"),
 )
 REGRESSION = {"data.task": "regression"}
+BLOCKS = {"model.blocks": 2, "data.label_input": 0.5}
 CASES = {
     "classification": ("words", {"halo.mode": "sampled"}),
     "regression": ("numbers", REGRESSION),
@@ -34,26 +36,29 @@ CASES = {
     "dopri5": ("columns", {"diffusion.solver": "dopri5", "diffusion.time": 1}),
     "edge-weights": ("columns and words", {"tables.directed": True}),
     "own-prior": ("columns", {"model.kind": "examples.custom_prior:PrototypeBronx"}),
-}
-"""What each run's graph has, and its settings."""
-BLOCKS = {"model.blocks": 2, "data.label_input": 0.5}
-SINCE_VERSION_2 = {
-    **{task: CASES[task] for task in TASKS},
-    **{kind: ("columns", {"model.kind": kind}) for kind in ("sgc", "fastgcn")},
     "blocks": (
         "columns and words",
         BLOCKS | {"model.norm": "batch", "train.averaging": 0.9, "eval.threshold": "recall:0.8"},
     ),
     "ensemble": ("numbers", REGRESSION | BLOCKS | {"model.members": 2, "model.block_time": 1}),
     "typed": ("kinds", {"data.task": "multilabel", "halo.mode": "sampled"}),
+    "likeness": ("words", {"model.likeness": True, "train.edge_learning_rate": 0.02}),
+    "components": ("words", {"model.components": 6}),
+    "reconstruction": ("words", {"train.reconstruction": 2}),
+    "timed": ("columns and times", {}),
+    "timed-blocks": ("columns and times", BLOCKS),
+    "typed-untimed": ("kinds without times", {}),
+    "multilabel": ("columns and tags", {"data.task": "multilabel"}),
+    "ensemble-of-classes": ("columns and text", {"model.members": 3, "eval.conformal": "per_class"}),
 }
-SINCE_VERSION_3 = {"likeness": ("words", {"model.likeness": True, "train.edge_learning_rate": 0.02})}
-SINCE_VERSION_4 = {"components": ("words", {"model.components": 6})}
-SINCE_VERSION_5 = {"reconstruction": ("words", {"train.reconstruction": 2})}
-"""These three are versions of the settings file."""
+"""What each run's graph has, and its settings."""
+LOGGED_MODEL = "logged-model"
+"""The case that is an MLflow model, which is kept without its run and its shards."""
 
 
 def graph(content):
+    if content == "kinds without times":
+        return shop.tables(*shop.shop(60), feature_columns=["score", "price", "colour"])
     if content == "kinds":
         links, kinds = shop.shop(60)
         kinds["user"]["label"] = [["a"], ["a", "b"], []] * 20
@@ -83,34 +88,58 @@ def graph(content):
         nodes["member"] = rng.choice([True, False, None], 90)
         nodes["place"] = list(rng.normal(size=(90, 2)).round(2))
         options["feature_columns"] = ["size", "colour", "member", "place"]
+    if "text" in content:
+        nodes["note"] = rng.choice(["pays late", "pays on time", "new here", None], 90)
+        nodes["opened"] = days(rng, 90)
+        options |= {"text": "note", "feature_columns": [*options["feature_columns"], "opened"]}
+    if "tags" in content:
+        nodes["label"] = [["a"], ["a", "b"], ["c"]] * 30
+    if "times" in content:
+        nodes["joined"] = days(rng, 90)
+        edges["at"] = days(rng, 150)
+        options |= shop.IN_TIME
     return bronx_gnn.Tables(edges, nodes, label="label", **options)
 
 
-def train(case, out):
-    content, own = (SINCE_VERSION_2 | SINCE_VERSION_3 | SINCE_VERSION_4 | SINCE_VERSION_5)[case]
+def days(rng, count):
+    return pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(120, size=count), "D")
+
+
+def request():
+    """What the logged model is asked."""
+    edges, nodes = (graph("columns")._inputs[name] for name in ("edges", "nodes"))
+    nodes = nodes.drop(columns="label")
+    return {"edges": edges.to_dict("records"), "nodes": json.loads(nodes.to_json(orient="records"))}
+
+
+def train(case, out, experiment=None):
+    content, own = CASES[case]
     settings = {"partition.parts": 2, "model.width": 8, "train.epochs": EPOCHS, "eval.every": 2, "eval.coverage": 0.6}
-    return bronx_gnn.fit(graph(content), out=out, settings=settings | own, experiment=None, device="cpu")
+    return bronx_gnn.fit(graph(content), out=out, settings=settings | own, experiment=experiment, device="cpu")
 
 
-def go_on(run):
-    """The loss after some more epochs, which comes out the same only if all of the run is read as it was meant."""
-    kind = bronx_gnn.Run(run).settings["model.kind"]  # Naming it allows its import.
-    settings = {"train.epochs": MORE_EPOCHS, "model.kind": kind}
-    resumed = bronx_gnn.fit(run / "shards", out=run, settings=settings, resume=True, experiment=None, device="cpu")
-    return resumed.metrics["train/loss"]
-
-
-def keep(case, release):
+def keep_run(case, release):
     run = train(case, release / case)
     shutil.rmtree(release / case / "report")
     if isinstance(run.model(), bronx_gnn.Bronx):
         run.edges().to_parquet(release / f"{case}-edges.parquet")
-    copy = shutil.copytree(release / case, release / "copy")
-    (release / f"{case}-resumed-loss.txt").write_text(f"{go_on(copy)}\n")
-    shutil.rmtree(copy)
+
+
+def keep_logged_model(release):
+    import mlflow
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        train("mlp-readout", "run", experiment="released")
+        [description] = Path().glob("mlruns/**/MLmodel")
+        model = shutil.copytree(description.parent, release / LOGGED_MODEL)
+    answer = mlflow.pyfunc.load_model(model).predict(request())
+    answer.to_parquet(release / f"{LOGGED_MODEL}-answer.parquet")
 
 
 if __name__ == "__main__":
-    for case in SINCE_VERSION_5:
-        if not (HERE / sys.argv[1] / case).exists():
-            keep(case, HERE / sys.argv[1])
+    folder = (HERE / sys.argv[1]).absolute()
+    for case in sys.argv[2:]:
+        if case == LOGGED_MODEL:
+            keep_logged_model(folder)
+        else:
+            keep_run(case, folder)

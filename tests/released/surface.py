@@ -70,7 +70,7 @@ def weights():
 
 def outputs(scratch):
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        for task in stored.TASKS:
+        for task in ("classification", "regression"):
             path = Path((run := stored.train(task, Path(folder, task))).path)
             curves = {name for name, *_ in json.loads((path / "history.json").read_text())["points"]}
             shards = Shards.open(path / "shards").manifest
