@@ -12,26 +12,12 @@ from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.config.yaml_file import read_yaml
 from bronx_gnn.errors import BadInput, suggest
+from bronx_gnn.migrations.settings import upgrade_settings
 from bronx_gnn.storage.location import Location, locate
 
 Flat = dict[str, Any]
 
 FILE_VERSION = 6
-_BEFORE_VERSION: dict[int, Flat] = {
-    2: {"data.noise_keys": "row", "model.blocks": 0, "train.averaging": 0.0},
-    3: {"model.likeness": False},
-    4: {"model.components": 0},
-    5: {"train.reconstruction": 0.0},
-}
-"""The value that gives the old behaviour, for each new setting whose default or preset may be another."""
-SINCE_VERSION_1 = (
-    *("tables.encoding", "tables.delimiter", "tables.header", "tables.unlabelled", "tables.classes"),
-    *("tables.text", "tables.node_type", "tables.edge_type", "tables.edge_features", "tables.edge_time"),
-    *("model.members", "model.block_time", "model.norm", "model.feature_norm", "model.bins"),
-    *("train.rate_warmup", "diffusion.states"),
-    *("eval.threshold", "eval.drift", "eval.tolerance"),
-)
-"""The other settings that a stored run may lack. Their defaults give the old behaviour."""
 TABLES = "tables"
 """The SOURCE of a graph that the `tables.*` settings describe."""
 PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.feature_file")
@@ -174,12 +160,7 @@ def _flat_settings(nested: Any, name: str) -> Flat:
     version = flat.pop("version", FILE_VERSION)
     if version not in range(1, FILE_VERSION + 1):
         raise BadInput(f"{name} has version {version}, and this release reads up to {FILE_VERSION}. Upgrade bronx-gnn.")
-    return as_in_version(version) | flat
-
-
-def as_in_version(version: int) -> Flat:
-    """What a file of this version meant by the settings that it could not have."""
-    return {key: value for since, old in _BEFORE_VERSION.items() if since > version for key, value in old.items()}
+    return upgrade_settings(flat, version)
 
 
 def _flatten(nested: Mapping[Any, Any]) -> Flat:

@@ -117,7 +117,7 @@ class Data(Section):
     """The share of training labels fed in at each step; the loss is taken on the others. `auto` is 0.5 without
     features and 0 with them. The default [follows the graph](method.md#defaults)."""
     noise_keys: Literal["id", "row"] = "id"
-    """`id` makes a run the same for any order of the rows and columns. Runs of format version 1 have `row`."""
+    """`id` makes a run the same for any order of the rows and columns. Under `row` their order matters."""
 
 
 class Tables(Section):

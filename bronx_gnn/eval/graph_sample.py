@@ -12,6 +12,7 @@ import torch
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.known import predicted_nodes
+from bronx_gnn.graph.arrow import array
 from bronx_gnn.graph.categories import as_text, category_codes, names_at
 from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, FeatureSchema, Group
 from bronx_gnn.graph.schema import Schema, summary_title
@@ -19,7 +20,7 @@ from bronx_gnn.graph.whole import Features, RawFeatures
 from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.partition.read.merged import parts_of
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.stored import StoredNodes, array, read_nodes
+from bronx_gnn.partition.read.stored import StoredNodes, read_nodes
 
 UNSEEN = "(unseen)"
 """It stands for every category that the run does not know."""

@@ -42,7 +42,7 @@ class Predictor:
     key: str = ""
     """The run's."""
     novelty: Novelty | None = None
-    """A run without features has none, and nor has one of version 1."""
+    """A run without features has none, and nor has one that stored none."""
 
     @cached_property
     def task(self) -> Task:

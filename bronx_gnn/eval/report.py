@@ -16,9 +16,9 @@ from bronx_gnn import console
 from bronx_gnn.eval import edgeless
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.table_files import write_csv
+from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.split import SPLITS, TEST, VAL
 from bronx_gnn.partition.read import merged
-from bronx_gnn.partition.read.stored import tensor
 from bronx_gnn.tasks.base import Task
 
 _DEGREES = (0, 1, 2, 3, 5, 10, 30, 100, math.inf)

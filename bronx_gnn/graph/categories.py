@@ -30,7 +30,7 @@ def canonical(text: pa.Array) -> pa.Array:
 def category_codes(text: pa.Array, categories: Sequence[str]) -> np.ndarray:
     """Each cell's position among `categories`, or −1 for a blank or a new one."""
     known = pa.array(categories, text.type)
-    # Version 1 could have both `1` and `1.0`, so an exact match comes first.
+    # A stored run may have both `1` and `1.0`, so an exact match comes first.
     exact = pc.index_in(pc.utf8_lower(text), known)
     alike = pc.index_in(canonical(text), canonical(known))
     return pc.coalesce(exact, alike).fill_null(-1).to_numpy()

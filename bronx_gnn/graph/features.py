@@ -21,7 +21,7 @@ class Scaling(BaseModel, frozen=True):
     """What `data.scaling=standard` subtracts from a number, and then divides it by."""
     low: list[float] | None = None
     high: list[float] | None = None
-    """What a number is held between, so that one wild cell cannot flood the graph. Version 1 had no such bounds."""
+    """What a number is held between, so that one wild cell cannot flood the graph. None is no bound."""
 
     @model_validator(mode="after")
     def _equally_long(self) -> Self:
@@ -47,7 +47,7 @@ class Column(BaseModel, frozen=True):
     scaling: Scaling = Scaling()
     categories: list[str] = []
     counts: list[int] = []
-    """The nodes in each category. Version 1 did not keep them."""
+    """The nodes in each category. Where they are not known, none is rare."""
     pools_others: bool = False
     """Whether one more feature stands for every value that is not among the categories."""
 

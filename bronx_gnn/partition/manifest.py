@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.graph.version1 import migrate_schema
+from bronx_gnn.migrations.shards import upgrade_manifest
 from bronx_gnn.storage.layout import Layout
 from bronx_gnn.storage.location import Location
 
@@ -47,7 +47,7 @@ class PartInfo(BaseModel, frozen=True):
 
 
 class NeighbourLabels(BaseModel, frozen=True):
-    """What the labels of training and validation nodes say of the edges. Version 1 did not keep it."""
+    """What the labels of training and validation nodes say of the edges."""
 
     homophily: float | None = None
     """1 where neighbours' labels are the same, 0 where they are as alike as by chance. None with too few pairs."""
@@ -65,9 +65,9 @@ class Contents(BaseModel, frozen=True):
     splits: dict[str, NonNegativeInt]
     """The nodes in each split."""
     source_digest: str | None = None
-    """Of the graph as it was read, so that a resumed run notices a change. Version 1 did not keep it."""
+    """Of the graph as it was read, so that a resumed run notices a change. None where it is not known."""
     added_nodes: NonNegativeInt | None = None
-    """The last nodes, which only the edges name. Version 1 did not keep it."""
+    """The last nodes, which only the edges name. None where that is not known."""
     kind_sizes: list[NonNegativeInt] = []
     relation_sizes: list[NonNegativeInt] = []
     """In a typed graph, the nodes of each kind and the edges of each relation."""
@@ -88,13 +88,8 @@ class Manifest(Contents, frozen=True):
 
     @model_validator(mode="before")
     @classmethod
-    def _migrate(cls, stored: Any) -> Any:
-        """`version` stays 1, since it also describes the tables."""
-        if isinstance(stored, dict) and stored.get("version") == 1 and "labels" in stored:
-            return stored | {
-                "graph_schema": migrate_schema(stored["features"], stored["labels"], stored["mean_weight"])
-            }
-        return stored
+    def _upgrade(cls, stored: Any) -> Any:
+        return upgrade_manifest(stored)
 
     def seen_by(self, split: str) -> "Manifest":
         """Of the graph that this split's nodes are trained on or predicted from."""

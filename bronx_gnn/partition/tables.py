@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from bronx_gnn.graph.arrow import features_to_arrow, rows_as_lists
 from bronx_gnn.graph.categories import names_at
 from bronx_gnn.graph.split import SPLITS
 from bronx_gnn.graph.typed import TypedEdges
-from bronx_gnn.graph.whole import Graph, RawFeatures
+from bronx_gnn.graph.whole import Graph
 from bronx_gnn.noise.keys import keys_within_kinds, node_keys
 from bronx_gnn.tasks.base import format_of
 
@@ -31,7 +32,7 @@ def node_table(graph: Graph, nodes: np.ndarray) -> pa.Table:
     }
     if graph.types is None:
         for features in graph.groups.values():
-            columns |= _feature_columns(features.take(nodes))
+            columns |= features_to_arrow(features.take(nodes))
         return pa.table(columns)
 
     kinds = graph.types.kinds[nodes]
@@ -39,26 +40,8 @@ def node_table(graph: Graph, nodes: np.ndarray) -> pa.Table:
     for group, features in graph.groups.items():
         is_member = kinds == group.kind
         rows = np.searchsorted(np.flatnonzero(graph.types.kinds == group.kind), nodes[is_member])
-        columns[group.column] = _with_gaps(_feature_columns(features.take(rows)), is_member)
+        columns[group.column] = _with_gaps(features_to_arrow(features.take(rows)), is_member)
     return pa.table(columns)
-
-
-def _feature_columns(features: RawFeatures) -> dict[str, pa.Array]:
-    columns = {}
-    matrix = features.matrix
-    numbers = [raw.values for raw in features.columns if not raw.column.holds_text]
-    if isinstance(matrix, np.ndarray):
-        numbers.append(matrix)
-    elif matrix is not None:
-        offsets = pa.array(matrix.indptr, pa.int64())
-        columns["feature_indices"] = pa.LargeListArray.from_arrays(offsets, pa.array(matrix.indices, pa.int32()))
-        columns["feature_values"] = pa.LargeListArray.from_arrays(offsets, pa.array(matrix.data, pa.float32()))
-    if numbers:
-        columns["features"] = _lists(np.hstack(numbers))
-    categories = {raw.column.name: raw.values for raw in features.columns if raw.column.holds_text}
-    if categories:
-        columns["categories"] = pa.StructArray.from_arrays(list(categories.values()), list(categories))
-    return columns
 
 
 def _with_gaps(columns: dict[str, pa.Array], is_member: np.ndarray) -> pa.Array:
@@ -84,12 +67,8 @@ def edge_table(typed: TypedEdges | None, rows: csr_array, destinations: np.ndarr
         others["relation"] = pa.array(edges.relations[chosen], pa.int16())
         others["count"] = pa.array(edges.counts[chosen], pa.int32())
         if edges.attributes.shape[1]:
-            others["attributes"] = _lists(edges.attributes[chosen])
+            others["attributes"] = rows_as_lists(edges.attributes[chosen])
     columns = {"source": pa.array(sources, pa.int64()), "destination": pa.array(destinations, pa.int64())}
     if weights is not None:
         columns["weight"] = pa.array(weights, pa.float32())
     return pa.table(columns | others)
-
-
-def _lists(block: np.ndarray) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(pa.array(block.ravel()), block.shape[1])

@@ -129,7 +129,7 @@ def check_made_from(choices: SettingsSources, inputs: Inputs, manifest: Manifest
     if not inputs.in_memory and all(key == "data.source" and sources.is_name(path) for key, path in paths.items()):
         return
     if manifest.source_digest is None:
-        console.warn("the shards are of format version 1, so a change to their source would go unnoticed.")
+        console.warn("the shards have no digest of their source, so a change to it would go unnoticed.")
     elif source.graph(source.room()).digest() != manifest.source_digest:
         raise BadInput(f"{manifest.name} has changed since it was partitioned. {cure}")
 

@@ -64,7 +64,7 @@ def origin(run_key: str, settings: Settings) -> dict[str, Any]:
 
 
 def check_origin(checkpoint: Checkpoint, path: Location, run_key: str, settings: Settings) -> None:
-    """Those of version 1 do not say where they are from, and pass."""
+    """Refuse the checkpoint of another run or other settings. One that names neither passes."""
     if checkpoint.facts.get("run", run_key) != run_key:
         raise BadInput(f"{path} belongs to another run. Restore this run's own.")
     now = resolve.flatten(settings)

@@ -15,8 +15,9 @@ from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.graph.version1 import migrate_schema
-from bronx_gnn.partition.manifest import SHARDS, shard_files
+from bronx_gnn.migrations.runs import schema_for_logging, upgrade_run_info
+from bronx_gnn.migrations.settings import ADDED_LATER
+from bronx_gnn.partition.manifest import SHARDS, Manifest, shard_files
 from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import Layout
 from bronx_gnn.storage.location import Location, locate
@@ -52,9 +53,6 @@ MODEL_FILES = (
 _HISTORY = Layout("a history", format="bronx-history", version=1, marker="history.json")
 
 
-_REPORT_OF_VERSION_1 = ["classes.csv", "groups.csv", "reliability.png", "selective.png"]
-
-
 class RunInfo(BaseModel, frozen=True):
     format: str = RUN.format
     version: int = RUN.version
@@ -72,23 +70,19 @@ class RunInfo(BaseModel, frozen=True):
     """The workers, threads and device."""
     versions: dict[str, str]
     started_at: int | None = None
-    """In milliseconds since 1970. Version 1 kept neither this nor the user."""
+    """In milliseconds since 1970."""
     user: str | None = None
     started_from: str | None = None
     """The run whose weights it began with, as it was named."""
     folder: str | None = None
     """In a logged model, the run's own folder. That has `seen.safetensors`, which is never uploaded."""
-    report_files: list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]] = _REPORT_OF_VERSION_1
+    report_files: list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]] = []
     """Ours in `report/`. Any other file there is the user's."""
 
     @model_validator(mode="before")
     @classmethod
-    def _migrate(cls, stored: Any) -> Any:
-        """Version 1 did not keep the mean of the edges' weights. `Trained.schema_for` finds that elsewhere."""
-        if isinstance(stored, dict) and stored.get("version") == 1:
-            labels = dict(stored["vocabulary"])
-            return stored | {"graph_schema": migrate_schema(labels.pop("features"), labels, None)}
-        return stored
+    def _upgrade(cls, stored: Any) -> Any:
+        return upgrade_run_info(stored)
 
 
 class History(BaseModel, ser_json_inf_nan="constants"):
@@ -213,9 +207,30 @@ class RunFolder:
     def info(self) -> RunInfo:
         return RUN.read(self.path, RunInfo)
 
+    def info_standing_alone(self) -> RunInfo:
+        """Give `run.json` as a logged model has it: in the current version, with full paths and no report."""
+        info = self.info()
+        shards = self.shards_of(info)
+
+        def find_own() -> Schema | None:
+            manifest = SHARDS.read(shards, Manifest) if SHARDS.holds(shards) else None
+            return manifest.graph_schema if manifest and manifest.fingerprint == info.fingerprint else None
+
+        is_weighted = self.settings().tables.edge_weight is not None
+        changes = {
+            "version": RUN.version,
+            "graph_schema": schema_for_logging(
+                info.version, info.graph_schema, find_own, str(shards), is_weighted=is_weighted
+            ),
+            "shards": str(shards.resolve()),
+            "folder": str(self.path.resolve()),
+            "report_files": [],
+        }
+        return info.model_copy(update=changes)
+
     def settings(self) -> Settings:
         stored = resolve.read_file(self.config)
-        missing = [key for key in resolve.flatten(Settings()) if key not in (*stored, *resolve.SINCE_VERSION_1)]
+        missing = [key for key in resolve.flatten(Settings()) if key not in (*stored, *ADDED_LATER)]
         if missing:
             raise BadInput(f"{self.config} is damaged: it lacks {console.listing(missing, 3)}. Restore it from a copy.")
         return resolve.build(stored)

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from torch import Tensor
 
-from bronx_gnn import console
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed import replacement
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.seen import SeenNodes
+from bronx_gnn.migrations.runs import schema_for_scoring
 from bronx_gnn.partition.manifest import SHARDS, Manifest
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.runs import checkpoint
@@ -36,7 +36,7 @@ class Trained:
     folder: RunFolder
     """Where it was made. For a run that came from MLflow, that may be out of reach."""
     profile: Profile | None = None
-    """A run of version 1 has none, and nor has one that has not finished."""
+    """Not every run has one, since it is written at the end."""
     novelty: Mapping[str, Tensor] | None = None
 
     @classmethod
@@ -58,17 +58,15 @@ class Trained:
         return self.info.graph_schema
 
     def schema_for(self, scored: Manifest) -> Schema:
-        """The run's schema. One of version 1 lacks the scale of the edges' weights, which its own shards have."""
-        if self.info.version > 1:
-            return self.schema
-        shards = self.own_shards()
-        own = shards.manifest if shards else scored if scored.fingerprint == self.info.fingerprint else None
-        if own is None and scored.weighted:
-            console.warn(
-                f"the run is of format version 1 and its shards are gone from {self.shards}, so edge weights are "
-                "divided by this graph's mean and not by the run's. Restore the shards, or train again."
-            )
-        return self.schema.with_relations((own or scored).graph_schema.relations)
+        """Give the schema by which the run reads these shards."""
+
+        def find_own() -> Schema | None:
+            if scored.fingerprint == self.info.fingerprint:
+                return scored.graph_schema
+            shards = self.own_shards()
+            return None if shards is None else shards.manifest.graph_schema
+
+        return schema_for_scoring(self.info.version, self.schema, find_own, str(self.shards), scored.graph_schema)
 
     @cached_property
     def seen(self) -> SeenNodes | None:

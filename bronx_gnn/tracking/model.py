@@ -7,9 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bronx_gnn.errors import BadInput
-from bronx_gnn.partition.manifest import SHARDS, Manifest
-from bronx_gnn.runs.folder import MODEL_FILES, RUN, RunFolder, RunInfo
+from bronx_gnn.runs.folder import MODEL_FILES, RunFolder
 from bronx_gnn.storage import files
 from bronx_gnn.tracking.example import example_request, prediction_types
 from bronx_gnn.tracking.store import client, mlflow
@@ -41,7 +39,7 @@ def log_model(folder: RunFolder, run_id: str) -> None:
         for name, content in contents.items():
             files.write(Path(scratch, DATA, name), content)
         copy = RunFolder(Path(scratch, DATA))
-        copy.write_info(_standing_alone(folder))
+        copy.write_info(folder.info_standing_alone())
         model = client().create_logged_model(run.info.experiment_id, NAME, run_id, tags, shape)
         _save(copy, Path(scratch, NAME), mlflow().models.Model(run_id=run_id, model_id=model.model_id))
         client().log_model_artifacts(model.model_id, str(Path(scratch, NAME)))
@@ -73,27 +71,6 @@ def _delete_unfinished(run: Any, finished: set[str]) -> None:
             break
     for model_id in unfinished:
         client().delete_logged_model(model_id)
-
-
-def _standing_alone(folder: RunFolder) -> RunInfo:
-    """With the full path of its shards, and for version 1 with the edge weights' scale, which only those have."""
-    info = folder.info()
-    shards = folder.shards_of(info)
-    changes: dict[str, Any] = {
-        "shards": str(shards.resolve()),
-        "folder": str(folder.path.resolve()),
-        "report_files": [],
-    }
-    if info.version == 1:
-        manifest = SHARDS.read(shards, Manifest) if SHARDS.holds(shards) else None
-        if manifest is not None and manifest.fingerprint == info.fingerprint:
-            relations = manifest.graph_schema.relations
-        elif folder.settings().tables.edge_weight is None:
-            relations = info.graph_schema.relations
-        else:
-            raise BadInput(f"The run's shards are gone from {shards}, and its model needs them for the edges' weights.")
-        changes |= {"version": RUN.version, "graph_schema": info.graph_schema.with_relations(relations)}
-    return info.model_copy(update=changes)
 
 
 def _save(run: RunFolder, target: Path, description: Any) -> None:

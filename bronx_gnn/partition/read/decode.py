@@ -13,6 +13,7 @@ from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.categories import positions_in
 from bronx_gnn.graph.features import FeatureSchema
 from bronx_gnn.graph.local import EdgeData, Edges, Nodes
@@ -22,7 +23,7 @@ from bronx_gnn.noise.keys import pair_keys
 from bronx_gnn.partition.read.edge_data import decode_edge_data
 from bronx_gnn.partition.read.features import encode_features
 from bronx_gnn.partition.read.shards import Shards, damaged
-from bronx_gnn.partition.read.stored import read_nodes, tensor
+from bronx_gnn.partition.read.stored import read_nodes
 from bronx_gnn.tasks.base import Task, task_for
 
 _LIKE = "Make the shards with `bronx partition --like RUN`."
@@ -89,7 +90,7 @@ class Decoder:
         """That of no edges, which shows what there is of each."""
         if not self.schema.is_typed:
             return EdgeData(torch.empty(0) if self.shards.manifest.weighted else None)
-        return decode_edge_data(self.shards.schema("edges").empty_table(), self.schema, loops=0)
+        return decode_edge_data(self.shards.read("edges", None), self.schema, loops=0)
 
 
 def _label_difference(wanted: Schema, stored: Schema) -> str | None:

@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from bronx_gnn.graph.arrow import array, matrix_of
 from bronx_gnn.graph.features import Group
 from bronx_gnn.graph.local import Nodes
 from bronx_gnn.graph.schema import Schema, summary_title
 from bronx_gnn.graph.whole import RawColumn, RawFeatures
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.features import encode_features
-from bronx_gnn.partition.read.stored import StoredNodes, array, matrix_of, read_nodes
+from bronx_gnn.partition.read.stored import StoredNodes, read_nodes
 
 
 class EdgeDeleter:

@@ -5,9 +5,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from bronx_gnn.graph.arrow import array, matrix_of, tensor
 from bronx_gnn.graph.local import EdgeData
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.partition.read.stored import array, matrix_of, tensor
 
 _WEIGHT_RANGE = (1e-15, 1e15)
 """Of an edge's own weight over the run's mean. Beyond it, a node's sum of weights could overflow or vanish."""

@@ -11,10 +11,10 @@ from bronx_gnn.distributed.halo import HaloExchange, with_halo
 from bronx_gnn.distributed.world import World
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.local import EdgeData, LocalGraph, Nodes, SparseRows
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
 from bronx_gnn.partition.read.shards import damaged
-from bronx_gnn.partition.read.stored import tensor
 from bronx_gnn.storage import mapped
 
 

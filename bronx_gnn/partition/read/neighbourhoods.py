@@ -10,11 +10,11 @@ from scipy.sparse import csr_array
 
 from bronx_gnn import machine
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.arrow import array, tensor
 from bronx_gnn.graph.local import EdgeData, LocalGraph, Nodes
 from bronx_gnn.graph.rows import spans
 from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
-from bronx_gnn.partition.read.stored import array, tensor
 
 _SHARE_OF_MEMORY = 0.25
 _GROWTH_WHEN_READ = 3

@@ -11,10 +11,10 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.local import EdgeData, Edges, LocalGraph, Nodes, SparseRows
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
-from bronx_gnn.partition.read.stored import tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,11 @@ import pyarrow.parquet as pq
 
 from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.arrow import IndexOutOfRange
 from bronx_gnn.graph.categories import positions_in
 from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.graph.split import SPLITS
-from bronx_gnn.noise.keys import node_keys
+from bronx_gnn.migrations.shards import TableUpgrade, table_upgrade
 from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest, table_path
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Downloads, Location, size_of
@@ -47,15 +48,6 @@ class Shards:
     def num_parts(self) -> int:
         return len(self.manifest.parts)
 
-    @cached_property
-    def degrees(self) -> np.ndarray:
-        """Of every node, counted from the edges. Only version 1 needs this, since it did not store them."""
-        degrees = np.zeros(self.manifest.num_nodes, np.int32)
-        for part in range(self.num_parts):
-            nodes, counts = np.unique(self.read("edges", part, ["destination"])[0], return_counts=True)
-            degrees[nodes] = counts
-        return degrees
-
     def verify(self, parts: Sequence[int], tables: Sequence[str] = TABLES, *, contents: bool = True) -> None:
         """Check that the files are there with the right size and, with `contents`, the right checksum."""
         for split in self.manifest.snapshots:
@@ -72,26 +64,17 @@ class Shards:
                 except OSError as error:
                     raise damaged(path, str(error.strerror)) from None
 
-    def schema(self, table: str) -> pa.Schema:
-        smallest = min(range(self.num_parts), key=lambda part: self._file(table, part)[1].bytes)
-        with self._opened(self._file(table, smallest)[0]) as file:
-            return file.schema_arrow
-
-    def read(self, table: str, part: int, columns: Sequence[str] | None = None) -> pa.Table:
-        path, expected = self._file(table, part)
-        with self._opened(path) as file:
-            content = file.read(columns, use_threads=False)
-        if len(content) != expected.rows:
-            raise damaged(path, f"it has {len(content):,} rows and should have {expected.rows:,}")
+    def read(self, table: str, part: int | None, columns: Sequence[str] | None = None) -> pa.Table:
+        """Read one part of a table, or for None the table's columns with no rows."""
+        with self.checking_features():
+            content = self._upgrade.read(self._read_stored, table, part, columns)
         if self.seen is None or "split" not in content.column_names:
             return content
         is_spent = self.seen.is_spent(self.keys(table, part), positions_in(content["split"], SPLITS))
         split = pc.if_else(is_spent, None, content["split"])
         return content.set_column(content.column_names.index("split"), "split", split)
 
-    def keys(self, table: str, part: int) -> np.ndarray:
-        if self.manifest.version == 1:
-            return node_keys(self.read(table, part, ["node_id"])[0].combine_chunks())
+    def keys(self, table: str, part: int | None) -> np.ndarray:
         return self.read(table, part, ["key"])[0].to_numpy()
 
     def keys_and_splits(self, parts: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -102,6 +85,31 @@ class Shards:
             keys.append(self.keys("nodes", part))
             splits.append(positions_in(self.read("nodes", part, ["split"])[0], SPLITS).astype(np.int8))
         return np.concatenate(keys), np.concatenate(splits)
+
+    @contextlib.contextmanager
+    def checking_features(self) -> Iterator[None]:
+        try:
+            yield
+        except IndexOutOfRange as error:
+            raise damaged(self.folder, str(error)) from None
+
+    @cached_property
+    def _upgrade(self) -> TableUpgrade:
+        manifest = self.manifest
+        return table_upgrade(manifest.version, manifest.graph_schema, self.num_parts, manifest.num_nodes)
+
+    def _read_stored(self, table: str, part: int | None, columns: Sequence[str] | None) -> pa.Table:
+        if part is None:
+            smallest = min(range(self.num_parts), key=lambda part: self._file(table, part)[1].bytes)
+            with self._opened(self._file(table, smallest)[0]) as file:
+                empty = file.schema_arrow.empty_table()
+            return empty if columns is None else empty.select(columns)
+        path, expected = self._file(table, part)
+        with self._opened(path) as file:
+            content = file.read(columns, use_threads=False)
+        if len(content) != expected.rows:
+            raise damaged(path, f"it has {len(content):,} rows and should have {expected.rows:,}")
+        return content
 
     def _file(self, table: str, part: int) -> tuple[Location, FileInfo]:
         return self.folder / table_path(table, part, self.snapshot), getattr(self.manifest.parts[part], table)

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from bronx_gnn.graph.arrow import array, matrix_of
 from bronx_gnn.graph.categories import positions_in
 from bronx_gnn.graph.features import Group
 from bronx_gnn.graph.schema import Schema
@@ -11,7 +12,7 @@ from bronx_gnn.graph.split import SPLITS
 from bronx_gnn.graph.typed import TypedEdges
 from bronx_gnn.graph.whole import Graph, RawFeatures, Types
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.stored import array, matrix_of, read_nodes
+from bronx_gnn.partition.read.stored import read_nodes
 from bronx_gnn.tasks.base import format_of
 
 

@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-from bronx_gnn.config import resolve
 from bronx_gnn.config.resolve import Flat
+from bronx_gnn.migrations.settings import upgrade_settings
 from bronx_gnn.storage.layout import Layout
 
 STUDY = Layout("a study", format="bronx-study", version=2, marker="")
@@ -28,4 +28,4 @@ class Study(BaseModel):
 
     @property
     def settings(self) -> Flat:
-        return resolve.as_in_version(self.version) | self.base
+        return upgrade_settings(self.base, self.version)

@@ -1,4 +1,7 @@
-"""The schema of shards and runs of format version 1, which kept one list of statistics for all features."""
+"""The schema of shards and runs of format version 1, which kept one list of statistics for all features.
+
+It has no bounds for numbers and no counts of categories, so its numbers are not clipped and no category is rare.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from bronx_gnn.graph.features import Column, FeatureSchema, Group, Matrix, Scali
 from bronx_gnn.graph.schema import LabelSchema, Relation, Schema
 
 
-def migrate_schema(features: dict[str, Any] | None, labels: dict[str, Any], mean_weight: float | None) -> Schema:
+def upgrade_schema(features: dict[str, Any] | None, labels: dict[str, Any], mean_weight: float | None) -> Schema:
     task = "classification" if labels.get("target") is None else "regression"
     schema = Schema(labels=LabelSchema.model_validate(labels | {"task": task}))
     if features is not None:

@@ -1,0 +1,25 @@
+"""Settings files of earlier versions, and the searches that stored settings."""
+
+from typing import Any
+
+_BEFORE_VERSION: dict[int, dict[str, Any]] = {
+    2: {"data.noise_keys": "row", "model.blocks": 0, "train.averaging": 0.0},
+    3: {"model.likeness": False},
+    4: {"model.components": 0},
+    5: {"train.reconstruction": 0.0},
+}
+"""The value that gives the old behaviour, for each new setting whose default or preset may be another."""
+ADDED_LATER = (
+    *("tables.encoding", "tables.delimiter", "tables.header", "tables.unlabelled", "tables.classes"),
+    *("tables.text", "tables.node_type", "tables.edge_type", "tables.edge_features", "tables.edge_time"),
+    *("model.members", "model.block_time", "model.norm", "model.feature_norm", "model.bins"),
+    *("train.rate_warmup", "diffusion.states"),
+    *("eval.threshold", "eval.drift", "eval.tolerance"),
+)
+"""The other settings that a stored run may lack. Their defaults give the old behaviour."""
+
+
+def upgrade_settings(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """Add what a file of this version meant by the settings that it could not have."""
+    meant = {key: value for since, old in _BEFORE_VERSION.items() if since > version for key, value in old.items()}
+    return meant | stored
