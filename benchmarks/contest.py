@@ -14,7 +14,8 @@ import bronx_gnn
 from benchmarks import gcn
 from bronx_gnn import machine
 from bronx_gnn.api.reading import describe
-from bronx_gnn.config.resolve import Flat, SettingsSources, flatten
+from bronx_gnn.config.dotted import Flat, flatten
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Data
 from bronx_gnn.graph.split import TEST
 from bronx_gnn.graph.whole import Graph

@@ -14,7 +14,8 @@ from benchmarks.contest import Contest, mean_of
 from benchmarks.harness import hardware, kept, table
 from benchmarks.own_graphs import TUNED, run_ours
 from bronx_gnn import machine
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.graph.split import names_of

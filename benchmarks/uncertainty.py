@@ -13,7 +13,7 @@ import bronx_gnn
 from benchmarks.contest import Contest, mean_of
 from benchmarks.gcn import choosing_nodes
 from benchmarks.harness import hardware, table
-from bronx_gnn.config.resolve import Flat
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.graph.split import TEST, VAL, names_of

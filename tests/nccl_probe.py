@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 from bronx_gnn.distributed.devices import choose_device
-from bronx_gnn.distributed.halo import HaloExchange, with_halo
+from bronx_gnn.distributed.halo import HaloExchange
+from bronx_gnn.graph.halo import with_halo
 
 if __name__ == "__main__":
     device = choose_device("auto", int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.distributed import devices, world
 from bronx_gnn.errors import BadInput, JobFailed, PeerLost
 from bronx_gnn.graph.whole import Size
@@ -112,7 +112,7 @@ def test_the_torch_backends_estimate_is_near_what_autograd_keeps(settings):
 
 def test_a_job_is_held_to_the_gpus_memory_by_its_backend_and_to_the_hosts(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=16e9))
-    settings = resolve.build(EXACT)
+    settings = dotted.build(EXACT)
 
     def check(backend, workers=1):
         sizing.check_workers(sizing.worker_memory(ARXIV, settings, 1, 40, backend), settings, workers, GPU)

@@ -7,7 +7,8 @@ import pytest
 import typer
 
 from bronx_gnn.cli.commands import app
-from bronx_gnn.config.resolve import SettingsSources, flatten
+from bronx_gnn.config.dotted import flatten
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from tests import manual
 from tests.commands import BRONX, execute

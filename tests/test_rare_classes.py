@@ -115,4 +115,4 @@ def test_validation_nodes_of_one_class_give_no_threshold():
     scored, _ = drawn(50, [0.5, 0.5], 0)
     task = Classification(LabelSchema(classes=[0, 1], train_nodes=[9, 9], positive=1), Eval(threshold="precision:0.9"))
     calibration = task.with_thresholds(Calibration(), scored._replace(labels=torch.ones(50, dtype=torch.int64)))
-    assert not any(task.later_columns(scored.predictive, calibration)["flagged"].to_pylist())
+    assert not any(task.columns(scored.predictive, calibration, ood_score=None)["flagged"].to_pylist())

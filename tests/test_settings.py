@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.plan.settings import resolve_settings
@@ -36,9 +36,9 @@ def test_every_value_of_every_preset_takes_effect(folder, preset, kind):
     files = list((resources.files("bronx_gnn.config") / "presets" / folder).iterdir())
     assert len(files) >= 5
     for file in files:
-        found = resolve.flatten(settings(preset, overrides=[f"model.kind={kind}"], dataset=file.stem))
+        found = dotted.flatten(settings(preset, overrides=[f"model.kind={kind}"], dataset=file.stem))
         assert resolve.read_file(file).items() <= found.items()
-        assert found != resolve.flatten(settings("none", overrides=[f"model.kind={kind}"], dataset=file.stem))
+        assert found != dotted.flatten(settings("none", overrides=[f"model.kind={kind}"], dataset=file.stem))
 
 
 @pytest.mark.parametrize(

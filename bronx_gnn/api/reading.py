@@ -13,7 +13,8 @@ import torch
 
 from bronx_gnn.api.graphs import Arrays, Tables, as_array
 from bronx_gnn.api.libraries import TypedArrays, arrays_of, is_heterogeneous, typed_arrays_of
-from bronx_gnn.config.resolve import TABLES, Flat
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import TABLES
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets.table_inputs import ByName
 from bronx_gnn.errors import BadInput

@@ -15,8 +15,8 @@ import torch
 from bronx_gnn import machine
 from bronx_gnn.api.graphs import Tables, as_array
 from bronx_gnn.api.reading import describe
-from bronx_gnn.api.tracking import ACTIVE_EXPERIMENT, tracking_options
-from bronx_gnn.config import resolve
+from bronx_gnn.api.tracking import Experiment, tracking_options
+from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.devices import choose_device
 from bronx_gnn.distributed.world import World
@@ -46,7 +46,7 @@ def fit(
     device: str = "auto",
     resume: bool = False,
     overwrite: bool = False,
-    experiment: str | None = ACTIVE_EXPERIMENT,
+    experiment: str | Experiment | None = Experiment.ACTIVE,
     run_name: str | None = None,
     tags: Mapping[str, Any] | None = None,
     config: str | os.PathLike[str] | None = None,
@@ -77,8 +77,8 @@ def fit(
     from_file = {} if config is None else resolve.read_file(locate(config))
     from_file = {key: value for key, value in from_file.items() if key not in resolve.PATHS}
     start = init_from.path if isinstance(init_from, Run) else init_from and os.fspath(init_from)
-    before = resolve.flatten(open_run(start).settings) if start else {}
-    data = resolve.build(
+    before = dotted.flatten(open_run(start).settings) if start else {}
+    data = dotted.build(
         {key: value for key, value in (before | from_file | given).items() if key.startswith("data.")}
     ).data
     naming, in_memory = describe(graph, data, needs_labels=True)
@@ -116,7 +116,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return resolve.flatten(self._trained.settings)
+        return dotted.flatten(self._trained.settings)
 
     @property
     def classes(self) -> list[bool | int | str]:
@@ -173,13 +173,13 @@ class Run:
     def model(self) -> Model:
         """The network with the best weights, on the CPU and in evaluation mode. It takes features already scaled."""
         trained = self._trained
-        settings = resolve.changed(trained.settings, {"diffusion.backend": "auto"})
+        settings = dotted.changed(trained.settings, {"diffusion.backend": "auto"})
         return build_predictor(
             trained.weights, trained.schema, settings, World(), may_import=self._allow_import
         ).network
 
     def _scorer(self, settings: Mapping[str, Any] | None, workers: int, device: str) -> Scorer:
-        changed = resolve.changed(self._trained.settings, resolve.eval_changes(dict(settings or {})))
+        changed = dotted.changed(self._trained.settings, resolve.eval_changes(dict(settings or {})))
         resources = _resources(workers, device)
         world = World(device=choose_device(resources.device, 0, workers))
         return Scorer(self._trained, changed, world, resources, self._allow_import)
@@ -206,7 +206,7 @@ class Run:
             else:
                 changes = {
                     key: value
-                    for key, value in resolve.flatten(scorer.settings).items()
+                    for key, value in dotted.flatten(scorer.settings).items()
                     if key in resolve.OPEN_AFTER_TRAINING
                 }
                 launch(job.model_copy(update={"changes": changes}))

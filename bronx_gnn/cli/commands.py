@@ -12,7 +12,8 @@ from bronx_gnn.cli.groups import with_groups
 from bronx_gnn.cli.paths import check_run
 from bronx_gnn.cli.printing import print_run
 from bronx_gnn.cli.tables import table_settings
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.ranks import leads
 from bronx_gnn.pipeline.jobs import PartitionJob, Resources, TrainJob
 from bronx_gnn.pipeline.launch.torchrun import launch

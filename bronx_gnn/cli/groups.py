@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bronx_gnn.cli import options as o
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.jobs import DEFAULT_PEER_TIMEOUT, Resources
 from bronx_gnn.storage.location import locate

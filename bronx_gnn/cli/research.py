@@ -11,7 +11,8 @@ from bronx_gnn.cli import groups
 from bronx_gnn.cli import options as o
 from bronx_gnn.cli.groups import with_groups
 from bronx_gnn.cli.tables import table_settings
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Data
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.jobs import Resources

@@ -14,8 +14,9 @@ from bronx_gnn.cli.paths import check_exist, check_run
 from bronx_gnn.cli.printing import print_metrics
 from bronx_gnn.cli.tables import table_settings
 from bronx_gnn.config import resolve
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.named_files import named_files
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.ranks import leads, one_of_many
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.jobs import MOST_SUGGESTIONS, Assessment, EvalJob, Explaining, Resources

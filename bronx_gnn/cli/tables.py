@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from bronx_gnn.config.resolve import Flat
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.schema import Tables
 
 _PLACEHOLDERS = {

@@ -1,4 +1,4 @@
-"""Reading presets, files and flags, and checking them. Outside `Settings`, they are flat: `{"train.epochs": 5}`."""
+"""Reading presets, files and flags, and checking them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,16 +6,15 @@ from importlib import resources
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
 
+from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.config.yaml_file import read_yaml
-from bronx_gnn.errors import BadInput, suggest
+from bronx_gnn.errors import BadInput
 from bronx_gnn.migrations.settings import upgrade_settings
 from bronx_gnn.storage.location import Location, locate
-
-Flat = dict[str, Any]
 
 FILE_VERSION = 6
 TABLES = "tables"
@@ -69,7 +68,7 @@ class SettingsSources:
                 given["data.source"] = TABLES
         choices = cls(preset, file, flags)
         kind = str(choices.given.get("model.kind", ""))
-        build(BASELINES.get(kind, {}) | choices.preset_for(choices.source, kind) | choices.given)
+        dotted.build(BASELINES.get(kind, {}) | choices.preset_for(choices.source, kind) | choices.given)
         return choices
 
     @property
@@ -105,37 +104,12 @@ class SettingsSources:
         return _preset("baselines" if kind in BASELINES and name != "none" else name, dataset)
 
 
-def flatten(settings: Settings) -> Flat:
-    return _flatten(settings.model_dump())
-
-
-def build(flat: Mapping[str, Any]) -> Settings:
-    known = flatten(Settings())
-    nested: Flat = {}
-    for key, value in flat.items():
-        if key not in known:
-            # A bare or misplaced name is likelier than a slip of spelling.
-            same_name = [other for other in known if other.endswith(f".{key.rpartition('.')[2]}")]
-            hint = f'Did you mean "{same_name[0]}"?' if len(same_name) == 1 else suggest(key, same_name or known)
-            raise BadInput(f'There is no setting "{key}". {hint}')
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
-    try:
-        return Settings.model_validate(nested)
-    except ValidationError as error:
-        raise BadInput(_explain(error, flat)) from None
-
-
-def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    return build({**flatten(settings), **changes})
-
-
 def eval_changes(changes: Flat) -> Flat:
     """Refuse what cannot change once a run is trained."""
     stray = [key for key in changes if key not in OPEN_AFTER_TRAINING]
     if stray:
         raise BadInput(f"{stray[0]} is settled in training. What can change: {', '.join(OPEN_AFTER_TRAINING)}.")
-    build(changes)
+    dotted.build(changes)
     return changes
 
 
@@ -156,21 +130,11 @@ def _flat_settings(nested: Any, name: str) -> Flat:
     """A file with no version was written by hand, and gets today's defaults."""
     if not isinstance(nested, dict | None):
         raise BadInput(f'{name} should hold keys and values, such as "train: {{epochs: 100}}".')
-    flat = _flatten(nested or {})
+    flat = dotted.flatten_sections(nested or {})
     version = flat.pop("version", FILE_VERSION)
     if version not in range(1, FILE_VERSION + 1):
         raise BadInput(f"{name} has version {version}, and this release reads up to {FILE_VERSION}. Upgrade bronx-gnn.")
     return upgrade_settings(flat, version)
-
-
-def _flatten(nested: Mapping[Any, Any]) -> Flat:
-    flat = {}
-    for key, value in nested.items():
-        if isinstance(value, dict):
-            flat.update({f"{key}.{name}": inner for name, inner in value.items()})
-        elif value is not None or key not in Settings.model_fields:  # A section may be left empty.
-            flat[str(key)] = value
-    return flat
 
 
 def _parse_assignment(text: str) -> tuple[str, str]:
@@ -188,18 +152,3 @@ def _preset(name: str, dataset: str) -> Flat:
             if file.name == f"{dataset.lower()}.yaml":
                 flat = _flat_settings(yaml.safe_load(file.read_bytes()), file.name)
     return flat | WITHOUT_OUR_ADDITIONS if name == "paper" else flat
-
-
-def _explain(error: ValidationError, flat: Mapping[str, Any]) -> str:
-    problems = error.errors()
-    place = problems[0]["loc"][:2]
-    reasons = [
-        problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
-        for problem in problems
-        if problem["loc"][:2] == place
-    ]
-    key = ".".join(map(str, place))
-    if key not in flat:
-        return f"{reasons[0]}. Change one of them."
-    shown = flat[key] if isinstance(flat[key], str | int | float) else f"({type(flat[key]).__name__})"
-    return f"{key}={shown} is not allowed: it {', or '.join(reasons)}."

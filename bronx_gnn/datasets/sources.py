@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from bronx_gnn.config import resolve
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.named_files import named_files
-from bronx_gnn.config.resolve import Flat
 from bronx_gnn.config.schema import Data, Settings
 from bronx_gnn.datasets import npz, ogb_folder, ogb_package
 from bronx_gnn.datasets.catalogue import BENCHMARK, OGB_SIZES, PLANETOID

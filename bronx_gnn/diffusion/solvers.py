@@ -7,8 +7,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from bronx_gnn.diffusion.series import coefficients
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.kernels.backends import Backend
 
 
@@ -26,7 +26,7 @@ class Diffusion:
         adjacency: Adjacency,
         weights: Float[Tensor, "edges lanes"],
         x: Float[Tensor, "rows lanes channels"],
-        halo: HaloExchange | None = None,
+        halo: Halo | None = None,
     ) -> Float[Tensor, "rows lanes channels"]:
         if self.solver == "dopri5" and halo is not None:
             # Workers that chose their own steps would ask each other for rows at different times.

@@ -13,7 +13,7 @@ from bronx_gnn.graph.indexing import add_at
 
 
 class HaloExchange:
-    """The agreed send lists of one worker. Its buffers hold owned rows first, then halo rows grouped by owner.
+    """One worker's `Halo`. Its buffers hold owned rows first, then halo rows grouped by owner.
 
     Every method is a collective call: each worker makes the same calls in the same order, also with no rows.
     """
@@ -40,12 +40,10 @@ class HaloExchange:
         largest = wanted.new_tensor([self.num_rows, num_edges])
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
         self.max_rows, self.max_edges = largest.tolist()
-        """The most on any worker. Block sizes follow from these, so that all workers choose alike."""
         self.bytes_sent = 0
 
     @contextlib.contextmanager
     def filling(self, rows: Float[Tensor, "rows ..."]) -> Iterator[None]:
-        """Overwrite the halo rows with their owners' values, while the block works without them."""
         outgoing = rows.index_select(0, self._send_rows)
         under_way = self._swap(rows[self.num_owned :], outgoing, self._receive_counts, self._send_counts)
         yield
@@ -53,7 +51,6 @@ class HaloExchange:
 
     @contextlib.contextmanager
     def accumulating_to_owners(self, rows: Float[Tensor, "rows ..."]) -> Iterator[None]:
-        """The transpose of `filling`: add each halo row to its owner's row, which the block may still work out."""
         incoming = rows.new_empty(len(self._send_rows), *rows.shape[1:])
         under_way = self._swap(incoming, rows[self.num_owned :], self._send_counts, self._receive_counts)
         yield
@@ -68,46 +65,3 @@ class HaloExchange:
     def _swap(self, incoming: Tensor, outgoing: Tensor, incoming_counts: list[int], outgoing_counts: list[int]) -> Any:
         self.bytes_sent += outgoing.nbytes
         return dist.all_to_all_single(incoming, outgoing, incoming_counts, outgoing_counts, self._group, async_op=True)
-
-
-def with_halo(owned: Float[Tensor, "owned ..."], halo: HaloExchange | None) -> Float[Tensor, "rows ..."]:
-    """The owned rows followed by the halo's, differentiably."""
-    return owned if halo is None else _WithHalo.apply(owned, halo)
-
-
-class _WithHalo(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, owned: Tensor, halo: HaloExchange) -> Tensor:
-        ctx.halo = halo
-        rows = owned.new_empty(halo.num_rows, *owned.shape[1:])
-        rows[: halo.num_owned] = owned
-        with halo.filling(rows):
-            return rows
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        grad = grad.clone(memory_format=torch.contiguous_format)
-        with ctx.halo.accumulating_to_owners(grad):
-            return grad[: ctx.halo.num_owned], None
-
-
-def summed_over_workers(values: Tensor, halo: HaloExchange | None) -> Tensor:
-    """Differentiably."""
-    return values if halo is None else _Summed.apply(values, halo)
-
-
-def mean_over_workers(total: Tensor, count: int, halo: HaloExchange | None) -> Tensor:
-    """The mean of all workers' rows, from the sum and the number of this one's. It is 0 if there are none."""
-    sums = summed_over_workers(torch.cat([total.flatten(), total.new_full((1,), count)]), halo)
-    return sums[:-1].view_as(total) / sums[-1].clamp_min(1)
-
-
-class _Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, halo: HaloExchange) -> Tensor:
-        ctx.halo = halo
-        return halo.sum(values)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.halo.sum(grad), None

@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.eval.predictive import evaluation_passes
 from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.kernels.reference import normal_kl
 from bronx_gnn.model.base import Model
@@ -29,7 +29,7 @@ class EdgeSummary(NamedTuple):
 
 @torch.no_grad()
 def summarise_edges(
-    network: Model, task: Task, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int
+    network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int
 ) -> EdgeSummary | None:
     """In the order of the graph's edges without the self-loops, on the host. None if the model samples no edges.
 

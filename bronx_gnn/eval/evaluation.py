@@ -10,12 +10,12 @@ from torch import Tensor
 from bronx_gnn import console
 from bronx_gnn.datasets.catalogue import OGB_SIZES
 from bronx_gnn.datasets.ogb_package import official_accuracy
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import JobFailed
 from bronx_gnn.eval.metrics import score
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph, Nodes
 from bronx_gnn.graph.split import SPLITS, TEST, TRAIN, VAL
 from bronx_gnn.kernels import scratch
@@ -33,7 +33,7 @@ class Evaluation:
     predictor: Predictor
     shards: Shards
     graph: LocalGraph
-    halo: HaloExchange | None
+    halo: Halo | None
     world: World
     predictive: Predictive
     embeddings: Tensor | None = None
@@ -44,13 +44,13 @@ class Evaluation:
         predictor: Predictor,
         decoder: Decoder,
         world: World,
-        loaded: tuple[LocalGraph, HaloExchange | None] | None = None,
+        loaded: tuple[LocalGraph, Halo | None] | None = None,
         *,
         with_embeddings: bool = False,
     ) -> Self:
         """A predictor that has no calibration gets one from this graph, and its measure of novelty too."""
 
-        def outputs(graph: LocalGraph, halo: HaloExchange | None, *, for_training_nodes: bool) -> list[Tensor]:
+        def outputs(graph: LocalGraph, halo: Halo | None, *, for_training_nodes: bool) -> list[Tensor]:
             folds = range(FOLDS if for_training_nodes and world.count(graph.nodes.trains) else 0)
             return [
                 *([predictor.embeddings(graph, halo, folds)] if with_embeddings else []),
@@ -58,18 +58,18 @@ class Evaluation:
             ]
 
         shards = decoder.shards
-        graph, halo = loaded or exact_graph(decoder, world, to_disk=predictor.network.streams)
+        graph, halo = loaded or exact_graph(decoder, world, to_disk=predictor.from_disk)
         if predictor.calibration is None:
             training = (graph, halo)
             if shards.manifest.snapshots:
-                training = exact_graph(decoder.seen_by("train"), world, to_disk=predictor.network.streams)
+                training = exact_graph(decoder.seen_by("train"), world, to_disk=predictor.from_disk)
             predictor = predictor.with_novelty(*training, world)
             del training
         found = outputs(graph, halo, for_training_nodes=not shards.manifest.snapshots)
         for split in shards.manifest.snapshots:
             # Its nodes get what the graph said at its cut-off. They come in the same order there.
             code = SPLITS.index(split)
-            earlier, its_halo = exact_graph(decoder.seen_by(split), world, to_disk=predictor.network.streams)
+            earlier, its_halo = exact_graph(decoder.seen_by(split), world, to_disk=predictor.from_disk)
             for values, own in zip(found, outputs(earlier, its_halo, for_training_nodes=code == TRAIN), strict=True):
                 values[graph.nodes.split == code] = on_disk.take(own, earlier.nodes.split == code)
         scratch.release()

@@ -16,7 +16,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
@@ -138,9 +138,7 @@ class _Query:
         tolerance = predictor.settings.eval.tolerance
         samples = min(predictor.settings.eval.samples, _TRIAL_SAMPLES)
         # A trial compares predictions alone, in which novelty has no part.
-        trial = replace(
-            predictor, settings=resolve.changed(predictor.settings, {"eval.samples": samples}), novelty=None
-        )
+        trial = replace(predictor, settings=dotted.changed(predictor.settings, {"eval.samples": samples}), novelty=None)
         before = None
         for neighbourhood, missed in self._growing(tolerance, most_edges):
             if not missed.any():

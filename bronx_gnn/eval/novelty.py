@@ -14,11 +14,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from bronx_gnn.diffusion.solvers import Diffusion
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.distributed.world import World
-from bronx_gnn.eval.predictive import in_pieces
+from bronx_gnn.eval.predictive import executor_for
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.features import FeatureSchema, TypedFeatures
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph, Nodes
 from bronx_gnn.model.base import Model
 from bronx_gnn.model.components import principal_components, sample_size, tamed, times
@@ -59,7 +59,7 @@ class Novelty:
         network: Model,
         task: Task,
         graph: LocalGraph,
-        halo: HaloExchange | None,
+        halo: Halo | None,
         world: World,
     ) -> Self:
         nodes = graph.nodes
@@ -85,29 +85,29 @@ class Novelty:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def places(self, network: Model, graph: LocalGraph, halo: HaloExchange | None) -> Float[Tensor, "nodes components"]:
+    def places(self, network: Model, graph: LocalGraph, halo: Halo | None) -> Float[Tensor, "nodes components"]:
         """Where each node lies, with its surroundings. The components diffuse as the heads of a network do."""
-        context = in_pieces(network, graph, halo)
-        assert context.pieces is not None
-        edges = context.graph.edges
-        diffusion = Diffusion(network.backend, _TIME, _SOURCE, _TOLERANCE)
-        weights = edges.by_stretches(lambda own: own.weigh(torch.ones_like(own.keys, dtype=torch.float32).unsqueeze(1)))
+        edges = graph.edges.to(network.device)
         components = len(self.centre)
-        at_once = math.gcd(components, context.pieces.heads * network.channels)
-        context = replace(context, pieces=context.pieces._replace(heads=at_once))
+        executor = executor_for(network, graph, halo)
+        executor = replace(executor, heads=math.gcd(components, executor.heads * network.channels))
+        diffusion = Diffusion(executor.backend(network.diffusion.backend, network.device), _TIME, _SOURCE, _TOLERANCE)
+        weights = edges.by_stretches(lambda own: own.weigh(torch.ones_like(own.keys, dtype=torch.float32).unsqueeze(1)))
 
         def diffused(some: range) -> Tensor:
-            own = context.by_rows(partial(self._project, some=slice(some.start, some.stop)), graph.nodes)
-            return diffusion(edges.adjacency, weights, on_disk.loaded(own).to(network.device).unsqueeze(1), halo)
+            own = executor.by_rows(partial(self._project, some=slice(some.start, some.stop)), graph.nodes)
+            return diffusion(edges.adjacency, weights, executor.on_device(own).unsqueeze(1), halo)
 
-        places = context.by_heads(diffused, components).squeeze(1)
+        places = executor.by_heads(diffused, components).squeeze(1)
         for rows in on_disk.stretches(places):
             own = places[rows]
             own /= 1 + _SOURCE * _TIME if self.rarity is None else own.norm(dim=1, keepdim=True).clamp_min(1e-12)
         return places
 
-    def scores(self, network: Model, graph: LocalGraph, halo: HaloExchange | None) -> Float[Tensor, " nodes"]:
-        return on_disk.loaded(in_pieces(network, graph, halo).by_rows(self._score, self.places(network, graph, halo)))
+    def scores(self, network: Model, graph: LocalGraph, halo: Halo | None) -> Float[Tensor, " nodes"]:
+        return on_disk.loaded(
+            executor_for(network, graph, halo).by_rows(self._score, self.places(network, graph, halo))
+        )
 
     def _project(self, nodes: Nodes, some: slice) -> Tensor:
         device = nodes.keys.device

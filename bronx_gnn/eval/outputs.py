@@ -11,7 +11,6 @@ import pyarrow as pa
 import torch
 
 from bronx_gnn import console
-from bronx_gnn.distributed.halo import with_halo
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval import table_files
 from bronx_gnn.eval.evaluation import Evaluation
@@ -20,6 +19,7 @@ from bronx_gnn.eval.predictor import PREDICTIONS_VERSION
 from bronx_gnn.eval.suggestions import suggest
 from bronx_gnn.eval.table_files import table_writer
 from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.partition.read import merged
 from bronx_gnn.storage.location import Location
@@ -114,7 +114,7 @@ def _on_the_leader(of_part: Callable[[int, slice], pa.Table], evaluation: Evalua
     world = evaluation.world
     own = evaluation.own_parts()
     parts = range(shards.num_parts)
-    shows = world.leads and evaluation.predictor.network.streams
+    shows = world.leads and evaluation.predictor.from_disk
     for part in console.counting("Writing part", parts, total=len(parts), show=shows):
         if part in own:
             table = of_part(part, own[part])

@@ -9,14 +9,15 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from bronx_gnn import console
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.distributed.ranks import leads
 from bronx_gnn.errors import BadInput
+from bronx_gnn.eval.executors import FromDisk, InChunks
 from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.kernels.fused import largest_divisor
 from bronx_gnn.model.base import Model
-from bronx_gnn.model.context import ForwardContext, Pieces
+from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.tasks.base import Task
 from bronx_gnn.tasks.calibration import Predictive
@@ -42,9 +43,7 @@ def lanes_that_fit(rows: int, edges: int, channels: int) -> int:
     return max(1, PIECE_BYTES // max(1, lane_bytes(rows, edges, channels)))
 
 
-def predict(
-    network: Model, task: Task, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int
-) -> Predictive:
+def predict(network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int) -> Predictive:
     """Predict with every training label fed in, as suits the nodes that are held out."""
     return mean_prediction(task, evaluation_passes(network, task, graph, halo, seed, samples))
 
@@ -53,7 +52,7 @@ def mean_prediction(task: Task, passes: Sequence[Pass]) -> Predictive:
     """Of the owned nodes, on the graph's device. That may be the host while the network is on a GPU."""
 
     def sums(member: Model, context: ForwardContext) -> Tensor:
-        return context.by_rows(lambda rows: torch.column_stack(task.sums(rows)), member.run(context).logits)
+        return context.executor.by_rows(lambda rows: torch.column_stack(task.sums(rows)), member.run(context).logits)
 
     mean = _mean(sums, passes)
     return Predictive(mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]))
@@ -69,7 +68,7 @@ def embed(network: Model, passes: Sequence[Pass]) -> Float[Tensor, "nodes width"
             raise BadInput(f"model.kind={network.settings.kind} has no hidden state to give. Leave out --embeddings.")
         before = members.index(member)
         padding = (before * network.width, (len(members) - 1 - before) * network.width)
-        return context.by_rows(lambda rows: nn.functional.pad(len(members) * rows.sum(1), padding), state)
+        return context.executor.by_rows(lambda rows: nn.functional.pad(len(members) * rows.sum(1), padding), state)
 
     return _mean(sums, passes)
 
@@ -78,7 +77,7 @@ def embed(network: Model, passes: Sequence[Pass]) -> Float[Tensor, "nodes width"
 def _mean(sums_of: Callable[[Model, ForwardContext], Tensor], passes: Sequence[Pass]) -> Tensor:
     samples = sum(each.context.num_samples for each in passes)
     total = None
-    shows = passes[0].member.streams and leads()
+    shows = passes[0].context.graph.edges.are_on_disk and leads()
     for member, context in console.counting(
         "Sample", passes, lambda each: each.context.num_samples, samples, show=shows
     ):
@@ -96,7 +95,7 @@ def _mean(sums_of: Callable[[Model, ForwardContext], Tensor], passes: Sequence[P
 
 
 def evaluation_passes(
-    network: Model, task: Task, graph: LocalGraph, halo: HaloExchange | None, seed: int, samples: int
+    network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int
 ) -> list[Pass]:
     """They take `samples` samples together, or as many more as give each member the same number."""
     members = network.members()
@@ -115,15 +114,21 @@ def evaluation_passes(
     ]
 
 
-def in_pieces(network: Model, graph: LocalGraph, halo: HaloExchange | None) -> ForwardContext:
+def in_pieces(network: Model, graph: LocalGraph, halo: Halo | None) -> ForwardContext:
     """A context of one sample that bounds the memory of a pass without gradients."""
-    heads = largest_divisor(network.heads, _lanes_at_once(network, graph, halo))
     graph = replace(graph, edges=graph.edges.to(network.device))
-    pieces = Pieces(network.device, _ROWS_AT_ONCE, heads)
-    return ForwardContext(graph, halo, Noise(0, _EVALUATION_STEP), range(1), pieces=pieces)
+    return ForwardContext(
+        graph, halo, Noise(0, _EVALUATION_STEP), range(1), executor=executor_for(network, graph, halo)
+    )
 
 
-def _lanes_at_once(network: Model, graph: LocalGraph, halo: HaloExchange | None) -> int:
+def executor_for(network: Model, graph: LocalGraph, halo: Halo | None) -> InChunks:
+    heads = largest_divisor(network.heads, _lanes_at_once(network, graph, halo))
+    kind = FromDisk if graph.edges.are_on_disk else InChunks
+    return kind(network.device, graph.nodes.ids.device, _ROWS_AT_ONCE, heads)
+
+
+def _lanes_at_once(network: Model, graph: LocalGraph, halo: Halo | None) -> int:
     """Workers exchange a piece's rows, so they all cut alike."""
     adjacency = graph.edges.adjacency
     rows, edges = (adjacency.num_columns, adjacency.num_edges) if halo is None else (halo.max_rows, halo.max_edges)

@@ -11,12 +11,12 @@ from torch import Tensor
 from bronx_gnn import console
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.solvers import Diffusion
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.edges import EdgeSummary, summarise_edges
 from bronx_gnn.eval.novelty import Novelty
-from bronx_gnn.eval.predictive import Pass, embed, evaluation_passes, mean_prediction
+from bronx_gnn.eval.predictive import Pass, embed, evaluation_passes, executor_for, mean_prediction
 from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph, Nodes
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.model.base import Model
@@ -43,13 +43,15 @@ class Predictor:
     """The run's."""
     novelty: Novelty | None = None
     """A run without features has none, and nor has one that stored none."""
+    from_disk: bool = False
+    """Whether the graph that it predicts is to be loaded into mapped files."""
 
     @cached_property
     def task(self) -> Task:
         return task_for(self.schema, self.settings)
 
     @torch.no_grad()
-    def predictive(self, graph: LocalGraph, halo: HaloExchange | None, folds: Sequence[int]) -> Predictive:
+    def predictive(self, graph: LocalGraph, halo: Halo | None, folds: Sequence[int]) -> Predictive:
         """Predict the owned nodes. `folds` are those of the training nodes whose predictions will be read."""
 
         def predicted(passes: Sequence[Pass]) -> Predictive:
@@ -62,10 +64,10 @@ class Predictor:
         novelty = self.novelty.scores(self.network, graph, halo)
         return found._replace(energy=self._smoothed(novelty, graph, halo).to(found.energy.device))
 
-    def embeddings(self, graph: LocalGraph, halo: HaloExchange | None, folds: Sequence[int]) -> Tensor:
+    def embeddings(self, graph: LocalGraph, halo: Halo | None, folds: Sequence[int]) -> Tensor:
         return self._without_own_labels(lambda passes: [embed(self.network, passes)], graph, halo, folds)[0]
 
-    def passes(self, graph: LocalGraph, halo: HaloExchange | None, fold: int | None = None) -> list[Pass]:
+    def passes(self, graph: LocalGraph, halo: Halo | None, fold: int | None = None) -> list[Pass]:
         """The passes that predict a fold's nodes, or else the nodes whose labels are not fed in."""
         samples = self.settings.eval.samples
         if fold is not None and self._takes_labels:
@@ -82,7 +84,7 @@ class Predictor:
         self,
         compute: Callable[[Sequence[Pass]], Sequence[Tensor]],
         graph: LocalGraph,
-        halo: HaloExchange | None,
+        halo: Halo | None,
         folds: Sequence[int],
     ) -> Sequence[Tensor]:
         """Compute for all nodes, and then again for each fold's nodes with its labels held back."""
@@ -93,15 +95,16 @@ class Predictor:
                 values[rows] = on_disk.take(own, rows)
         return found
 
-    def _smoothed(self, energy: Tensor, graph: LocalGraph, halo: HaloExchange | None) -> Tensor:
+    def _smoothed(self, energy: Tensor, graph: LocalGraph, halo: Halo | None) -> Tensor:
         """Average over each node's neighbourhood, since nodes of an unseen kind tend to link to each other."""
         edges = graph.edges.to(self.network.device)
         start = energy.to(self.network.device).view(-1, 1, 1)
         weights = edges.by_stretches(lambda own: own.weigh(start.new_ones(own.adjacency.num_edges, 1)))
-        smoothed = Diffusion(self.network.backend, _SMOOTHING_TIME)(edges.adjacency, weights, start, halo)
+        backend = executor_for(self.network, graph, halo).backend(self.settings.diffusion.backend, self.network.device)
+        smoothed = Diffusion(backend, _SMOOTHING_TIME)(edges.adjacency, weights, start, halo)
         return smoothed.flatten().to(energy.device)
 
-    def with_novelty(self, graph: LocalGraph, halo: HaloExchange | None, world: World) -> "Predictor":
+    def with_novelty(self, graph: LocalGraph, halo: Halo | None, world: World) -> "Predictor":
         """With a measure of novelty that is fitted to this graph's training nodes."""
         features = self.schema.features
         if features is None or graph.nodes.features is None or not world.count(graph.nodes.trains):
@@ -135,8 +138,7 @@ class Predictor:
         calibration = self.calibration or Calibration()
         predictive = predictive.to("cpu")
         ood_score = (predictive.energy - calibration.energy_mean) / calibration.energy_spread
-        columns = self.task.columns(predictive, calibration, pa.array(ood_score.numpy()))
-        return columns | self.task.later_columns(predictive, calibration)
+        return self.task.columns(predictive, calibration, pa.array(ood_score.numpy()))
 
     def table(self, known: pa.Table, predictive: Predictive, embeddings: Tensor | None = None) -> pa.Table:
         """The predictions as users get them. `known` has the same nodes, as `predicted_nodes` gives them."""
@@ -154,6 +156,6 @@ class Predictor:
         metadata = {"version": str(PREDICTIONS_VERSION), "coverage": str(self.settings.eval.coverage)}
         return pa.table(columns, metadata=metadata | self.task.metadata())
 
-    def edges(self, graph: LocalGraph, halo: HaloExchange | None, samples: int = _EDGE_SAMPLES) -> EdgeSummary | None:
+    def edges(self, graph: LocalGraph, halo: Halo | None, samples: int = _EDGE_SAMPLES) -> EdgeSummary | None:
         """None for a model without a posterior for each edge."""
         return summarise_edges(self.network, self.task, graph, halo, self.settings.seed, samples)

@@ -12,7 +12,7 @@ from jaxtyping import Int32, Int64
 from torch import Tensor
 
 from bronx_gnn.graph import on_disk
-from bronx_gnn.graph.rows import row_stretches
+from bronx_gnn.graph.chunks import row_stretches
 
 EDGES_AT_ONCE = 1 << 22
 

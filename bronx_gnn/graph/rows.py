@@ -1,6 +1,5 @@
 """A graph's edges, grouped by destination: merged from a list in any order, and held in memory or on disk."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -9,13 +8,12 @@ import numpy as np
 from scipy.sparse import coo_array, csr_array
 
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.chunks import row_stretches
 from bronx_gnn.graph.room import IN_MEMORY, Columns, Room
 from bronx_gnn.storage import mapped
 
 MAX_NODES = 2**31 - 1
 """Kernels index nodes with 32 bits."""
-
-_EDGES_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +75,6 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     positions = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
     positions += np.arange(len(positions))
     return positions
-
-
-def row_stretches(offsets: np.ndarray, edges: int = _EDGES_AT_ONCE) -> list[slice]:
-    """Consecutive rows with about so many edges. At least one stretch."""
-    rows = len(offsets) - 1
-    inner = np.unique(np.searchsorted(offsets, np.arange(edges, offsets[-1], edges, dtype=offsets.dtype)))
-    bounds = [0, *inner[inner < rows].tolist(), rows]
-    return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 
 def edge_lists(incoming: Incoming) -> Iterator[EdgeList]:

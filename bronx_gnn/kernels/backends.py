@@ -8,9 +8,9 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.kernels.reference import EdgeFactors, EdgeNoise, EdgeSample, NormalParameters, Reference
 from bronx_gnn.kernels.self_check import disagreement
 
@@ -26,7 +26,7 @@ class Backend(Protocol):
         weights: Tensor,
         x: Tensor,
         coefficients: Sequence[float],
-        halo: HaloExchange | None = None,
+        halo: Halo | None = None,
         sharing: int = 1,
         state_type: torch.dtype | None = None,
     ) -> Tensor:
@@ -68,12 +68,6 @@ def choose_backend(name: str, device: torch.device) -> Backend:
         raise BadInput(f"{problem} Mend that, or set diffusion.backend=torch, which is slower and needs more memory.")
     warnings.warn(f"{problem} The slower torch backend runs in its place.", RuntimeWarning, stacklevel=1)
     return Reference()
-
-
-def streamed_backend() -> Backend:
-    from bronx_gnn.kernels.cpu.streamed import StreamedBackend
-
-    return StreamedBackend()
 
 
 def resolve_backend(name: str, device: torch.device) -> str:

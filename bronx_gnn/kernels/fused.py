@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.kernels.reference import EdgeFactors, EdgeNoise, EdgeSample, NormalParameters, Reference
 from bronx_gnn.kernels.scratch import Scratch
 
@@ -103,7 +103,7 @@ class FusedBackend(Reference, abc.ABC):
         weights: Tensor,
         x: Tensor,
         coefficients: Sequence[float],
-        halo: HaloExchange | None = None,
+        halo: Halo | None = None,
         sharing: int = 1,
         state_type: torch.dtype | None = None,
     ) -> Tensor:
@@ -168,7 +168,7 @@ class _Horner:
     kernels: FusedBackend
     adjacency: Adjacency
     coefficients: Sequence[float]
-    halo: HaloExchange | None
+    halo: Halo | None
     blocks: list[slice]
     keep_history: bool
     state_type: torch.dtype

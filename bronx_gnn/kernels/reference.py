@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
-from bronx_gnn.distributed.halo import HaloExchange, with_halo
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.halo import Halo, with_halo
 from bronx_gnn.graph.indexing import add_at, take
 from bronx_gnn.noise.addressed import Noise
 
@@ -82,7 +82,7 @@ class Reference:
         weights: Float[Tensor, "edges lanes"],
         x: Float[Tensor, "rows lanes channels"],
         coefficients: Sequence[float],
-        halo: HaloExchange | None = None,
+        halo: Halo | None = None,
         sharing: int = 1,
         state_type: torch.dtype | None = None,
     ) -> Float[Tensor, "rows lanes channels"]:

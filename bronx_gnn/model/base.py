@@ -9,9 +9,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.kernels.backends import Backend, choose_backend, streamed_backend
+from bronx_gnn.kernels.backends import Backend, choose_backend
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.edge_posterior import EdgeSite
 from bronx_gnn.model.encoder import ComponentEncoder, Encoder, TableEncoder
@@ -47,7 +47,7 @@ class Model(nn.Module):
 
     def __init__(self, features: int, classes: int, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        everything = resolve.build(settings or {})
+        everything = dotted.build(settings or {})
         self.settings = everything.model
         self.diffusion = everything.diffusion
         self.width = self.settings.width
@@ -56,8 +56,6 @@ class Model(nn.Module):
         label_share = 0.0 if everything.data.label_input == "auto" else everything.data.label_input
         self.feature_order: list[int] | None = None
         """Where in `x` each of the encoder's features stands, for a run that sorted its table's columns."""
-        self.streams = False
-        """Whether its graph is on disk, which is only for predictions."""
         sizes = (features, classes, self.width, self.settings.input_dropout, label_share)
         self.encoder: Encoder
         if self.settings.blocks:
@@ -112,7 +110,7 @@ class Model(nn.Module):
 
     def encode(self, context: ForwardContext) -> Float[Tensor, "nodes width"]:
         encoder = partial(self.encoder, noise=context.dropout, task=context.task, fold=context.fold)
-        return context.by_rows(encoder, context.graph.nodes)
+        return context.executor.by_rows(encoder, context.graph.nodes)
 
     @property
     def device(self) -> torch.device:
@@ -120,7 +118,11 @@ class Model(nn.Module):
 
     @property
     def backend(self) -> Backend:
-        return streamed_backend() if self.streams else choose_backend(self.diffusion.backend, self.device)
+        """The kernels that it trains with."""
+        return choose_backend(self.diffusion.backend, self.device)
+
+    def backend_for(self, context: ForwardContext) -> Backend:
+        return context.executor.backend(self.diffusion.backend, self.device)
 
     def edge_parameters(self) -> Iterator[nn.Parameter]:
         """The parameters of the edges' weights. They have a learning rate of their own, and no weight decay."""

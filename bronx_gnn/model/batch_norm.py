@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bronx_gnn.distributed.halo import HaloExchange, mean_over_workers
+from bronx_gnn.graph.halo import Halo, mean_over_workers
 
 _LEAST_VARIANCE = 1e-5
 
@@ -25,7 +25,7 @@ class BatchNorm(nn.Module):
     def forward(self, state: Float[Tensor, "nodes samples width"]) -> Tensor:
         return self._normalise(state - self.mean, self.variance)
 
-    def fit_and_apply(self, state: Float[Tensor, "owned samples width"], halo: HaloExchange | None) -> Tensor:
+    def fit_and_apply(self, state: Float[Tensor, "owned samples width"], halo: Halo | None) -> Tensor:
         """For a training step. A collective call."""
         rows = state.shape[:2].numel()
         mean = mean_over_workers(state.sum((0, 1)), rows, halo)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from bronx_gnn.distributed.halo import with_halo
+from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.kernels.reference import EdgeFactors, NormalParameters, absolute_log_scale
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.diffuser import Diffuser
@@ -53,7 +53,7 @@ class Bronx(Diffuser):
         prior = EdgePrior(
             context.graph, context.num_samples, len(heads), of_sources, offsets.prior if offsets else None
         )
-        posterior = EdgePosterior(factors, prior, context.edge_noise(heads, self.heads), self.backend)
+        posterior = EdgePosterior(factors, prior, context.edge_noise(heads, self.heads), self.backend_for(context))
         return context.sample_edges(EdgeSite(context.named("edge_weights"), posterior, prior))
 
     def edge_posterior(self, hidden: Tensor, heads: range, context: ForwardContext) -> EdgeFactors:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from bronx_gnn.diffusion.series import coefficients, from_others
 from bronx_gnn.diffusion.solvers import Diffusion
-from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.features import FeatureSchema
 from bronx_gnn.graph.indexing import add_at, take
 from bronx_gnn.graph.schema import Schema
@@ -76,14 +75,11 @@ class Diffuser(Model):
 
     def edge_offsets(self, heads: range, samples: int, context: ForwardContext) -> EdgeOffsets | None:
         if self.likeness is not None:
-            return self.likeness(context, self.backend, heads, samples)
+            return self.likeness(context, self.backend_for(context), heads, samples)
         if not self.relation_terms:
             return None
         terms = partial(self.relation_terms[context.block or 0], heads=heads, samples=samples)
-        edges = context.graph.edges
-        if not edges.are_on_disk:
-            return terms(edges)
-        return EdgeOffsets(*edges.by_stretches(lambda own: torch.stack(terms(own), dim=1)).unbind(1))
+        return EdgeOffsets(*context.executor.by_edges(terms, context.graph.edges))
 
     def edge_weights(
         self, hidden: Float[Tensor, "nodes samples_or_1 width"], heads: range, context: ForwardContext
@@ -109,7 +105,7 @@ class Diffuser(Model):
         wanted = context.wanted
         read_out = partial(self.read_out, noise=context.dropout)
         if wanted is None:
-            return context.by_rows(read_out, graph.owned_rows(state), graph.owned_rows(graph.nodes.keys))
+            return context.executor.by_rows(read_out, graph.owned_rows(state), graph.owned_rows(graph.nodes.keys))
         logits = read_out(take(state, wanted), graph.nodes.keys[wanted])
         return add_at(logits.new_zeros(graph.num_owned, *logits.shape[1:]), wanted, logits)
 
@@ -132,17 +128,12 @@ class Diffuser(Model):
         state = self.propagate(start, start, context)
         if not self.diffusion.source:
             return state
-        growth = 1 + self.diffusion.source * self.diffusion.time
-        if state.requires_grad:
-            return state / growth
-        for rows in on_disk.stretches(state):
-            state[rows] /= growth
-        return state
+        return context.executor.divided(state, 1 + self.diffusion.source * self.diffusion.time)
 
     def through_blocks(self, start: Tensor, context: ForwardContext) -> Float[Tensor, "nodes samples width"]:
         # A node's own state stays apart from its neighbours', so it sends no message to itself.
         between = context.graph.without_loops()
-        state = context.by_rows(nn.functional.gelu, start)
+        state = context.executor.by_rows(nn.functional.gelu, start)
         for number, block in enumerate(self.blocks):
             state = self.through_block(block, state, replace(context, graph=between, block=number))
         return state
@@ -152,28 +143,27 @@ class Diffuser(Model):
         if context.training and isinstance(block.norm, BatchNorm):
             normalised = block.norm.fit_and_apply(state, context.halo)
         else:
-            normalised = context.by_rows(block.norm, state)
-        message = self.propagate(normalised, context.by_rows(block.value, normalised), context)
+            normalised = context.executor.by_rows(block.norm, state)
+        message = self.propagate(normalised, context.executor.by_rows(block.value, normalised), context)
 
         def update(state: Tensor, normalised: Tensor, message: Tensor, keys: Tensor, degrees: Tensor) -> Tensor:
             mask = partial(self.drop_units, keys=keys, noise=context.dropout, purpose=context.named("output_dropout"))
             return state + block(normalised, message, cast(TableEncoder, self.encoder).relative_degree(degrees), mask)
 
-        return context.by_rows(update, state, normalised, message, nodes.keys, nodes.degrees)
+        return context.executor.by_rows(update, state, normalised, message, nodes.keys, nodes.degrees)
 
     def propagate(
         self, hidden: Float[Tensor, "nodes samples_or_1 width"], values: Tensor, context: ForwardContext
     ) -> Float[Tensor, "nodes samples width"]:
         """Sample the edges from `hidden` and diffuse `values` over them, as many heads at once as the context lets."""
         values = self.drop_nodes(values, context).unflatten(2, (self.heads, self.channels))
-        if context.pieces is None:  # Pieces are normalised as they are used, so that the host holds no copy.
-            hidden = self._normalised(hidden)
+        hidden = context.executor.prepare(self._normalised, hidden)
 
         def for_heads(heads: range) -> Tensor:
             weights = self.edge_weights(hidden, heads, context)
-            return self.diffuse(weights, on_disk.loaded(of_heads(values, heads)).to(self.device), context)
+            return self.diffuse(weights, context.executor.on_device(of_heads(values, heads)), context)
 
-        return context.by_heads(for_heads, self.heads).flatten(2)
+        return context.executor.by_heads(for_heads, self.heads).flatten(2)
 
     def normalise(self, hidden: Float[Tensor, "nodes width"]) -> Float[Tensor, "nodes width"]:
         """Layer norm, of each node by itself, before it decides its edges' weights. A block has its own."""
@@ -195,14 +185,13 @@ class Diffuser(Model):
             results = module(rows.flatten(0, 1))
             return [of_heads(each.unflatten(0, rows.shape[:2]), heads) for each in results]
 
-        if context.pieces is None:
-            return tuple(for_rows(hidden))
-        stacked = context.by_rows(lambda rows: torch.stack(for_rows(self._normalised(rows)), dim=1), hidden)
-        return on_disk.loaded(stacked).to(self.device).unbind(1)
+        return tuple(context.executor.project(for_rows, self._normalised, hidden))
 
     def edge_scores(self, keys: Tensor, queries: Tensor, context: ForwardContext) -> Float[Tensor, "edges ... heads"]:
         """Each source's key dotted with the destination's query. `keys` has the halo's rows too."""
-        scores = self.backend.edge_scores(context.graph.edges.adjacency, keys.flatten(1, 2), queries.flatten(1, 2))
+        scores = self.backend_for(context).edge_scores(
+            context.graph.edges.adjacency, keys.flatten(1, 2), queries.flatten(1, 2)
+        )
         return scores.unflatten(1, keys.shape[1:3])
 
     def diffuse(
@@ -215,13 +204,17 @@ class Diffuser(Model):
         edges = context.graph.edges
         chosen = self.diffusion
         state_type = torch.bfloat16 if chosen.states == "bfloat16" and context.training else None
-        diffusion = Diffusion(self.backend, chosen.time, chosen.source, chosen.tolerance, chosen.solver, state_type)
+        diffusion = Diffusion(
+            self.backend_for(context), chosen.time, chosen.source, chosen.tolerance, chosen.solver, state_type
+        )
         weights = edges.weigh(weights.expand(-1, context.num_samples, -1).flatten(1))
         lanes = values.expand(-1, context.num_samples, -1, -1).flatten(1, 2)
         if self.blocks:
             terms = from_others(self.settings.block_time, chosen.tolerance)
             sharing = len(self.blocks)
-            result = self.backend.series(edges.adjacency, weights, lanes, terms, context.halo, sharing, state_type)
+            result = self.backend_for(context).series(
+                edges.adjacency, weights, lanes, terms, context.halo, sharing, state_type
+            )
         elif chosen.symmetric:  # Any series in `D^½ P D^−½` is that series in `P`, with `D^±½` on the outside alone.
             root = edges.adjacency.offsets.diff().to(lanes.dtype).sqrt().view(-1, 1, 1)
             result = root * diffusion(edges.adjacency, weights, lanes / root, context.halo)

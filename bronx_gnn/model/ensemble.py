@@ -24,7 +24,6 @@ class Ensemble(Model):
         self.heads = first.heads
         self.channels = first.channels
         self.feature_order = first.feature_order
-        self.streams = False
 
     def members(self) -> Sequence[Model]:
         return cast(list[Model], list(self.member))

@@ -11,8 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bronx_gnn.distributed.halo import with_halo
-from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.graph.indexing import take
 from bronx_gnn.graph.local import Edges, Nodes
 from bronx_gnn.kernels.backends import Backend
@@ -56,7 +55,7 @@ class Likeness(nn.Module):
     def _measure(self, context: ForwardContext, backend: Backend) -> Tensor:
         edges = context.graph.edges
         adjacency = edges.adjacency
-        places = on_disk.loaded(context.by_rows(self.components, context.graph.nodes)).to(self.gain.device)
+        places = context.executor.on_device(context.executor.by_rows(self.components, context.graph.nodes))
         ones = edges.by_stretches(lambda own: torch.ones_like(own.keys, dtype=places.dtype).unsqueeze(1))
         means = backend.series(adjacency, ones, places.unsqueeze(1), ONE_HOP, context.halo).squeeze(1)
         of_neighbours = means * adjacency.offsets.diff().unsqueeze(1)
@@ -77,7 +76,7 @@ class Likeness(nn.Module):
                 own.columns.split(_EDGES_AT_ONCE), own.rows.split(_EDGES_AT_ONCE), strict=True
             )
         )
-        return on_disk.joined(pieces) if edges.are_on_disk else torch.cat(list(pieces))
+        return context.executor.joined_edges(pieces)
 
 
 class _Measured(NamedTuple):

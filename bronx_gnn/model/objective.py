@@ -11,7 +11,7 @@ from pyro.infer import TraceMeanField_ELBO
 from torch import Tensor, nn
 
 from bronx_gnn.config.schema import Train
-from bronx_gnn.distributed.halo import HaloExchange
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.indexing import take
 from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.model.base import Activations, Model
@@ -56,7 +56,7 @@ class Objective(nn.Module):
         self.totals = totals
         self._regularisers = Regularisers(task, settings, totals, network.backend)
 
-    def forward(self, graph: LocalGraph, halo: HaloExchange | None, noise: Noise) -> Terms:
+    def forward(self, graph: LocalGraph, halo: Halo | None, noise: Noise) -> Terms:
         share = graph.num_owned / self.totals.nodes
         samples = range(self.settings.samples)
         handoff = _Handoff(self._observed_rows(graph, noise))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bronx_gnn.config.schema import Train
-from bronx_gnn.distributed.halo import mean_over_workers, with_halo
+from bronx_gnn.graph.halo import mean_over_workers, with_halo
 from bronx_gnn.kernels.backends import Backend
 from bronx_gnn.model.base import Activations
 from bronx_gnn.model.context import ForwardContext

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bronx_gnn import console
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
@@ -87,7 +87,7 @@ def build_network(settings: Settings, schema: Schema, world: World, *, may_impor
     with world.checking():
         backend = choose_backend(settings.diffusion.backend, world.device)
         kind = model_class(settings.model.kind, may_import=may_import)
-    options = resolve.flatten(settings)
+    options = dotted.flatten(settings)
     # Backends exchange halos in different pieces, so all workers need the same one.
     if len(set(world.gather(backend.name))) > 1:
         options["diffusion.backend"] = "torch"
@@ -173,16 +173,16 @@ def build_predictor(
     world: World,
     *,
     may_import: bool = False,
-    streams: bool = False,
+    from_disk: bool = False,
 ) -> Predictor:
     """One without a calibration, for a graph that is shared among the workers. A collective call.
 
-    One that `streams` takes a graph on disk, and runs on the CPU.
+    One that works `from_disk` runs on the CPU.
     """
-    if streams:
-        settings = resolve.changed(settings, {"diffusion.backend": "auto"})
+    if from_disk:
+        settings = dotted.changed(settings, {"diffusion.backend": "auto"})
     if settings.diffusion.solver == "dopri5" and world.size > 1:
-        settings = resolve.changed(settings, {"diffusion.solver": "series"})
+        settings = dotted.changed(settings, {"diffusion.solver": "series"})
         if world.leads:
             console.say("dopri5 cannot span workers, so the whole graph is evaluated with diffusion.solver=series.")
     network = build_network(settings, schema, world, may_import=may_import)
@@ -190,9 +190,7 @@ def build_predictor(
         network.load_state_dict(weights)
     except RuntimeError:
         raise BadInput("The run's config.yaml does not describe its weights. Undo any edit.") from None
-    for each in (network, *network.members()):
-        each.streams = streams
-    return Predictor(network.eval(), schema, settings)
+    return Predictor(network.eval(), schema, settings, from_disk=from_disk)
 
 
 def write_calibration(folder: RunFolder, predictor: Predictor, key: str) -> None:

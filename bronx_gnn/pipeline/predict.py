@@ -2,7 +2,7 @@
 
 import contextlib
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval import outputs, table_files
 from bronx_gnn.eval.evaluation import Evaluation
@@ -28,7 +28,7 @@ def run_prediction(job: EvalJob, world: World) -> Metrics:
         world.on_leader(lambda: claim_outputs(job, stack))
         stack.enter_context(sizing.advising_on_memory(sizing.SMALLER_EVALUATION))
         trained = world.from_leader(lambda: open_run(job.run))
-        scorer = Scorer(trained, resolve.changed(trained.settings, job.changes), world, job.resources, job.allow_import)
+        scorer = Scorer(trained, dotted.changed(trained.settings, job.changes), world, job.resources, job.allow_import)
         decoder = scorer.decoder(stack.enter_context(scorer.shards_of(job.graph, {})) if job.graph else job.shards)
         if job.only is not None:
             _predict_few(job, scorer, decoder)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets.table_inputs import InMemory
@@ -67,12 +67,12 @@ class Scorer:
         with world.checking():
             decoder = Decoder(shards, schema, self.settings)
         world.on_leader(lambda: check_comparable(trained, shards))
-        world.agree({"the shards": shards.manifest.fingerprint, **resolve.flatten(self.settings)})
+        world.agree({"the shards": shards.manifest.fingerprint, **dotted.flatten(self.settings)})
         seen = world.from_leader(lambda: seen_by_run(trained, shards))
         return replace(decoder, shards=without_spent_nodes(shards, seen, world))
 
-    def predictor(self, decoder: Decoder, world: World, *, streams: bool = False) -> Predictor:
-        options = {"may_import": self.may_import, "streams": streams}
+    def predictor(self, decoder: Decoder, world: World, *, from_disk: bool = False) -> Predictor:
+        options = {"may_import": self.may_import, "from_disk": from_disk}
         predictor = build_predictor(self.trained.weights, decoder.schema, self.settings, world, **options)
         novelty = Novelty(**self.trained.novelty) if self.trained.novelty else None
         return replace(predictor, calibration=self.trained.calibration, key=self.trained.info.key, novelty=novelty)
@@ -82,7 +82,7 @@ class Scorer:
         with self.world.checking():
             verify_own_shards(decoder.shards, None, self.world)
         world = self.world.on_hosts() if from_disk else self.world
-        predictor = self.predictor(decoder, world, streams=from_disk)
+        predictor = self.predictor(decoder, world, from_disk=from_disk)
         return Evaluation.make(predictor, decoder, world, with_embeddings=with_embeddings)
 
     def check_drift(self, decoder: Decoder, evaluation: Evaluation, out: Location | None) -> None:

@@ -8,9 +8,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from bronx_gnn import machine
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted, resolve
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.named_files import named_files
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.from_tables import read_tables
@@ -93,7 +94,7 @@ class Source:
         earlier = None
         if self.like is not None:
             no_halos = {"halo.candidates": 0.0} if self.inputs.workers else {}
-            earlier = resolve.changed(self.like.settings, {"partition.parts": "auto", **no_halos})
+            earlier = dotted.changed(self.like.settings, {"partition.parts": "auto", **no_halos})
         return resolve_settings(self.choices, self.name, facts, fixed=self.fixed, earlier=earlier)
 
     @cached_property
@@ -134,7 +135,7 @@ class Source:
             return self._from_tables(settings, self.inputs.in_memory, room)
         typed_folder = sources.typed_ogb_folder(settings.data, self.downloads)
         if typed_folder is not None:
-            return self._from_tables(resolve.changed(settings, ogb.OPTIONS), ogb.as_tables(typed_folder, room), room)
+            return self._from_tables(dotted.changed(settings, ogb.OPTIONS), ogb.as_tables(typed_folder, room), room)
         graph = sources.load(settings.data, self.downloads, room)
         return graph if like is None or graph.classes else replace(graph, classes=like.labels.classes)
 
@@ -213,7 +214,7 @@ class Plan(BaseModel, frozen=True):
     @property
     def fixed(self) -> Flat:
         """The settings that the shards fix."""
-        given = resolve.flatten(self.settings)
+        given = dotted.flatten(self.settings)
         fixed = {key: value for key, value in given.items() if key.startswith(_FIXED_BY_THE_GRAPH + _FIXED_BY_THE_CUT)}
         return fixed if self.contents.graph_schema.features else fixed | {"data.features": "none"}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from bronx_gnn import console, machine
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed import devices, replacement
 from bronx_gnn.distributed.lease import Lease
@@ -113,7 +113,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
             console.say(f"Evaluating the weights of epoch {progress.best_epoch} on the whole graph")
         from_disk = exact is None and evaluates_from_disk(plan.decoder, job.resources, world)
         evaluating = world.on_hosts() if from_disk else world
-        options = {"may_import": job.may_import, "streams": from_disk}
+        options = {"may_import": job.may_import, "from_disk": from_disk}
         predictor = build_predictor(weights, plan.decoder.schema, plan.settings, evaluating, **options)
         evaluation = Evaluation.make(replace(predictor, key=plan.key), plan.decoder, evaluating, exact)
         return progress.train_metrics | _conclude(evaluation, progress, plan.folder, recorder)
@@ -185,9 +185,7 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         before = next((each.settings for each in (earlier, start) if each and each.settings), None)
         settings = settings_for_shards(job.choices, shards.manifest, before)
     # Each machine may have had the graph at a path of its own.
-    world.agree(
-        {"the shards": shards.manifest.fingerprint, **resolve.flatten(settings), **dict.fromkeys(resolve.PATHS)}
-    )
+    world.agree({"the shards": shards.manifest.fingerprint, **dotted.flatten(settings), **dict.fromkeys(resolve.PATHS)})
     inherited = world.from_leader(lambda: _seen_before(earlier, start, shards))
     shards = without_spent_nodes(shards, inherited, world)
     with world.checking():

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from bronx_gnn import console, machine
-from bronx_gnn.config import resolve
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config import dotted, resolve
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.catalogue import PLANETOID
@@ -150,7 +151,7 @@ class Experiment:
 
 def _is_alike(stored: Settings, wanted: Settings) -> bool:
     """The table has nothing that depends on the conformal sets."""
-    return resolve.changed(stored, {"eval.conformal": wanted.eval.conformal}) == wanted
+    return dotted.changed(stored, {"eval.conformal": wanted.eval.conformal}) == wanted
 
 
 def _row(dataset: str, model: str, runs: list[Metrics]) -> list[str]:

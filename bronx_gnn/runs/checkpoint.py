@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.storage import files
@@ -58,7 +58,7 @@ def load(path: Location) -> Checkpoint:
 
 def origin(run_key: str, settings: Settings) -> dict[str, Any]:
     """The facts that tie weights to their run, and to the settings under which they mean what they do."""
-    shaping = {key: value for key, value in resolve.flatten(settings).items() if key.startswith(_SHAPING)}
+    shaping = {key: value for key, value in dotted.flatten(settings).items() if key.startswith(_SHAPING)}
     del shaping["diffusion.backend"]
     return {"run": run_key, "settings": shaping}
 
@@ -67,7 +67,7 @@ def check_origin(checkpoint: Checkpoint, path: Location, run_key: str, settings:
     """Refuse the checkpoint of another run or other settings. One that names neither passes."""
     if checkpoint.facts.get("run", run_key) != run_key:
         raise BadInput(f"{path} belongs to another run. Restore this run's own.")
-    now = resolve.flatten(settings)
+    now = dotted.flatten(settings)
     for key, value in checkpoint.facts.get("settings", {}).items():
         if now.get(key, value) != value:
             raise BadInput(f"{path} was trained with {key}={value}, and config.yaml has {now[key]}. Undo the edit.")

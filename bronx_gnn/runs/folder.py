@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, model_validator
 
 from bronx_gnn import console
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
@@ -230,10 +230,10 @@ class RunFolder:
 
     def settings(self) -> Settings:
         stored = resolve.read_file(self.config)
-        missing = [key for key in resolve.flatten(Settings()) if key not in (*stored, *ADDED_LATER)]
+        missing = [key for key in dotted.flatten(Settings()) if key not in (*stored, *ADDED_LATER)]
         if missing:
             raise BadInput(f"{self.config} is damaged: it lacks {console.listing(missing, 3)}. Restore it from a copy.")
-        return resolve.build(stored)
+        return dotted.build(stored)
 
     def history(self) -> History:
         return _HISTORY.read(self.path, History) if (self.path / _HISTORY.marker).exists() else History()

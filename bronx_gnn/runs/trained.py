@@ -19,9 +19,12 @@ from bronx_gnn.runs.checkpoint import check_origin
 from bronx_gnn.runs.folder import RunFolder, RunInfo
 from bronx_gnn.runs.profile import PROFILE, Profile
 from bronx_gnn.runs.seen import read_seen
+from bronx_gnn.storage.layout import Layout
 from bronx_gnn.storage.location import Location, locate
 from bronx_gnn.storage.s3 import NotAllowed
-from bronx_gnn.tasks.calibration import CALIBRATION, Calibration
+from bronx_gnn.tasks.calibration import Calibration
+
+_CALIBRATION = Layout("a calibration", Calibration().format, Calibration().version, marker="calibration.json")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Trained:
         settings = folder.settings()
         best = checkpoint.load(folder.best_checkpoint)
         check_origin(best, folder.best_checkpoint, info.key, settings)
-        calibration = CALIBRATION.read(folder.path, Calibration) if folder.calibration.exists() else None
+        calibration = _CALIBRATION.read(folder.path, Calibration) if folder.calibration.exists() else None
         profile = PROFILE.read(folder.path, Profile) if folder.profile.exists() else None
         shards = (original or folder).shards_of(info)
         novelty = _read_novelty(folder, info, settings) if calibration and calibration.has_novelty else None

@@ -18,11 +18,11 @@ from torch import Tensor
 
 from bronx_gnn import console
 from bronx_gnn.config.schema import Data, Eval, Settings
-from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Label, LabelSchema, Schema
 from bronx_gnn.graph.split import NONE
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
+from bronx_gnn.tasks.workers import Workers
 
 T = TypeVar("T")
 
@@ -123,7 +123,7 @@ class LabelFormat(abc.ABC):
 class Task(abc.ABC):
     """The likelihood of one run's labels, with their calibration, metrics and output columns.
 
-    A network's outputs are `[nodes, samples, outputs]`. Methods that take a `World` are collective calls.
+    A network's outputs are `[nodes, samples, outputs]`. Methods that take a `Workers` are collective calls.
     """
 
     format: ClassVar[LabelFormat]
@@ -216,11 +216,11 @@ class Task(abc.ABC):
         """With the conformity scores of nodes that have chosen nothing."""
 
     @abc.abstractmethod
-    def metrics(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, float]:
+    def metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
         """Nothing, if there are no nodes."""
 
     @abc.abstractmethod
-    def conformal_metrics(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, float]:
+    def conformal_metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
         """The coverage and the size of the sets or intervals."""
 
     @abc.abstractmethod
@@ -247,10 +247,6 @@ class Task(abc.ABC):
             position = int(self.expected(predictive, calibration).argmax())
         return position, f"the probability of {self.schema.classes[position]!r}"
 
-    def later_columns(self, predictive: Predictive, calibration: Calibration) -> dict[str, pa.Array]:
-        """Those that only some runs have. They come last."""
-        return {}
-
     def with_thresholds(self, calibration: Calibration, validation: Scored) -> Calibration:
         """With what `eval.threshold` goes by."""
         return calibration
@@ -258,7 +254,7 @@ class Task(abc.ABC):
     def threshold_warning(self, calibration: Calibration) -> str | None:
         return None
 
-    def coverage_warning(self, scored: Scored, calibration: Calibration, world: World) -> str | None:
+    def coverage_warning(self, scored: Scored, calibration: Calibration, workers: Workers) -> str | None:
         """Where the sets hold some labels far less often than all."""
         return None
 
@@ -266,7 +262,9 @@ class Task(abc.ABC):
         """What a file of predictions needs to be understood."""
         return {}
 
-    def report(self, scored: Scored, calibration: Calibration, split: str, world: World) -> dict[str, pa.Table | bytes]:
+    def report(
+        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
+    ) -> dict[str, pa.Table | bytes]:
         """Tables and pictures for `report/`, by the names of their files."""
         return {}
 

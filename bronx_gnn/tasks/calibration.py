@@ -10,21 +10,19 @@ from jaxtyping import Float
 from pydantic import BaseModel, PositiveFloat
 from torch import Tensor
 
-from bronx_gnn.distributed.world import World
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.local import Nodes
 from bronx_gnn.graph.split import VAL
 from bronx_gnn.noise.addressed import node_hash
-from bronx_gnn.storage.layout import Layout
+from bronx_gnn.tasks.workers import Workers
 
-CALIBRATION = Layout("a calibration", format="bronx-calibration", version=1, marker="calibration.json")
 _MOST_VALUES = 5_000_000
 """The probabilities that a fit looks at, which every worker holds."""
 
 
 class Calibration(BaseModel, frozen=True):
-    format: str = CALIBRATION.format
-    version: int = CALIBRATION.version
+    format: str = "bronx-calibration"
+    version: int = 1
     temperature: PositiveFloat = 1.0
     """What log probabilities are divided by, or a variance is multiplied by."""
     unweighting: float = 0.0
@@ -96,11 +94,11 @@ class Scored(NamedTuple):
     def take(self, rows: Tensor) -> "Scored":
         return Scored(self.predictive.take(rows), self.labels[rows], self.keys[rows])
 
-    def pooled(self, world: World) -> "Scored":
+    def pooled(self, workers: Workers) -> "Scored":
         """All workers' nodes, or a random sample of them, in an order that does not depend on the workers."""
-        total = int(world.sum(torch.tensor([len(self.keys)])))
+        total = int(workers.sum(torch.tensor([len(self.keys)])))
         share = _MOST_VALUES / max(10, self.predictive.moments.shape[1]) / max(1, total)
-        everyone = Scored.join(world.gather(self.take(node_hash("calibration", self.keys) < share)))
+        everyone = Scored.join(workers.gather(self.take(node_hash("calibration", self.keys) < share)))
         return everyone.take(everyone.keys.argsort())
 
 

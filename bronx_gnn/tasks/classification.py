@@ -13,7 +13,6 @@ from torch import Tensor
 
 from bronx_gnn import console
 from bronx_gnn.config.schema import Eval, Settings
-from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.indexing import add_at
 from bronx_gnn.graph.schema import LabelSchema, has_many_labels, is_unbalanced
@@ -23,6 +22,7 @@ from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
 from bronx_gnn.tasks.classes import ClassLabels, class_weights, positive_class
 from bronx_gnn.tasks.skew import find_skew
 from bronx_gnn.tasks.tally import LOWEST_PROBABILITY, Tally
+from bronx_gnn.tasks.workers import Workers
 
 _ROWS_AT_ONCE = 1 << 16
 _MOST_CONFUSED_CLASSES = 200
@@ -171,12 +171,12 @@ class Classification(Task):
         scores, order = scores.sort()
         return calibration.model_copy(update={"scores": scores.tolist(), "score_classes": kept.labels[order].tolist()})
 
-    def tally(self, scored: Scored, calibration: Calibration, world: World) -> Tally:
+    def tally(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tally:
         batches = ((self.expected(each.predictive, calibration), each.labels) for each in _batches(scored))
-        return Tally.of(batches, len(self.classes), self.schema.positive, world)
+        return Tally.of(batches, len(self.classes), self.schema.positive, workers)
 
-    def metrics(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, float]:
-        metrics = self.tally(scored, calibration, world).metrics()
+    def metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
+        metrics = self.tally(scored, calibration, workers).metrics()
         if self.settings.threshold is None or not calibration.operating_points or not metrics:
             return metrics
         is_flagged = self._of_positive(scored, calibration) >= self._threshold(calibration)
@@ -185,7 +185,7 @@ class Classification(Task):
         local_counts = torch.stack(
             [is_flagged, is_positive, is_flagged & is_positive, torch.ones_like(is_flagged)]
         ).sum(1)
-        flagged, positive, found, nodes = world.sum(local_counts).tolist()
+        flagged, positive, found, nodes = workers.sum(local_counts).tolist()
         shares = {"precision": (found, flagged), "recall": (found, positive), "flagged": (flagged, nodes)}
         return metrics | {name: part / whole for name, (part, whole) in shares.items() if whole}
 
@@ -206,8 +206,8 @@ class Classification(Task):
             return f"{lead} needs validation nodes of both classes. Give some to `bronx eval --recalibrate`."
         return f"{lead} is met nowhere on the validation nodes. Ask for less."
 
-    def coverage_warning(self, scored: Scored, calibration: Calibration, world: World) -> str | None:
-        nodes, covered, _ = self.set_sums(scored, calibration, world).T
+    def coverage_warning(self, scored: Scored, calibration: Calibration, workers: Workers) -> str | None:
+        nodes, covered, _ = self.set_sums(scored, calibration, workers).T
         wanted = self.settings.coverage
         chance = 2 * (wanted * (1 - wanted) / nodes).sqrt()
         short = (covered / nodes < wanted - _COVERAGE_SLACK - chance).nonzero().flatten().tolist()
@@ -218,17 +218,17 @@ class Classification(Task):
         of_all = covered.sum() / nodes.sum()
         return f"the sets cover {of_all:.2f} of all test nodes, but {console.listing(shares, 4)}.{cure}"
 
-    def set_sums(self, scored: Scored, calibration: Calibration, world: World) -> Tensor:
+    def set_sums(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tensor:
         """For each true class: its nodes, those whose set holds it, and the sizes of their sets."""
         sums = torch.zeros(len(self.classes), 3, dtype=torch.float64)
         for each in _batches(scored):
             sets = self._sets(each.predictive, calibration)
             covered = sets.gather(1, each.labels.unsqueeze(1)).squeeze(1)
             add_at(sums, each.labels, torch.stack([torch.ones(len(sets)), covered, sets.sum(1)], dim=1).double())
-        return world.sum(sums)
+        return workers.sum(sums)
 
-    def conformal_metrics(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, float]:
-        nodes, covered, sizes = self.set_sums(scored, calibration, world).sum(0).tolist()
+    def conformal_metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
+        nodes, covered, sizes = self.set_sums(scored, calibration, workers).sum(0).tolist()
         return {"coverage": covered / nodes, "set_size": sizes / nodes} if nodes else {}
 
     def expected(self, predictive: Predictive, calibration: Calibration) -> Tensor:
@@ -248,7 +248,7 @@ class Classification(Task):
         sets = self._sets(predictive, calibration).numpy()
         ends = np.concatenate([[0], sets.sum(1).cumsum()]).astype(np.int32)
         flat = probabilities.float().numpy().ravel()
-        return {
+        columns = {
             "prediction": names.take(predicted.numpy()),
             "confidence": pa.array(confidence.float().numpy()),
             "probabilities": pa.FixedSizeListArray.from_arrays(flat, len(names)),
@@ -258,26 +258,27 @@ class Classification(Task):
             "ood_score": ood_score,
             "prediction_set": pa.ListArray.from_arrays(ends, names.take(sets.nonzero()[1])),
         }
-
-    def later_columns(self, predictive: Predictive, calibration: Calibration) -> dict[str, pa.Array]:
-        if self.schema.positive is None:
-            return {}
-        probability = self.expected(predictive, calibration)[:, self.schema.positive]
-        columns = {"positive_probability": pa.array(probability.float().numpy())}
-        if self.settings.threshold is not None:
-            columns["flagged"] = pa.array((probability >= self._threshold(calibration)).numpy())
+        if self.schema.positive is not None:
+            positive = probabilities[:, self.schema.positive]
+            columns["positive_probability"] = pa.array(positive.float().numpy())
+            if self.settings.threshold is not None:
+                columns["flagged"] = pa.array((positive >= self._threshold(calibration)).numpy())
         return columns
 
     def metadata(self) -> dict[str, str]:
         return {"classes": json.dumps(self.classes), "conformal": self._conformal}
 
-    def report(self, scored: Scored, calibration: Calibration, split: str, world: World) -> dict[str, pa.Table | bytes]:
-        raw = self.tally(scored, Calibration(), world)
-        scaled = self.tally(scored, calibration, world)
+    def report(
+        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
+    ) -> dict[str, pa.Table | bytes]:
+        raw = self.tally(scored, Calibration(), workers)
+        scaled = self.tally(scored, calibration, workers)
         actual, predicted, right = scaled.by_class
-        _, covered, sizes = self.set_sums(scored, calibration, world).T
-        others = self._confusion(scored, calibration, world) | self._operating_report(scored, calibration, split, world)
-        if not world.leads:
+        _, covered, sizes = self.set_sums(scored, calibration, workers).T
+        others = self._confusion(scored, calibration, workers) | self._operating_report(
+            scored, calibration, split, workers
+        )
+        if not workers.leads:
             return {}
         shares = {
             "precision": right / predicted,
@@ -294,7 +295,7 @@ class Classification(Task):
             **others,
         }
 
-    def _confusion(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, pa.Table | bytes]:
+    def _confusion(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, pa.Table | bytes]:
         """A row for each true class, and a column for each predicted one."""
         count = len(self.classes)
         if count > _MOST_CONFUSED_CLASSES:
@@ -302,19 +303,21 @@ class Classification(Task):
         pairs = (
             each.labels * count + self.point_predictions(each.predictive, calibration) for each in _batches(scored)
         )
-        matrix = world.sum(torch.bincount(torch.cat(list(pairs)), minlength=count**2)).view(count, count)
+        matrix = workers.sum(torch.bincount(torch.cat(list(pairs)), minlength=count**2)).view(count, count)
         columns = {f"predicted {name}": column.numpy() for name, column in zip(self.classes, matrix.T, strict=True)}
         return {"confusion.csv": pa.table({"class": self.classes, **columns})}
 
     def _operating_report(
-        self, scored: Scored, calibration: Calibration, split: str, world: World
+        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
     ) -> dict[str, pa.Table | bytes]:
         positive = self.schema.positive
         if positive is None:
             return {}
         own = (self._of_positive(scored, calibration), scored.labels == positive)
-        probabilities, is_positive = (torch.cat(each).numpy() for each in zip(*world.gather(own), strict=True))
-        return operating.report(probabilities, is_positive, repr(self.classes[positive]), split) if world.leads else {}
+        probabilities, is_positive = (torch.cat(each).numpy() for each in zip(*workers.gather(own), strict=True))
+        return (
+            operating.report(probabilities, is_positive, repr(self.classes[positive]), split) if workers.leads else {}
+        )
 
     def _of_positive(self, scored: Scored, calibration: Calibration) -> Tensor:
         return torch.cat(

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from bronx_gnn import console
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import LabelSchema
 from bronx_gnn.tasks.base import Task
@@ -20,6 +19,7 @@ from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
 from bronx_gnn.tasks.label_sets import LabelSets, lists_of
 from bronx_gnn.tasks.skew import find_skew
 from bronx_gnn.tasks.tally import BINS
+from bronx_gnn.tasks.workers import Workers
 
 _LEAST_PROBABILITY = 1e-7
 """What float32 can tell from 1."""
@@ -98,21 +98,21 @@ class MultiLabel(Task):
         scores, order = _scores(kept.predictive, calibration)[nodes, labels].sort()
         return calibration.model_copy(update={"scores": scores.tolist(), "score_classes": labels[order].tolist()})
 
-    def metrics(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, float]:
+    def metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
         log_odds = _log_odds(scored.predictive, calibration)
         probabilities = log_odds.sigmoid()
         labels = scored.labels.double()
-        actual, predicted, right = self._by_label(scored, calibration, world)[:3]
+        actual, predicted, right = self._by_label(scored, calibration, workers)[:3]
         local_sums = [
             labels.new_tensor(len(labels)),
             ((probabilities > calibration.cutoff) == labels).all(dim=1).sum(),
             nn.functional.binary_cross_entropy_with_logits(log_odds, labels, reduction="sum"),
             (probabilities - labels).square().sum(),
         ]
-        nodes, exact, nll, brier = world.sum(torch.stack(local_sums))
+        nodes, exact, nll, brier = workers.sum(torch.stack(local_sums))
         bins = (probabilities.nan_to_num() * BINS).long().clamp_max(BINS - 1)
-        gaps = world.sum(torch.bincount(bins.flatten(), (probabilities - labels).flatten(), BINS).double())
-        sample = scored.pooled(world)
+        gaps = workers.sum(torch.bincount(bins.flatten(), (probabilities - labels).flatten(), BINS).double())
+        sample = scored.pooled(workers)
         if not nodes:
             return {}
         seen = actual + predicted > 0
@@ -126,9 +126,9 @@ class MultiLabel(Task):
         }
         return {name: float(value) for name, value in values.items()} | _ranking(sample, calibration)
 
-    def conformal_metrics(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, float]:
-        actual, _, _, covered, in_sets = self._by_label(scored, calibration, world).sum(1).tolist()
-        nodes = int(world.sum(torch.tensor([len(scored.keys)])))
+    def conformal_metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
+        actual, _, _, covered, in_sets = self._by_label(scored, calibration, workers).sum(1).tolist()
+        nodes = int(workers.sum(torch.tensor([len(scored.keys)])))
         return {"coverage": covered / actual, "set_size": in_sets / nodes} if actual else {}
 
     def point_predictions(self, predictive: Predictive, calibration: Calibration) -> Tensor:
@@ -158,8 +158,10 @@ class MultiLabel(Task):
     def metadata(self) -> dict[str, str]:
         return {"classes": json.dumps(self.schema.classes), "conformal": "per_class"}
 
-    def report(self, scored: Scored, calibration: Calibration, split: str, world: World) -> dict[str, pa.Table | bytes]:
-        actual, predicted, right, covered, _ = self._by_label(scored, calibration, world)
+    def report(
+        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
+    ) -> dict[str, pa.Table | bytes]:
+        actual, predicted, right, covered, _ = self._by_label(scored, calibration, workers)
         shares = {
             "precision": right / predicted,
             "recall": right / actual,
@@ -174,12 +176,12 @@ class MultiLabel(Task):
         rare = [name for name, threshold in bounds if math.isinf(threshold)]
         return f"{console.listing(rare)}: too few conformal nodes, so they are in every set." if rare else None
 
-    def _by_label(self, scored: Scored, calibration: Calibration, world: World) -> Float64[Tensor, "5 labels"]:
+    def _by_label(self, scored: Scored, calibration: Calibration, workers: Workers) -> Float64[Tensor, "5 labels"]:
         """The nodes that have each label, are predicted to, both, have it and it in their set, and it in their set."""
         actual = scored.labels > 0
         predicted = self.point_predictions(scored.predictive, calibration)
         sets = self._sets(scored.predictive, calibration)
-        return world.sum(torch.stack([actual, predicted, actual & predicted, actual & sets, sets]).sum(1).double())
+        return workers.sum(torch.stack([actual, predicted, actual & predicted, actual & sets, sets]).sum(1).double())
 
     def _thresholds(self, calibration: Calibration) -> list[float]:
         return [calibration.threshold(self.settings.coverage, [label]) for label in range(self.outputs)]

@@ -10,12 +10,12 @@ from pyro.distributions import Normal
 from torch import Tensor, nn
 
 from bronx_gnn.config.schema import Eval, Settings
-from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Label, LabelSchema, Target
 from bronx_gnn.tasks import plots
 from bronx_gnn.tasks.base import LabelCells, LabelFormat, Task
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
+from bronx_gnn.tasks.workers import Workers
 
 _LEAST_SPREAD = 1e-3
 _LEAST_VARIANCE = 1e-12
@@ -113,13 +113,13 @@ class Regression(Task):
         temperature = (float(squares.sum()) + 1) / (len(squares) + 1)
         return Calibration(temperature=temperature) if math.isfinite(temperature) else Calibration()
 
-    def metrics(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, float]:
+    def metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
         spread = self._spread(scored.predictive, calibration)
         scores = self._scores(scored, calibration)
         error = scores * spread
         nll = scores.square() / 2 + spread.log() + math.log(2 * math.pi) / 2
         labels = scored.labels.double()
-        means = _means({"mse": error.square(), "mae": error, "nll": nll, "label": labels, "square": labels**2}, world)
+        means = _means({"mse": error.square(), "mae": error, "nll": nll, "label": labels, "square": labels**2}, workers)
         if not means:
             return {}
         metrics = {"rmse": math.sqrt(means["mse"]), "mae": means["mae"], "nll": means["nll"]}
@@ -149,16 +149,18 @@ class Regression(Task):
     def with_scores(self, calibration: Calibration, kept: Scored) -> Calibration:
         return calibration.model_copy(update={"scores": self._scores(kept, calibration).sort().values.tolist()})
 
-    def conformal_metrics(self, scored: Scored, calibration: Calibration, world: World) -> dict[str, float]:
+    def conformal_metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
         threshold = calibration.threshold(self.settings.coverage)
         values = {"coverage": (self._scores(scored, calibration) <= threshold).double()}
         if math.isfinite(threshold):
             values["interval_width"] = 2 * threshold * self._spread(scored.predictive, calibration)
-        return _means(values, world)
+        return _means(values, workers)
 
-    def report(self, scored: Scored, calibration: Calibration, split: str, world: World) -> dict[str, pa.Table | bytes]:
-        sample = scored.pooled(world)
-        if not world.leads:
+    def report(
+        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
+    ) -> dict[str, pa.Table | bytes]:
+        sample = scored.pooled(workers)
+        if not workers.leads:
             return {}
         both = (self.point_predictions(sample.predictive, calibration), sample.labels.double())
         predictions, labels = (self._target.mean + self._target.spread * each.numpy() for each in both)
@@ -197,7 +199,7 @@ def _variance_of_means(predictive: Predictive) -> Tensor:
     return (square - mean.square()).clamp_min(0)
 
 
-def _means(values: dict[str, Tensor], world: World) -> dict[str, float]:
+def _means(values: dict[str, Tensor], workers: Workers) -> dict[str, float]:
     columns = torch.stack(tuple(values.values()))
-    *sums, nodes = world.sum(torch.cat([columns.sum(1), torch.tensor([columns.shape[1]])])).tolist()
+    *sums, nodes = workers.sum(torch.cat([columns.sum(1), torch.tensor([columns.shape[1]])])).tolist()
     return {name: total / nodes for name, total in zip(values, sums, strict=True)} if nodes else {}

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float64
 from torch import Tensor
 
-from bronx_gnn.distributed.world import World
+from bronx_gnn.tasks.workers import Workers
 
 BINS = 15
 _FINE_BINS = 64 * BINS
@@ -27,7 +27,9 @@ class Tally:
     """AUROC and average precision for the positive class. They are not sums, so the scores are gathered."""
 
     @classmethod
-    def of(cls, batches: Iterable[tuple[Tensor, Tensor]], classes: int, positive: int | None, world: World) -> "Tally":
+    def of(
+        cls, batches: Iterable[tuple[Tensor, Tensor]], classes: int, positive: int | None, workers: Workers
+    ) -> "Tally":
         """A collective call. Each worker gives the probabilities and labels of the nodes that it owns."""
         sums = torch.zeros(3 * classes + 3 * _FINE_BINS + 2, dtype=torch.float64)
         scores = []
@@ -35,8 +37,8 @@ class Tally:
             sums += _sums(probabilities, labels)
             if positive is not None:
                 scores.append(torch.stack([probabilities[:, positive], labels == positive]))
-        by_class, by_confidence, losses = world.sum(sums).split([3 * classes, 3 * _FINE_BINS, 2])
-        ranking = {} if positive is None else _ranking([batch for local in world.gather(scores) for batch in local])
+        by_class, by_confidence, losses = workers.sum(sums).split([3 * classes, 3 * _FINE_BINS, 2])
+        ranking = {} if positive is None else _ranking([batch for local in workers.gather(scores) for batch in local])
         return cls(by_class.view(3, -1), by_confidence.view(3, -1), losses, ranking)
 
     @property

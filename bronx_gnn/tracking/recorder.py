@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bronx_gnn import console
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.errors import BadInput, Interrupted, JobFailed
@@ -97,7 +97,7 @@ class Recorder:
 
 def identity(folder: RunFolder, info: RunInfo, settings: Settings) -> Identity:
     where = folder.path.resolve()
-    parameters = resolve.flatten(settings) | {"dataset": info.dataset, "shards.fingerprint": info.fingerprint}
+    parameters = dotted.flatten(settings) | {"dataset": info.dataset, "shards.fingerprint": info.fingerprint}
     tags = {f"version.{package}": version for package, version in info.versions.items()}
     optional = {"mlflow.user": info.user, "started_from": info.started_from}
     tags |= {name: value for name, value in optional.items() if value}

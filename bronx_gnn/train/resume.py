@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.read.shards import Shards
@@ -60,8 +60,8 @@ class ResumeState:
             )
 
     def check_settings(self, settings: Settings) -> None:
-        before = resolve.flatten(self.settings or settings)
-        for key, value in resolve.flatten(settings).items():
+        before = dotted.flatten(self.settings or settings)
+        for key, value in dotted.flatten(settings).items():
             if value != before[key] and (key in _MAY_NOT or not key.startswith(_MAY_CHANGE)):
                 raise BadInput(
                     f"The run has {key}={before[key]}, not {value}. Leave that out, or choose another --out."

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bronx_gnn.config.resolve import Flat
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.datasets import ogb_folder, ogb_package
 from bronx_gnn.datasets.labels import encode_labels
 from bronx_gnn.datasets.npz import shape_of

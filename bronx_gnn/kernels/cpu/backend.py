@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from bronx_gnn.distributed.halo import HaloExchange, with_halo
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.halo import Halo, with_halo
 from bronx_gnn.jit import Kernel, over_rows, run_kernel, threads_for
 from bronx_gnn.kernels.cpu import kernels, sampling
 from bronx_gnn.kernels.cpu.launch import copies_of, over_edges, row_bounds, scattering_threads, sum_of
@@ -73,7 +73,7 @@ class NumbaBackend(FusedBackend):
         weights: Tensor,
         x: Tensor,
         coefficients: Sequence[float],
-        halo: HaloExchange | None = None,
+        halo: Halo | None = None,
         sharing: int = 1,
         state_type: torch.dtype | None = None,
     ) -> Tensor:

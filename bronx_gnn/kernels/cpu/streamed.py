@@ -9,9 +9,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.adjacency import Adjacency, Stretch
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.kernels.cpu import kernels
 from bronx_gnn.kernels.cpu.backend import NumbaBackend, gathering
 from bronx_gnn.kernels.cpu.launch import over_edges
@@ -34,7 +34,7 @@ class StreamedBackend:
         weights: Tensor,
         x: Tensor,
         coefficients: Sequence[float],
-        halo: HaloExchange | None = None,
+        halo: Halo | None = None,
         sharing: int = 1,
         state_type: torch.dtype | None = None,
     ) -> Tensor:
@@ -83,7 +83,7 @@ def _horner(
     weights: Tensor,
     x: Tensor,
     coefficients: Sequence[float],
-    halo: HaloExchange | None,
+    halo: Halo | None,
     out: Tensor,
 ) -> None:
     rooms = [Scratch((adjacency.num_columns, *x.shape[1:]), x) for _ in range(2)]

@@ -8,8 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
-from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.halo import Halo
 from bronx_gnn.kernels.fused import Draw, FusedBackend
 from bronx_gnn.kernels.gpu import kernels, sampling
 from bronx_gnn.kernels.reference import SMALLEST_TOTAL, Reference
@@ -32,7 +32,7 @@ class TritonBackend(FusedBackend):
         weights: Tensor,
         x: Tensor,
         coefficients: Sequence[float],
-        halo: HaloExchange | None = None,
+        halo: Halo | None = None,
         sharing: int = 1,
         state_type: torch.dtype | None = None,
     ) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bronx_gnn.distributed.halo import with_halo
+from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.graph.local import Nodes
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.kernels.reference import EdgeFactors, NormalParameters, normal_kl, weights_of
@@ -60,7 +60,9 @@ class PriorAlone(Diffuser):
         queries = keys[: adjacency.num_rows]
         factors = EdgeFactors(keys, queries, queries, math.log(self.settings.edge_scale))
         unused = NormalParameters(keys[..., 0], keys[..., 0])
-        sample = self.backend.sample_edges(adjacency, factors, unused, 0, context.edge_noise(heads, self.heads))
+        sample = self.backend_for(context).sample_edges(
+            adjacency, factors, unused, 0, context.edge_noise(heads, self.heads)
+        )
         return sample.weights.unflatten(1, (context.num_samples, len(heads)))
 
 
@@ -125,4 +127,4 @@ class WeightUncertainty(MaximumLikelihood):
             states = [torch.func.functional_call(self.encoder, {self._uncertain: each}, arguments) for each in drawn]
             return torch.stack(states, dim=1)
 
-        return context.by_rows(encode, context.graph.nodes)
+        return context.executor.by_rows(encode, context.graph.nodes)

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bronx_gnn.distributed.halo import summed_over_workers, with_halo
+from bronx_gnn.graph.halo import summed_over_workers, with_halo
 from bronx_gnn.graph.indexing import add_at, take
 from bronx_gnn.graph.local import Edges, SparseRows
 from bronx_gnn.kernels.reference import ONE_HOP, SMALLEST_TOTAL
@@ -50,7 +50,9 @@ class Gcn(Model):
         edges = context.graph.edges
         weights = edges.weigh(weights)
         root = _row_sums(edges, weights).sqrt().unsqueeze(-1)
-        return root * self.backend.series(edges.adjacency, weights, state / root, coefficients, context.halo)
+        return root * self.backend_for(context).series(
+            edges.adjacency, weights, state / root, coefficients, context.halo
+        )
 
 
 class DropEdge(Gcn):
@@ -181,7 +183,9 @@ class FastGcn(Gcn):
         edges = context.graph.edges
         weights = edges.weigh(self.encoder.bias.new_ones(len(edges.keys), 1))
         inverse_degrees = 1 / _row_sums(edges, weights).unsqueeze(-1)
-        importance = self.backend.series(edges.adjacency, weights, inverse_degrees, ONE_HOP, context.halo).flatten()
+        importance = (
+            self.backend_for(context).series(edges.adjacency, weights, inverse_degrees, ONE_HOP, context.halo).flatten()
+        )
         local_sums = torch.stack([importance.double().sum(), torch.ones_like(importance).double().sum()])
         total, nodes = summed_over_workers(local_sums, context.halo)
         return (importance * ((1 - self.settings.node_dropout) * nodes / total)).clamp_max(1.0)
@@ -215,7 +219,7 @@ class Gat(Gcn):
             )
         # Attention drops out after it is normalised, so the kernel's second normalisation is undone.
         share_kept = (_row_sums(edges, kept) / _row_sums(edges, weights)).unsqueeze(-1)
-        mixed = self.backend.series(
+        mixed = self.backend_for(context).series(
             edges.adjacency, kept + SMALLEST_TOTAL**0.5, by_head.flatten(1, 2), ONE_HOP, context.halo
         )
         return (share_kept * mixed).reshape(state.shape)

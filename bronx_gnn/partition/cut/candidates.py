@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from bronx_gnn.graph.rows import Incoming, row_stretches, run_starts
+from bronx_gnn.graph.chunks import row_stretches
+from bronx_gnn.graph.rows import Incoming, run_starts
 from bronx_gnn.storage import mapped
 
 _HOPS = 3

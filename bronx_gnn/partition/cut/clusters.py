@@ -10,7 +10,8 @@ from scipy.sparse import coo_array, csr_array
 
 from bronx_gnn import console
 from bronx_gnn.distributed.world import World
-from bronx_gnn.graph.rows import Incoming, row_stretches, spans
+from bronx_gnn.graph.chunks import row_stretches
+from bronx_gnn.graph.rows import Incoming, spans
 from bronx_gnn.partition.cut import metis
 from bronx_gnn.partition.cut.propagation import Propagation
 from bronx_gnn.storage import mapped

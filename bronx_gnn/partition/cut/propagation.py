@@ -12,7 +12,8 @@ import numpy as np
 
 from bronx_gnn import console
 from bronx_gnn.distributed.world import World
-from bronx_gnn.graph.rows import Incoming, row_stretches
+from bronx_gnn.graph.chunks import row_stretches
+from bronx_gnn.graph.rows import Incoming
 from bronx_gnn.jit import Kernel, over_rows
 from bronx_gnn.storage import mapped
 

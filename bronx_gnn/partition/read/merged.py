@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from bronx_gnn import console
-from bronx_gnn.distributed.halo import HaloExchange, with_halo
+from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.distributed.world import World
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.arrow import tensor
+from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.graph.local import EdgeData, LocalGraph, Nodes, SparseRows
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
 from bronx_gnn.partition.read.shards import damaged

@@ -3,7 +3,7 @@
 import torch
 
 from bronx_gnn import console
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
@@ -34,7 +34,7 @@ def with_own_labels(name: str, schema: Schema, train_nodes: int, settings: Setti
 
 def check_same_inputs(earlier: Settings, settings: Settings) -> None:
     """Refuse settings under which an earlier run's weights would be fed other numbers."""
-    before, now = map(resolve.flatten, (earlier, settings))
+    before, now = map(dotted.flatten, (earlier, settings))
     for key in ("data.features", "data.scaling", "data.noise_keys", "tables.directed", "model.kind", "model.heads"):
         if before[key] != now[key]:
             raise BadInput(f"The run to start from has {key}={before[key]}, not {now[key]}. Leave one of them out.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import (
     ABLATIONS,
     BATCH_NORM,
@@ -21,7 +21,8 @@ from bronx_gnn.config.defaults import (
     TYPED_WITH_FEW_LABELS,
     UNBALANCED,
 )
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.schema import Schema, has_many_labels, is_unbalanced
 from bronx_gnn.partition.manifest import Manifest, NeighbourLabels
@@ -138,7 +139,7 @@ def _asks_for_one_diffusion(given: Flat) -> bool:
 
 def _parsed(given: Flat, key: str) -> Settings:
     """With that one setting, which may be text as it was typed."""
-    return resolve.build({key: given[key]} if key in given else {})
+    return dotted.build({key: given[key]} if key in given else {})
 
 
 def _reason_for_blocks(facts: GraphFacts) -> str | None:
@@ -232,7 +233,7 @@ def _of_blocks(facts: GraphFacts, reason: str, *, is_exact: bool) -> list[Defaul
 
 def explain(defaults: Sequence[Default], sources: SettingsSources, settings: Settings) -> list[str]:
     """A line for each default that has taken effect."""
-    in_effect = resolve.flatten(settings)
+    in_effect = dotted.flatten(settings)
     lines = []
     for default in defaults:
         keys = [key for key in default.shown if key not in sources.given and in_effect[key] == default.settings[key]]

@@ -1,8 +1,8 @@
 """Whether a graph can be scored by a run that was trained on another."""
 
 from bronx_gnn import console
-from bronx_gnn.config import resolve
-from bronx_gnn.config.resolve import Flat
+from bronx_gnn.config import dotted
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.partition.read.shards import Shards
@@ -29,7 +29,7 @@ def check_comparable(trained: Trained, shards: Shards) -> None:
         if trained.schema.features is None:
             raise BadInput(f"{lack} Give the labels and the split that it was trained with.")
         console.warn(f"{lack} It predicts better with the labels and the split that it was trained with.")
-    of_run = resolve.flatten(settings)
+    of_run = dotted.flatten(settings)
     has_another_split = any(manifest.settings.get(key, of_run[key]) != of_run[key] for key in _SPLIT_SETTINGS)
     if holds_out_nodes(shards) and has_another_split and manifest.made_with.get("like") != trained.info.key:
         raise BadInput(f"{shards.folder} has another split than the run. {cure}")
@@ -48,7 +48,7 @@ def check_metrics_are_held_out(trained: Trained, shards: Shards, *, has_late_lab
     manifest = shards.manifest
     if manifest.fingerprint == trained.info.fingerprint or trained.seen is not None:
         return
-    is_same = _puts_nodes_where_they_were(resolve.flatten(trained.settings), manifest.settings)
+    is_same = _puts_nodes_where_they_were(dotted.flatten(trained.settings), manifest.settings)
     labels = trained.schema.labels
     has_all_labels = manifest.splits["train"] >= max(1, labels.all_train_nodes or sum(labels.train_nodes))
     if not is_same or (has_late_labels and not has_all_labels):

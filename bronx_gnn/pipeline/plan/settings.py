@@ -2,9 +2,10 @@
 
 import math
 
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.manifest import Manifest
@@ -43,9 +44,9 @@ def resolve_settings(
         }
         layers |= BASELINES.get(kind, {}) | sources.preset_for(name, kind)
     else:
-        layers = resolve.flatten(earlier) | sources.preset_for(name, kind, default="none")
+        layers = dotted.flatten(earlier) | sources.preset_for(name, kind, default="none")
     flags = {key: value for key, value in sources.flags.items() if not (key in fixed and value == "auto")}
-    given = resolve.flatten(resolve.build(layers | sources.file | fixed | flags))
+    given = dotted.flatten(dotted.build(layers | sources.file | fixed | flags))
     for key, value in fixed.items():
         if given.get(key, value) != value:
             raise BadInput(f"The shards were made with {key}={value}, not {given[key]}. Partition again to change it.")
@@ -55,7 +56,7 @@ def resolve_settings(
             raise BadInput(
                 "With data.features=none and data.label_input=0 the model has no input. Raise data.label_input."
             )
-    return resolve.build(given)
+    return dotted.build(given)
 
 
 def settings_for_shards(sources: SettingsSources, manifest: Manifest, earlier: Settings | None = None) -> Settings:

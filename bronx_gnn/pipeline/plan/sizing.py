@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from bronx_gnn import console, machine
-from bronx_gnn.config import resolve
+from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.series import coefficients, from_others
@@ -154,7 +154,7 @@ def check_workers(needs: Needs, settings: Settings, local_workers: int, device: 
 
 def check_evaluation(manifest: Manifest, schema: Schema, settings: Settings, world: World, backend: str) -> bool:
     """Whether it has to be from disk. If it would not fit that way either, it is refused."""
-    settings = resolve.changed(settings, {"partition.parts": len(manifest.parts)})
+    settings = dotted.changed(settings, {"partition.parts": len(manifest.parts)})
     outputs = task_for(schema, settings).outputs
     needs = worker_memory(
         size_of_shards(manifest, settings), settings, world.size, outputs, backend, manifest.graph_schema

@@ -14,8 +14,9 @@ import yaml
 from optuna.distributions import BaseDistribution
 
 from bronx_gnn import console, machine
-from bronx_gnn.config import resolve
-from bronx_gnn.config.resolve import Flat, SettingsSources
+from bronx_gnn.config import dotted, resolve
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets import sources
 from bronx_gnn.distributed.devices import choose_device
@@ -85,7 +86,7 @@ class _Search:
         if self._file.exists() and not (job.overwrite and layout.holds(self._file.parent)):
             stored = layout.read(self._file.parent, Study)
         # A search that is continued keeps the defaults that it began with.
-        earlier = None if stored is None else resolve.build(stored.settings)
+        earlier = None if stored is None else dotted.build(stored.settings)
         self._base = settings_for_shards(job.choices.without_source(), shards.manifest, earlier)
         if not shards.manifest.splits["val"]:
             raise BadInput(f"{shards.manifest.name} has no validation nodes to tune on. Give it some.")
@@ -134,7 +135,7 @@ class _Search:
             if self._job.out.exists() and not self._job.overwrite:
                 raise BadInput(f"{self._job.out} exists. Choose another name, or pass --overwrite.")
             return Study(key=uuid.uuid4().hex, fingerprint=fingerprint, base=base)
-        if stored.fingerprint != fingerprint or _without_paths(resolve.build(stored.settings)) != base:
+        if stored.fingerprint != fingerprint or _without_paths(dotted.build(stored.settings)) != base:
             raise BadInput(f"{self._file} is a search on another graph or other settings. Choose another --out.")
         return stored.model_copy(update={"version": STUDY.version, "base": base})
 
@@ -172,7 +173,7 @@ class _Search:
         points = []
         monitor = self._base.train.monitor
         try:
-            for epoch, metrics, is_best in self._epochs(resolve.changed(self._base, chosen)):
+            for epoch, metrics, is_best in self._epochs(dotted.changed(self._base, chosen)):
                 points += [(name, epoch, value, now()) for name, value in metrics.items()]
                 if monitor in metrics:
                     trial.curve[epoch] = metrics[monitor] if is_best else _score(trial)
@@ -197,7 +198,7 @@ class _Search:
         complete = [trial for trial in self._study.trials if trial.state == "COMPLETE"]
         best = min(complete, key=lambda trial: sign * _score(trial), default=None)
         if best is not None:
-            nested: dict[str, Any] = resolve.changed(self._base, best.settings).model_dump()
+            nested: dict[str, Any] = dotted.changed(self._base, best.settings).model_dump()
             content = {section: nested[section] for section in ("model", "diffusion", "train")}
             content["eval"] = {key: nested["eval"][key] for key in ("every", "validation_samples")}
             content["data"] = {key: nested["data"][key] for key in ("scaling", "label_input", "positive", "noise_keys")}
@@ -215,9 +216,7 @@ class _Search:
         given = self._job.choices.given
         of_graph = ("tables.", "data.task", "data.unknown_nodes", "data.split_seed", "data.features")
         named = {
-            key: value
-            for key, value in resolve.flatten(self._base).items()
-            if key in given and key.startswith(of_graph)
+            key: value for key, value in dotted.flatten(self._base).items() if key in given and key.startswith(of_graph)
         }
         return named | {key: path for key, path in sources.absolute_paths(given).items() if path}
 
@@ -270,4 +269,4 @@ def _score(trial: Trial) -> float:
 
 
 def _without_paths(settings: Settings) -> Flat:
-    return {key: value for key, value in resolve.flatten(settings).items() if key not in resolve.PATHS}
+    return {key: value for key, value in dotted.flatten(settings).items() if key not in resolve.PATHS}

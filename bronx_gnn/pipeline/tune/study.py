@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from bronx_gnn.config.resolve import Flat
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.migrations.settings import upgrade_settings
 from bronx_gnn.storage.layout import Layout
 

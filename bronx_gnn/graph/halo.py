@@ -1,0 +1,71 @@
+"""The halo as the model sees it: rows that follow its own, whose values come from elsewhere."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+
+class Halo(Protocol):
+    """Every method is a collective call. `distributed/halo.py` has the one that exchanges rows between workers."""
+
+    num_owned: int
+    num_rows: int
+    """The owned rows and the halo's."""
+    max_rows: int
+    max_edges: int
+    """The most on any worker. Block sizes follow from these, so that all workers choose alike."""
+
+    def filling(self, rows: Float[Tensor, "rows ..."]) -> AbstractContextManager[None]:
+        """Overwrite the halo rows with their owners' values, while the block works without them."""
+
+    def accumulating_to_owners(self, rows: Float[Tensor, "rows ..."]) -> AbstractContextManager[None]:
+        """The transpose of `filling`: add each halo row to its owner's row, which the block may still work out."""
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Sum over all workers."""
+
+
+def with_halo(owned: Float[Tensor, "owned ..."], halo: Halo | None) -> Float[Tensor, "rows ..."]:
+    """The owned rows followed by the halo's, differentiably."""
+    return owned if halo is None else _WithHalo.apply(owned, halo)
+
+
+class _WithHalo(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owned: Tensor, halo: Halo) -> Tensor:
+        ctx.halo = halo
+        rows = owned.new_empty(halo.num_rows, *owned.shape[1:])
+        rows[: halo.num_owned] = owned
+        with halo.filling(rows):
+            return rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        with ctx.halo.accumulating_to_owners(grad):
+            return grad[: ctx.halo.num_owned], None
+
+
+def summed_over_workers(values: Tensor, halo: Halo | None) -> Tensor:
+    """Differentiably."""
+    return values if halo is None else _Summed.apply(values, halo)
+
+
+def mean_over_workers(total: Tensor, count: int, halo: Halo | None) -> Tensor:
+    """The mean of all workers' rows, from the sum and the number of this one's. It is 0 if there are none."""
+    sums = summed_over_workers(torch.cat([total.flatten(), total.new_full((1,), count)]), halo)
+    return sums[:-1].view_as(total) / sums[-1].clamp_min(1)
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, halo: Halo) -> Tensor:
+        ctx.halo = halo
+        return halo.sum(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.halo.sum(grad), None
