@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bronx_gnn.eval.report import make_report
+from bronx_gnn.analysis.report import make_report
 from bronx_gnn.kernels.reference import Reference
 from bronx_gnn.partition.cut import metis
 from bronx_gnn.pipeline import train

@@ -14,7 +14,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.metrics import roc_auc_score
 
 import bronx_gnn
-from bronx_gnn.eval.suggestions import greedy_medoids
+from bronx_gnn.analysis.suggestions import greedy_medoids
 from bronx_gnn.graph.split import NONE, TRAIN
 from bronx_gnn.runs import checkpoint
 from tests.commands import UNTRACKED

@@ -1,1 +1,1 @@
-"""The posterior predictive, and the metrics, tables and plots made from it."""
+"""The posterior predictive, its metrics, and the tables of predictions."""

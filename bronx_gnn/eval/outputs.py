@@ -16,7 +16,6 @@ from bronx_gnn.eval import table_files
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.known import predicted_nodes
 from bronx_gnn.eval.predictor import PREDICTIONS_VERSION
-from bronx_gnn.eval.suggestions import suggest
 from bronx_gnn.eval.table_files import table_writer
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import with_halo
@@ -40,13 +39,6 @@ def write_own_predictions(folder: Location, evaluation: Evaluation) -> None:
                 write(_predictions_of(evaluation, part, rows))
             on_disk.release()
     world.on_leader(lambda: table_files.finish_folder(folder, evaluation.shards.num_parts))
-
-
-def write_suggestions(write: Callable[[pa.Table], None], evaluation: Evaluation, count: int) -> None:
-    table = suggest(evaluation, count)
-    if len(table) < count and evaluation.world.leads:
-        console.warn(f"the graph has only {console.count(len(table), 'unlabelled node')}.")
-    write(table)
 
 
 def _predictions_of(evaluation: Evaluation, part: int, rows: slice) -> pa.Table:

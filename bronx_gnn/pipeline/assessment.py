@@ -9,13 +9,13 @@ import pyarrow as pa
 import torch
 
 from bronx_gnn import console
+from bronx_gnn.analysis.report import make_report
 from bronx_gnn.datasets.id_files import read_late_labels
 from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.known import KnownNodes
 from bronx_gnn.eval.predictor import Predictor
-from bronx_gnn.eval.report import make_report
 from bronx_gnn.graph.categories import as_text, positions_in
 from bronx_gnn.graph.local import Nodes
 from bronx_gnn.graph.split import NONE, SPLITS, TEST, VAL

@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from bronx_gnn import console
+from bronx_gnn.analysis import drift, graph_sample
+from bronx_gnn.analysis.drift import Finding
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
-from bronx_gnn.eval import drift, graph_sample, table_files
-from bronx_gnn.eval.drift import Finding
+from bronx_gnn.eval import table_files
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.pipeline.assembly import keys_and_splits

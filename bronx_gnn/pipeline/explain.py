@@ -8,9 +8,9 @@ import networkx as nx
 import numpy as np
 import pyarrow as pa
 
+from bronx_gnn.analysis.explanation import Effect, Explanation
 from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
-from bronx_gnn.eval.explanation import Effect, Explanation
 from bronx_gnn.eval.few_nodes import FewNodes
 from bronx_gnn.eval.outputs import relation_columns
 from bronx_gnn.eval.table_files import table_writer

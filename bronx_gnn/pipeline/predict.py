@@ -2,6 +2,10 @@
 
 import contextlib
 
+import pyarrow as pa
+
+from bronx_gnn import console
+from bronx_gnn.analysis.suggestions import suggest
 from bronx_gnn.config import dotted
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval import outputs, table_files
@@ -58,7 +62,7 @@ def write_outputs(job: EvalJob, scorer: Scorer, decoder: Decoder) -> Evaluation:
         if job.out is not None and not job.is_folder:
             write = stack.enter_context(outputs.leaders_writer(job.out, evaluation))
             if job.suggestions:
-                outputs.write_suggestions(write, evaluation, job.suggestions)
+                write(_suggested(evaluation, job.suggestions))
             else:
                 outputs.write_predictions(write, evaluation)
         if job.edges_out is not None:
@@ -66,6 +70,13 @@ def write_outputs(job: EvalJob, scorer: Scorer, decoder: Decoder) -> Evaluation:
         if job.out is not None and job.is_folder:
             outputs.write_own_predictions(job.out, evaluation)
     return evaluation
+
+
+def _suggested(evaluation: Evaluation, count: int) -> pa.Table:
+    table = suggest(evaluation, count)
+    if len(table) < count and evaluation.world.leads:
+        console.warn(f"the graph has only {console.count(len(table), 'unlabelled node')}.")
+    return table
 
 
 def _predict_few(job: EvalJob, scorer: Scorer, decoder: Decoder) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from bronx_gnn import console, machine
+from bronx_gnn.analysis import drift, graph_sample
+from bronx_gnn.analysis.report import make_report
 from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed import devices, replacement
@@ -14,9 +16,8 @@ from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.distributed.ranks import local_workers
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
-from bronx_gnn.eval import drift, graph_sample, outputs
+from bronx_gnn.eval import outputs
 from bronx_gnn.eval.evaluation import Evaluation
-from bronx_gnn.eval.report import make_report
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.kernels import scratch

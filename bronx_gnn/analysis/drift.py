@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bronx_gnn.eval.graph_sample import UNSEEN
+from bronx_gnn.analysis.graph_sample import UNSEEN
 from bronx_gnn.runs.profile import Distribution, Profile
 
 ALL = "all nodes"

@@ -13,7 +13,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from bronx_gnn import console
-from bronx_gnn.eval import edgeless
+from bronx_gnn.analysis import edgeless
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.table_files import write_csv
 from bronx_gnn.graph.arrow import tensor
