@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -150,4 +151,7 @@ def test_nccls_own_error_is_not_taken_for_a_lost_peer():
 
 def test_a_gpu_is_recorded_with_its_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
-    assert devices.describe(GPU).keys() == {"device", "gpu", "cuda", "driver"}
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    recorded = devices.describe(GPU)
+    assert re.fullmatch(r"unknown|\d+(\.\d+)+", recorded.pop("driver"))
+    assert recorded == {"device": "cuda", "gpu": "NVIDIA H100", "cuda": "12.8"}

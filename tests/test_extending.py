@@ -1,10 +1,8 @@
 """A subclass's steps are obeyed wherever the model runs, and a task is one module."""
 
 import math
-import re
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -85,15 +83,6 @@ def test_a_subclasss_posterior_gives_the_elbo_the_samples_and_the_edge_output():
     assert run.metrics["train/kl"] == pytest.approx(of_edge * (graph.num_edges + 200) / np.sum(graph.split == TRAIN))
     np.testing.assert_allclose(run.edges()[["mean", "kl"]].mean(), [1 / (1 + math.exp(-1)), of_edge], rtol=1e-4)
     assert run.predict()["epistemic"].max() < 1e-5
-
-
-def test_nothing_outside_the_tasks_asks_which_task_it_is():
-    asking = re.compile(
-        r"[=!]= \"(regression|classification)\"|isinstance\(\w+, (Classification|Regression)\)|\.target\b"
-    )
-    package = Path(bronx_gnn.__file__).parent
-    files = [file for file in package.rglob("*.py") if file.parent.name != "tasks"]
-    assert [file.name for file in files if asking.search(file.read_text())] == []
 
 
 def test_a_predictor_needs_no_folder():

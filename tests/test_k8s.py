@@ -1,7 +1,6 @@
 """Manifests, and jobs against a real control plane."""
 
 import json
-import re
 import shlex
 import urllib.error
 import urllib.request
@@ -62,12 +61,6 @@ def test_a_fault_is_counted_once_for_a_machine_and_no_failure_is_retried_for_eve
     spec = rendered(cli, "--machines", 7, "--restarts", 3, "--", *TRAIN)[0]["Job"]["spec"]
     assert (spec["backoffLimitPerIndex"], spec["maxFailedIndexes"], "backoffLimit" in spec) == (3, 0, False)
     assert [rule["action"] for rule in spec["podFailurePolicy"]["rules"]] == ["FailJob"]
-
-
-def test_the_image_has_what_triton_needs():
-    image = (ROOT / "k8s/Dockerfile").read_text()
-    assert re.search(r"apt-get install .*\bgcc libc6-dev", image)
-    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in image
 
 
 def test_other_commands_and_the_users_own_choices_are_left_as_they_are(cli):

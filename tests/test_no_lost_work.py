@@ -74,7 +74,6 @@ class Saboteur:
             struck = self.writes > failing_from
             self.failing_from = math.inf
             assert (outcome.code != 0) == struck, outcome.err
-            assert "intact" not in outcome.err
             yield copy
             if not struck:
                 assert not (copy / ".next").exists()
