@@ -28,7 +28,7 @@ def recorded():
 
 
 def current(scratch):
-    return {*python(), *commands(typer.main.get_command(app), "bronx"), *settings(), *weights(), *outputs(scratch)}
+    return {*python(), *commands(typer.main.get_command(app), "bronx"), *settings(), *outputs(scratch)}
 
 
 def python():
@@ -53,19 +53,12 @@ def commands(command, name):
 
 def settings():
     yield "setting seed"
+    yield from (f"setting model.kind={kind}" for kind in KINDS)
     yield from (f"choice {kind.__name__} {value}" for kind in (Device, Preset, Subject) for value in kind)
     for section, schema in Settings.model_json_schema()["$defs"].items():
         for name, field in schema["properties"].items():
             yield (key := f"setting {section.lower()}.{name}")
             yield from (f"{key}={value}" for each in (field, *field.get("anyOf", ())) for value in each.get("enum", ()))
-
-
-def weights():
-    """Checkpoints find their tensors by these names."""
-    sizes = {"model.width": 8, "model.heads": 2, "model.readout": "mlp", "data.label_input": 0.5}
-    for kind, model in KINDS.items():
-        yield f"setting model.kind={kind}"
-        yield from (f"weight {kind} {name} {list(each.shape)}" for name, each in model(5, 3, sizes).named_parameters())
 
 
 def outputs(scratch):
