@@ -1,11 +1,9 @@
-"""Shards of format version 1, read as those of the current version. Their files are never changed.
+"""Tables of shards of format version 1, read as those of the current version. Their files are never changed.
 
-Their manifest has no digest of the source, no count of added nodes and no homophily. Their nodes have no key and no
-degree, and hold one-hot codes and filled blanks in place of raw values.
+Their nodes have no key and no degree, and hold one-hot codes and filled blanks in place of raw values.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,20 +14,12 @@ from bronx_gnn.graph.categories import names_at
 from bronx_gnn.graph.features import FeatureSchema, Group
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.whole import RawColumn, RawFeatures
-from bronx_gnn.migrations.schema import upgrade_schema
 from bronx_gnn.noise.keys import node_keys
 
 ReadStored = Callable[[str, int | None, Sequence[str] | None], pa.Table]
 """Reads columns of one part of a table, as they are in its file."""
 
 _UNCHANGED_COLUMNS = ("index", "node_id", "split", "label", "mass")
-
-
-def upgrade_manifest(stored: Any) -> Any:
-    """`version` stays as it is, since it also describes the tables."""
-    if isinstance(stored, dict) and stored.get("version") == 1 and "labels" in stored:
-        return stored | {"graph_schema": upgrade_schema(stored["features"], stored["labels"], stored["mean_weight"])}
-    return stored
 
 
 class TableUpgrade:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.migrations.shards import upgrade_manifest
+from bronx_gnn.migrations.manifest import upgrade_manifest
 from bronx_gnn.storage.layout import Layout
 from bronx_gnn.storage.location import Location
 
