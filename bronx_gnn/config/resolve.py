@@ -10,6 +10,7 @@ import yaml
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.config.yaml_file import read_yaml
 from bronx_gnn.errors import BadInput
@@ -78,6 +79,11 @@ class SettingsSources:
     @property
     def source(self) -> str:
         return str(self.given.get("data.source", Settings().data.source))
+
+    @property
+    def table_files(self) -> list[Location]:
+        """The files of edges, nodes and features that are named."""
+        return [locate(file) for key in PATHS[1:] for _, file in named_files(self.given.get(key))]
 
     def check_names_source(self) -> None:
         if "data.source" not in self.given:

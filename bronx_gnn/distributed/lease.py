@@ -86,7 +86,10 @@ class Lease:
             yield
             return
         with files.provisional_folder(self._folder):
-            self._take_when_free() if waiting else self._take()
+            if waiting:
+                self._take_when_free()
+            else:
+                self._take()
             done = threading.Event()
             renewing = threading.Thread(target=self._renew, args=(done,), name="lease", daemon=True)
             renewing.start()

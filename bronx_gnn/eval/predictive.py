@@ -100,7 +100,8 @@ def evaluation_passes(
     """They take `samples` samples together, or as many more as give each member the same number."""
     members = network.members()
     of_each = -(-samples // len(members)) if members[0].stochastic else 1
-    whole = in_pieces(network, graph, halo)
+    executor = executor_for(network, graph, halo)
+    on_device = replace(graph, edges=graph.edges.to(network.device))
     lanes = _lanes_at_once(network, graph, halo)
     if members[0].samples_in_lanes:
         at_once = largest_divisor(of_each, min(max(1, lanes // network.heads), _MOST_SAMPLES_AT_ONCE))
@@ -108,21 +109,17 @@ def evaluation_passes(
     else:
         draws = [(_EVALUATION_STEP - sample, range(1)) for sample in range(of_each)]
     return [
-        Pass(member, replace(whole, noise=Noise(seed, step).of_member(number), samples=drawn, task=task))
+        Pass(
+            member,
+            ForwardContext(on_device, halo, Noise(seed, step).of_member(number), drawn, task=task, executor=executor),
+        )
         for number, member in enumerate(members)
         for step, drawn in draws
     ]
 
 
-def in_pieces(network: Model, graph: LocalGraph, halo: Halo | None) -> ForwardContext:
-    """A context of one sample that bounds the memory of a pass without gradients."""
-    graph = replace(graph, edges=graph.edges.to(network.device))
-    return ForwardContext(
-        graph, halo, Noise(0, _EVALUATION_STEP), range(1), executor=executor_for(network, graph, halo)
-    )
-
-
 def executor_for(network: Model, graph: LocalGraph, halo: Halo | None) -> InChunks:
+    """Choose the executor that bounds the memory of a pass without gradients."""
     heads = largest_divisor(network.heads, _lanes_at_once(network, graph, halo))
     kind = FromDisk if graph.edges.are_on_disk else InChunks
     return kind(network.device, graph.nodes.ids.device, _ROWS_AT_ONCE, heads)

@@ -2,8 +2,6 @@
 
 import contextlib
 
-from bronx_gnn.config import resolve
-from bronx_gnn.config.named_files import named_files
 from bronx_gnn.distributed import replacement
 from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.errors import BadInput
@@ -46,8 +44,7 @@ def claim_outputs(job: EvalJob, leases: contextlib.ExitStack) -> None:
 
 
 def _inputs_of(job: EvalJob) -> list[Location]:
-    given = job.graph.given if job.graph else {}
-    inputs = [locate(file) for key in resolve.PATHS[1:] for _, file in named_files(given.get(key))]
+    inputs = job.graph.table_files if job.graph else []
     if not is_in_mlflow(job.run):
         run = RunFolder(locate(job.run))
         inputs += [run.predictions, run.own_shards, run.report]

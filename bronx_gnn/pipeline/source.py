@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from bronx_gnn import machine
 from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.dotted import Flat
-from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.datasets import sources
@@ -242,7 +241,7 @@ def _with_places_kept(graph: Graph, seen: SeenNodes) -> Graph:
 
 def files_read(choices: SettingsSources, inputs: Inputs) -> list[Location]:
     """The tables and files that a job reads. Shards stand as their manifest, since an output may lie among them."""
-    found = [locate(file) for key in resolve.PATHS[1:] for _, file in named_files(choices.given.get(key))]
+    found = choices.table_files
     if not sources.is_name(choices.source):
         found.append(locate(choices.source) / SHARDS.marker)
     return found + ([inputs.assignment] if inputs.assignment else [])

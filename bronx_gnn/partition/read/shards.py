@@ -70,7 +70,8 @@ class Shards:
             content = self._upgrade.read(self._read_stored, table, part, columns)
         if self.seen is None or "split" not in content.column_names:
             return content
-        is_spent = self.seen.is_spent(self.keys(table, part), positions_in(content["split"], SPLITS))
+        keys = content["key"].to_numpy() if "key" in content.column_names else self.keys(table, part)
+        is_spent = self.seen.is_spent(keys, positions_in(content["split"], SPLITS))
         split = pc.if_else(is_spent, None, content["split"])
         return content.set_column(content.column_names.index("split"), "split", split)
 
@@ -82,8 +83,9 @@ class Shards:
         keys = [np.empty(0, np.int64)]
         splits = [np.empty(0, np.int8)]
         for part in range(self.num_parts) if parts is None else parts:
-            keys.append(self.keys("nodes", part))
-            splits.append(positions_in(self.read("nodes", part, ["split"])[0], SPLITS).astype(np.int8))
+            nodes = self.read("nodes", part, ["key", "split"])
+            keys.append(nodes["key"].to_numpy())
+            splits.append(positions_in(nodes["split"], SPLITS).astype(np.int8))
         return np.concatenate(keys), np.concatenate(splits)
 
     @contextlib.contextmanager
