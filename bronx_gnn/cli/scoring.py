@@ -15,7 +15,6 @@ from bronx_gnn.cli.printing import print_metrics
 from bronx_gnn.cli.tables import table_settings
 from bronx_gnn.config import resolve
 from bronx_gnn.config.dotted import Flat
-from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.ranks import leads, one_of_many
 from bronx_gnn.errors import BadInput
@@ -170,8 +169,7 @@ def _job(run: str, shards: str | None, choices: SettingsSources, **options: Any)
         raise BadInput(f"{next(iter(graph.flags))} is for tables. Give them with --edges and --nodes, and no --shards.")
     changes = resolve.eval_changes({key: value for key, value in choices.flags.items() if key not in graph.flags})
     check_run(run)
-    tables = (file for key in resolve.PATHS[1:] for _, file in named_files(graph.flags.get(key)))
-    check_exist([_located(shards), *map(locate, tables)])
+    check_exist([_located(shards), *resolve.table_files(graph.flags)])
     return EvalJob(run=run, shards=_located(shards), graph=graph if graph.flags else None, changes=changes, **options)
 
 

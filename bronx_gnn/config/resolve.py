@@ -80,11 +80,6 @@ class SettingsSources:
     def source(self) -> str:
         return str(self.given.get("data.source", Settings().data.source))
 
-    @property
-    def table_files(self) -> list[Location]:
-        """The files of edges, nodes and features that are named."""
-        return [locate(file) for key in PATHS[1:] for _, file in named_files(self.given.get(key))]
-
     def check_names_source(self) -> None:
         if "data.source" not in self.given:
             raise BadInput("Give a SOURCE, or tables with --edges and --nodes.")
@@ -108,6 +103,11 @@ class SettingsSources:
     def preset_for(self, dataset: str, kind: str, default: str = "tuned") -> Flat:
         name = self.preset or default
         return _preset("baselines" if kind in BASELINES and name != "none" else name, dataset)
+
+
+def table_files(given: Flat) -> list[Location]:
+    """List the files of edges, nodes and features that these settings name."""
+    return [locate(file) for key in PATHS[1:] for _, file in named_files(given.get(key))]
 
 
 def eval_changes(changes: Flat) -> Flat:

@@ -83,7 +83,7 @@ def files_of(paths: Flat) -> list[Location]:
     """The files and folders that the settings `resolve.PATHS` name."""
     source = paths["data.source"]
     if source == resolve.TABLES:
-        return [locate(file) for key in resolve.PATHS[1:] for _, file in named_files(paths.get(key))]
+        return resolve.table_files(paths)
     if source in OGB_SIZES:
         return [data_folder() / _ogb_folder_name(source)]
     return [] if is_name(source) else [locate(source)]

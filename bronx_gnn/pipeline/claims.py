@@ -2,6 +2,7 @@
 
 import contextlib
 
+from bronx_gnn.config import resolve
 from bronx_gnn.distributed import replacement
 from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.errors import BadInput
@@ -44,7 +45,7 @@ def claim_outputs(job: EvalJob, leases: contextlib.ExitStack) -> None:
 
 
 def _inputs_of(job: EvalJob) -> list[Location]:
-    inputs = job.graph.table_files if job.graph else []
+    inputs = resolve.table_files(job.graph.given) if job.graph else []
     if not is_in_mlflow(job.run):
         run = RunFolder(locate(job.run))
         inputs += [run.predictions, run.own_shards, run.report]

@@ -241,7 +241,7 @@ def _with_places_kept(graph: Graph, seen: SeenNodes) -> Graph:
 
 def files_read(choices: SettingsSources, inputs: Inputs) -> list[Location]:
     """The tables and files that a job reads. Shards stand as their manifest, since an output may lie among them."""
-    found = choices.table_files
+    found = resolve.table_files(choices.given)
     if not sources.is_name(choices.source):
         found.append(locate(choices.source) / SHARDS.marker)
     return found + ([inputs.assignment] if inputs.assignment else [])
