@@ -12,16 +12,15 @@ import scipy.special
 
 import bronx_gnn
 from benchmarks import gcn
+from benchmarks.shards import ByNode, read_whole
 from bronx_gnn import machine
 from bronx_gnn.api.reading import describe
 from bronx_gnn.config.dotted import Flat, flatten
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Data
 from bronx_gnn.graph.split import TEST
-from bronx_gnn.graph.whole import Graph
 from bronx_gnn.partition.manifest import SHARDS
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.whole import read_whole
 from bronx_gnn.pipeline.partition import partition
 from bronx_gnn.pipeline.plan.settings import resolve_settings
 from bronx_gnn.pipeline.source import Inputs
@@ -51,7 +50,7 @@ class Contest:
         return shards
 
     @cached_property
-    def graph(self) -> Graph:
+    def graph(self) -> ByNode:
         return read_whole(Shards.open(self.shards), with_features=False)
 
     @property

@@ -18,14 +18,14 @@ from benchmarks import training
 from benchmarks.diffusion import finished
 from benchmarks.epoch_peers import BATCH, FAN_OUTS, WIDTH, layer_widths
 from benchmarks.harness import hardware, seconds, table
+from benchmarks.shards import write_shards
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.datasets.generated import generate
 from bronx_gnn.graph.split import TRAIN, VAL
-from bronx_gnn.graph.whole import Graph
 from bronx_gnn.machine import cores
-from bronx_gnn.partition.write import write_shards
 
 
-def sage_epochs(graph: Graph, device: str) -> dict[str, Callable[[], None]]:
+def sage_epochs(graph: Dataset, device: str) -> dict[str, Callable[[], None]]:
     incoming = graph.incoming
     arrays = (incoming.indptr.astype(int), incoming.indices.astype(int), graph.features, graph.labels)
     offsets, columns, features, labels = (torch.tensor(each, device=device) for each in arrays)
@@ -72,7 +72,7 @@ def main() -> None:
     graph = generate(nodes, degree=14, features=WIDTH, classes=40)
     graph = replace(graph, split=np.where(np.arange(nodes) % 2, TRAIN, VAL).astype(graph.split.dtype))
     with TemporaryDirectory() as folder:
-        write_shards(graph, np.zeros(nodes, np.int32), Path(folder), {"partition.parts": 1, "halo.candidates": 1.0}, {})
+        write_shards(graph, np.zeros(nodes, np.int32), Path(folder), 1)
         ours = training.measure(Path(folder), "exact", 1, cores(), epochs=10)["seconds"]
     times = {"BRONX, exact": ours}
     times |= {name: seconds(finished(epoch, device), at_least=1) for name, epoch in sage_epochs(graph, device).items()}

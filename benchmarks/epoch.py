@@ -19,7 +19,7 @@ from benchmarks.epoch_peers import PARTS
 from benchmarks.harness import ROOT, apart, export_release, hardware, seconds, table
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
-from bronx_gnn.graph.whole import Graph
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.partition.cut import metis
 
 THREADS = 2
@@ -28,14 +28,14 @@ MODES = ("sampled", "exact")
 _WRITE_SHARDS = """
 import pathlib, sys, numpy
 from benchmarks.epoch import PARTS, arxiv
-from bronx_gnn.partition.write import write_shards
+from benchmarks.shards import write_shards
 settings = {"partition.parts": PARTS, "halo.candidates": 1.0}
 write_shards(arxiv(), numpy.load(sys.argv[1]), pathlib.Path(sys.argv[2]), settings, {})
 """
 """It runs in either tree, so that each has shards of its own format with the same cut."""
 
 
-def arxiv() -> Graph:
+def arxiv() -> Dataset:
     graph = sources.load(Data(source="ogbn-arxiv", features="none"))
     return replace(graph, features=np.random.default_rng(0).standard_normal((graph.num_nodes, 128), np.float32))
 
@@ -67,7 +67,9 @@ def in_turns(jobs: Mapping[object, Callable[[], float]], rounds: int) -> dict[ob
 def measure(folder: Path, rounds: int) -> dict[object, float]:
     graph = arxiv()
     assignment = folder / "assignment.npy"
-    np.save(assignment, metis.assign(graph, PARTS, metis.choose_method(graph.num_edges, PARTS, 8e9), folder))
+    np.save(
+        assignment, metis.cut_whole(graph.incoming, PARTS, metis.choose_method(graph.num_edges, PARTS, 8e9), folder)
+    )
     trees = {"release": export_release(folder / "tree"), "now": ROOT}
     for name, tree in trees.items():
         (folder / name).mkdir()

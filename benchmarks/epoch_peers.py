@@ -9,8 +9,8 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor, nn
 
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.graph.split import TRAIN
-from bronx_gnn.graph.whole import Graph
 
 WIDTH = 128
 FAN_OUTS = (15, 10, 5)
@@ -25,11 +25,11 @@ class Peer(NamedTuple):
     """Of all nodes, on the whole graph."""
 
 
-def layer_widths(graph: Graph) -> list[tuple[int, int]]:
+def layer_widths(graph: Dataset) -> list[tuple[int, int]]:
     return list(itertools.pairwise((graph.features.shape[1], WIDTH, WIDTH, len(graph.classes))))
 
 
-def graphsage(graph: Graph, rate: float = 1e-3) -> Peer:
+def graphsage(graph: Dataset, rate: float = 1e-3) -> Peer:
     import dgl
 
     edges = graph.incoming.tocoo()
@@ -57,7 +57,7 @@ def graphsage(graph: Graph, rate: float = 1e-3) -> Peer:
     return Peer(epoch, lambda: forward([structure] * len(layers), features))
 
 
-def cluster_gcn(graph: Graph, assignment: np.ndarray, rate: float = 1e-3) -> Peer:
+def cluster_gcn(graph: Dataset, assignment: np.ndarray, rate: float = 1e-3) -> Peer:
     """On our METIS parts, since PyG's own `ClusterData` needs a compiled extension to reach METIS."""
     from torch_geometric.nn import SAGEConv
 

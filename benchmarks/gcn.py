@@ -13,24 +13,24 @@ import scipy.special
 import torch
 from torch import Tensor, nn
 
+from benchmarks.shards import ByNode, read_whole
 from bronx_gnn.config.schema import Eval
-from bronx_gnn.graph.local import Nodes
+from bronx_gnn.graph.local import Examples
 from bronx_gnn.graph.split import TRAIN
-from bronx_gnn.graph.whole import Graph
-from bronx_gnn.noise.keys import node_keys
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.whole import read_whole
 from bronx_gnn.tasks.calibration import validation_roles
 
 SETTINGS = ((True, 5e-4), (False, 5e-4), (False, 1e-2))
 """Whether sparse rows are divided by their sum, and the weight decay."""
 
 
-def choosing_nodes(graph: Graph) -> np.ndarray:
-    rows = torch.arange(graph.num_nodes)
-    keys = rows if graph.ids is None else torch.from_numpy(node_keys(graph.ids))
-    nodes = Nodes(rows, keys, rows, None, torch.from_numpy(graph.labels), torch.from_numpy(graph.split))
-    return validation_roles(nodes, Eval().conformal_share)[0].numpy()
+def choosing_nodes(graph: ByNode) -> np.ndarray:
+    own = graph.examples
+    keys, split = torch.from_numpy(own.keys), torch.from_numpy(own.split)
+    examples = Examples(torch.from_numpy(own.nodes), keys, keys, torch.from_numpy(own.labels), split, keys)
+    is_choosing = np.zeros(graph.num_nodes, bool)
+    is_choosing[own.nodes[:, 0]] = validation_roles(examples, Eval().conformal_share)[0].numpy()
+    return is_choosing
 
 
 def scaled(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
@@ -62,7 +62,7 @@ class Product(torch.autograd.Function):
         return ctx.transposed @ grad, None, None
 
 
-def train(graph: Graph, seed: int, by_row: bool, decay: float, epochs: int = 400) -> tuple[float, np.ndarray]:
+def train(graph: ByNode, seed: int, by_row: bool, decay: float, epochs: int = 400) -> tuple[float, np.ndarray]:
     """The validation NLL, and the logits divided by the temperature."""
     from torch_geometric.nn import GCNConv
 

@@ -155,7 +155,8 @@ def run_ours(contest: Contest, who: str, given: Mapping[str, Any]) -> dict[str, 
 def run_peer(contest: Contest, who: str, peer: Peer, metric: str) -> dict[str, float]:
     def best_trial() -> dict[str, Any]:
         first = peer.read(replace(contest, seed=0).shards)
-        return max(peer.trials, key=lambda trial: first.score(peer.fit(first, trial, 0), first.choosing)[metric])
+        best = min if metric == "mae" else max
+        return best(peer.trials, key=lambda trial: first.score(peer.fit(first, trial, 0), first.choosing)[metric])
 
     options = kept(contest.folder.parent / f"{who}.json", best_trial)
     problem = peer.read(contest.shards)
@@ -188,11 +189,12 @@ def main(cases: Mapping[str, Case], peers: Mapping[str, Peer], description: str)
                 else partial(run_ours, given=ours[who])
             )
             results = [kept(contest.folder / f"{who}.json", partial(run, contest, who)) for contest in contests]
-            scores = [100 * result[metric] for result in results]
+            scale, digits = (1, 2) if metric == "mae" else (100, 1)
+            scores = [scale * result[metric] for result in results]
             nll, seconds = (statistics.mean(result[key] for result in results) for key in ("nll", "seconds"))
-            by_seed = " ".join(f"{score:.1f}" for score in scores)
-            rows.append([name, metric, who, mean_of(scores, 1), f"{nll:.3f}", f"{seconds:.0f}", by_seed])
-    print(hardware(), table(["Graph", "Metric", "Model", "Test, %", "NLL", "CPU, s", "By split"], rows), sep="\n")
+            by_seed = " ".join(f"{score:.{digits}f}" for score in scores)
+            rows.append([name, metric, who, mean_of(scores, digits), f"{nll:.3f}", f"{seconds:.0f}", by_seed])
+    print(hardware(), table(["Graph", "Metric", "Model", "Test", "NLL", "CPU, s", "By split"], rows), sep="\n")
 
 
 if __name__ == "__main__":

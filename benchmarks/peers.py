@@ -24,11 +24,11 @@ from sklearn.decomposition import TruncatedSVD
 from torch import Tensor, nn
 
 from benchmarks import gcn
+from benchmarks.shards import read_whole
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.graph.local import SparseRows
 from bronx_gnn.graph.split import TEST, TRAIN
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.whole import read_whole
 from bronx_gnn.pipeline.assembly import training_decoder
 from bronx_gnn.pipeline.plan.settings import settings_for_shards
 
@@ -77,7 +77,8 @@ class Problem:
         if not self.classes:
             spread = np.sqrt(np.mean(np.square(outputs - self.labels)[self.choosing]))
             nll = -scipy.stats.norm.logpdf(labels, outputs[among], spread).mean()
-            return {"r2": sk.r2_score(labels, outputs[among]), "nll": float(nll)}
+            errors = {"r2": sk.r2_score(labels, outputs[among]), "mae": sk.mean_absolute_error(labels, outputs[among])}
+            return errors | {"nll": float(nll)}
         temperature, _ = gcn.scaled(outputs[self.choosing], self.labels[self.choosing])
         logs = scipy.special.log_softmax(outputs[among].astype(float) / temperature, axis=1)
         found = {"accuracy": np.mean(logs.argmax(1) == labels), "nll": -logs[np.arange(len(labels)), labels].mean()}
@@ -90,11 +91,11 @@ class Problem:
         return {name: float(value) for name, value in found.items()}
 
 
-def features_of(shards: Shards, split: str = "test") -> np.ndarray | csr_array:
-    """As one diffusion would get them, of the graph that this split sees."""
+def features_of(shards: Shards) -> np.ndarray | csr_array:
+    """Give them as one diffusion would get them."""
     settings = settings_for_shards(SettingsSources(flags={"model.blocks": 0}), shards.manifest)
-    decoder = training_decoder(shards, settings).seen_by(split)
-    nodes = decoder.nodes([("nodes", part) for part in range(shards.num_parts)])
+    decoder = training_decoder(shards, settings)
+    nodes = decoder.nodes([("nodes", part) for part in shards.parts])
     rows = nodes[nodes.ids.argsort()].features
     if not isinstance(rows, SparseRows):
         return rows.numpy()

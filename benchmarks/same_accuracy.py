@@ -20,15 +20,15 @@ from torch import Tensor
 from benchmarks import epoch_peers, training
 from benchmarks.epoch_peers import PARTS, Peer
 from benchmarks.harness import apart, hardware, table
+from benchmarks.shards import write_shards
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.distributed import world
 from bronx_gnn.eval.predictive import predict
 from bronx_gnn.graph.split import NONE, TRAIN, VAL
-from bronx_gnn.graph.whole import Graph
 from bronx_gnn.partition.cut import metis
 from bronx_gnn.partition.read.merged import exact_graph
-from bronx_gnn.partition.write import write_shards
 from bronx_gnn.pipeline import assembly
 
 RATES = (0.003, 0.01, 0.03)
@@ -38,7 +38,7 @@ Curve = list[tuple[float, float]]
 """After each epoch, the seconds of training so far and the validation accuracy."""
 
 
-def pubmed() -> Graph:
+def pubmed() -> Dataset:
     graph = sources.load(Data(source="pubmed"))
     return replace(graph, split=np.where(graph.split == NONE, TRAIN, graph.split))
 
@@ -105,9 +105,9 @@ def main() -> None:
     with TemporaryDirectory() as name:
         folder = Path(name)
         graph = pubmed()
-        assignment = metis.assign(graph, PARTS, metis.choose_method(graph.num_edges, PARTS, 8e9), folder)
+        assignment = metis.cut_whole(graph.incoming, PARTS, metis.choose_method(graph.num_edges, PARTS, 8e9), folder)
         np.save(folder / "assignment.npy", assignment)
-        write_shards(graph, assignment, folder, {"partition.parts": PARTS, "halo.candidates": 1.0}, {})
+        write_shards(graph, assignment, folder, PARTS)
         found = {who: apart(curves, who, name, args.seeds, threads=args.threads) for who in CONTENDERS}
     best = {who: np.median(np.array(by_rate)[..., 1].max(axis=2), axis=1).max() for who, by_rate in found.items()}
     target = min(best.values())

@@ -1,7 +1,6 @@
-"""Default settings on graphs with kinds, relations, edge attributes and edge times. It resumes.
+"""Default settings on graphs with kinds, relations and edge attributes. It resumes.
 
 The trees get each node's own columns, the summaries of its edges, and its neighbours' means of both in each relation.
-Under `--edge-time`, each split's rows come from the graph as it was at that split's cut-off.
 """
 
 from dataclasses import replace
@@ -9,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 from scipy.sparse import csr_array
 
@@ -16,9 +16,8 @@ import bronx_gnn
 from benchmarks import own_graphs, peers
 from benchmarks.own_graphs import Case
 from benchmarks.peers import Peer, Problem
-from bronx_gnn.graph.split import SPLITS
+from benchmarks.shards import read_whole
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.whole import read_whole
 
 
 def _hgb(name: str, label: str, data: Path) -> bronx_gnn.Tables:
@@ -29,19 +28,20 @@ def _hgb(name: str, label: str, data: Path) -> bronx_gnn.Tables:
     return bronx_gnn.Tables(folder / "edges.parquet", nodes, features=features, **options)
 
 
-def _payments(data: Path, edge_time: str | None = None) -> bronx_gnn.Tables:
+def _payments(data: Path) -> bronx_gnn.Tables:
+    """The accounts are split by when they opened, and each sees all edges. `benchmarks.timed` has the task in time."""
     folder = data / "payments"
+    nodes = {kind: pd.read_csv(folder / f"{kind}s.csv.gz") for kind in ("account", "device", "merchant")}
+    opened = nodes["account"].pop("opened_at")
+    nodes["account"]["split"] = np.select([opened < "2026-04-21", opened < "2026-05-21"], ["train", "val"], "test")
     return bronx_gnn.Tables(
         folder / "transactions.csv.gz",
-        {kind: folder / f"{kind}s.csv.gz" for kind in ("account", "device", "merchant")},
+        nodes,
         label="fraud",
         text="note",
         edge_type="type",
         edge_features="amount",
-        edge_time=edge_time,
-        time="opened_at",
-        val_from="2026-04-21",
-        test_from="2026-05-21",
+        split="split",
     )
 
 
@@ -78,39 +78,24 @@ CASES = {
         tuned=_FEW_LABELS_TUNED | _IMDB_TUNED,
     ),
     "payments": Case("average_precision", _payments, contenders=_WITH_TREES, tuned=_PAYMENTS_TUNED),
-    "payments-in-time": Case("average_precision", partial(_payments, edge_time="timestamp"), contenders=_WITH_TREES),
     "bitcoin-otc": Case("auroc", _bitcoin, _ADDING, ("BRONX",)),
     "bitcoin-otc-rated": Case("auroc", partial(_bitcoin, edge_features="3"), _ADDING, ("BRONX",)),
 }
 
 
 def by_relation(folder: Path) -> Problem:
-    """With a row of features for each node in a split."""
     shards = Shards.open(folder)
-    splits = read_whole(shards, with_features=False).split
-    rows = [np.flatnonzero(splits == code) for code in range(len(SPLITS))]
-    trained = csr_array(peers.features_of(shards, "train"))
-    is_common = np.bincount(trained.indices, minlength=trained.shape[1]) > _COMMON * trained.shape[0]
-    tables = [_hand_made(shards, split, is_common)[own] for split, own in zip(SPLITS, rows, strict=True)]
-    chosen = np.concatenate(rows)
+    graph = read_whole(shards, with_features=False)
     whole = Problem.of_shards(folder)
-    return replace(
-        whole,
-        features=scipy.sparse.vstack(tables, format="csr"),
-        **{name: getattr(whole, name)[chosen] for name in ("labels", "train", "choosing", "test")},
-    )
-
-
-def _hand_made(shards: Shards, split: str, is_common: np.ndarray) -> csr_array:
-    features = csr_array(peers.features_of(shards, split))
-    graph = read_whole(shards.seen_by(split), with_features=False)
-    edges = graph.types.edges
+    features = csr_array(whole.features)
+    common = features[:, np.bincount(features.indices, minlength=features.shape[1]) > _COMMON * features.shape[0]]
+    edges = graph.incoming.tocoo()
     blocks = [features]
     for relation in range(len(graph.schema.relations)):
-        own = edges.relations == relation
-        sums = csr_array((np.ones(own.sum()), (edges.destinations[own], edges.sources[own])), graph.incoming.shape)
-        blocks.append((sums @ features[:, is_common]) / np.maximum(sums.sum(axis=1), 1)[:, None])
-    return scipy.sparse.hstack(blocks, format="csr")
+        own = graph.edge_values["relation"] == relation
+        sums = csr_array((np.ones(own.sum()), (edges.row[own], edges.col[own])), edges.shape)
+        blocks.append((sums @ common) / np.maximum(sums.sum(axis=1), 1)[:, None])
+    return replace(whole, features=scipy.sparse.hstack(blocks, format="csr"))
 
 
 if __name__ == "__main__":

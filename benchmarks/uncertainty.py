@@ -13,11 +13,11 @@ import bronx_gnn
 from benchmarks.contest import Contest, mean_of
 from benchmarks.gcn import choosing_nodes
 from benchmarks.harness import hardware, table
+from benchmarks.shards import ByNode
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.graph.split import TEST, VAL, names_of
-from bronx_gnn.graph.whole import Graph
 from bronx_gnn.tasks.calibration import Calibration
 
 GRAPHS = ("cora", "citeseer", "pubmed", "coauthor-cs", "amazon-photo")
@@ -67,7 +67,7 @@ def redivided(scores: np.ndarray) -> float:
     return np.mean([np.mean(fresh <= Calibration(scores=kept.tolist()).threshold(0.9)) for kept, fresh in halves])
 
 
-def changed(name: str, seed: int, graph: Graph, edges: np.ndarray, labels: np.ndarray, settings: Flat) -> Contest:
+def changed(name: str, seed: int, graph: ByNode, edges: np.ndarray, labels: np.ndarray, settings: Flat) -> Contest:
     arrays = bronx_gnn.Arrays(edges, graph.features, labels, names_of(graph.split))
     return Contest(name, seed, lambda: arrays, settings)
 

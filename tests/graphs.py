@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 from scipy.sparse import csr_array
 
+from benchmarks.shards import as_graph, write_shards
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.datasets.generated import generate
 from bronx_gnn.distributed.world import World
 from bronx_gnn.model.objective import Terms
-from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.write import write_shards
+from bronx_gnn.partition.statistics import fit_schema
 from bronx_gnn.pipeline.assembly import build_trainer, training_decoder
 from bronx_gnn.pipeline.plan.settings import settings_for_shards
 
@@ -53,8 +53,11 @@ def scatter(graph, parts):
 
 def make_shards(graph, folder, parts=1, assignment=None, candidates=1.0):
     assignment = scatter(graph, parts) if assignment is None else assignment
-    fixed = {"partition.parts": parts, "halo.candidates": candidates}
-    return Shards(Path(folder), write_shards(graph, assignment, Path(folder), fixed, {"method": "test"}))
+    return write_shards(graph, assignment, folder, parts, candidates)
+
+
+def fitted(graph):
+    return fit_schema(as_graph(graph))
 
 
 def make_trainer(shards, overrides=(), world=None):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
+from benchmarks.shards import ByNode
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Data, Settings
 from bronx_gnn.graph.local import SparseRows
@@ -43,7 +44,8 @@ def read(like=None, **options):
     flags = {
         key.replace("_", ".", 1) if key.startswith("data_") else f"tables.{key}": value for key, value in given.items()
     }
-    return Source.find(SettingsSources.checked(None, {}, flags), Inputs(like=like)).graph()
+    [graph] = Source.find(SettingsSources.checked(None, {}, flags), Inputs(like=like)).graphs().sections
+    return ByNode(graph)
 
 
 def facts(graph):

@@ -15,15 +15,15 @@ import pytest
 import torch
 
 import bronx_gnn
+from benchmarks.shards import ByNode
 from bronx_gnn.api.reading import describe
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import ogb_package, sources
 from bronx_gnn.errors import BadInput
-from bronx_gnn.partition.statistics import fit_schema
 from bronx_gnn.pipeline.source import Inputs, Source
 from tests.commands import UNTRACKED
-from tests.graphs import make_shards, make_trainer, save_npz, small_graph, sparse_arrays
+from tests.graphs import fitted, make_shards, make_trainer, save_npz, small_graph, sparse_arrays
 from tests.tables import FLAGS, facts, frames, read, write
 
 SHORT = {"settings": {"train.epochs": 2, "eval.samples": 2}, "experiment": None}
@@ -159,16 +159,16 @@ def test_no_single_cell_makes_a_table_a_bag_of_words():
     for first in (1, 0, -1):
         nodes.loc[0, "amount"] = first
         write(nodes.to_csv(index=False), "u,v\n0,1\n")
-        assert not fit_schema(read()).features.is_bag_of_words
+        assert not fitted(read()).features.is_bag_of_words
         write(nodes.drop(columns="amount").assign(is0=np.r_[first, np.zeros(299)]).to_csv(index=False), "u,v\n0,1\n")
-        assert fit_schema(read()).features.is_bag_of_words
+        assert fitted(read()).features.is_bag_of_words
 
 
 def test_two_huge_weights_leave_the_others_their_scale():
     write(
         "id,label\n" + "".join(f"{n},{n % 2}\n" for n in range(9)), "u,v,w\n0,1,3e38\n1,2,3e38\n2,3,1\n3,4,2\n4,5,3\n"
     )
-    assert fit_schema(read(edge_weight="w")).relation.mean_weight == 2
+    assert fitted(read(edge_weight="w")).relations[0].mean_weight == 2
 
 
 def ring():
@@ -179,7 +179,9 @@ def ring():
 
 def read_graph(graph, **settings):
     naming, in_memory = describe(graph, Data(**settings))
-    return Source.find(SettingsSources.checked(None, {}, naming), Inputs(in_memory=in_memory)).graph()
+    return ByNode(
+        *Source.find(SettingsSources.checked(None, {}, naming), Inputs(in_memory=in_memory)).graphs().sections
+    )
 
 
 @pytest.mark.parametrize("blank", [-1, -100, -1.0, -100.0, math.nan])

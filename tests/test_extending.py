@@ -14,11 +14,11 @@ import bronx_gnn
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.known import predicted_nodes
 from bronx_gnn.eval.novelty import Novelty
+from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.kernels.reference import EdgeFactors, NormalParameters
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.merged import exact_graph
-from bronx_gnn.pipeline.assembly import build_predictor
 from bronx_gnn.tracking.artifacts import open_run
 from tests.commands import UNTRACKED, bronx
 from tests.graphs import make_shards, small_graph
@@ -95,7 +95,7 @@ def test_a_predictor_needs_no_folder():
     for folder in ("run", "shards"):
         shutil.rmtree(folder)
     predictor = replace(
-        build_predictor(kept.weights, kept.schema, kept.settings, World()),
+        Predictor.of_weights(kept.weights, kept.schema, kept.settings, World()),
         calibration=kept.calibration,
         key=kept.info.key,
         novelty=Novelty(**kept.novelty),

@@ -1,4 +1,4 @@
-"""From disk, reading, writing and evaluating give what they give in memory. Stretches are made a few rows long."""
+"""From disk, reading, writing and evaluating give what they give in memory. Chunks are made a few rows long."""
 
 import json
 from pathlib import Path
@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bronx_gnn.graph import adjacency
-from bronx_gnn.graph.room import IN_MEMORY, DiskRoom
 from bronx_gnn.graph.rows import EdgeList, merge_edges
+from bronx_gnn.graph.workspace import IN_MEMORY, DiskWorkspace
 from bronx_gnn.kernels.cpu import streamed
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline.plan import sizing
@@ -27,10 +27,10 @@ IN_TIME = ("--time", "joined", "--edge-time", "at", "--val-from", "2024-03-01", 
 
 
 @pytest.fixture(autouse=True)
-def _short_stretches(monkeypatch):
-    monkeypatch.setattr(DiskRoom, "rows_at_once", 53)
-    monkeypatch.setattr("bronx_gnn.datasets.tables.table._BATCH_ROWS", 70)
-    monkeypatch.setattr(mapped, "STRETCH_BYTES", 3000)
+def _short_chunks(monkeypatch):
+    monkeypatch.setattr(DiskWorkspace, "rows_at_once", 53)
+    monkeypatch.setattr("bronx_gnn.tables.table._BATCH_ROWS", 70)
+    monkeypatch.setattr(mapped, "CHUNK_BYTES", 3000)
     monkeypatch.setattr(mapped, "_WINDOW_BYTES", 2000)
     monkeypatch.setattr(adjacency, "EDGES_AT_ONCE", 300)
     monkeypatch.setattr("bronx_gnn.eval.predictive._ROWS_AT_ONCE", 64)
@@ -42,8 +42,8 @@ def test_repeats_add_up_and_two_ways_take_the_larger(rows, directed):
     expected = np.zeros((7, 7))
     np.add.at(expected, (rows[:, 1], rows[:, 0]), rows[:, 2])
     edges = EdgeList(rows[:, 0], rows[:, 1], rows[:, 2].astype(np.float32))
-    for room in (IN_MEMORY, DiskRoom()):
-        incoming, one_way = merge_edges([edges], 7, room, directed=directed)
+    for workspace in (IN_MEMORY, DiskWorkspace()):
+        incoming, one_way = merge_edges([edges], 7, workspace, directed=directed)
         assert one_way == np.count_nonzero(expected)
         shuffled = np.array([5, 0, 6, 2])
         assert np.array_equal(

@@ -109,7 +109,7 @@ def opened_whole(out):
     """The nodes and the epochs of the run, once all of its files are seen to be of that one run."""
     trained = open_run(str(out))
     shards = trained.own_shards()
-    shards.verify(range(shards.num_parts))
+    shards.verify(shards.parts)
     folder = RunFolder.for_reading(out)
     predictions = pd.read_parquet(io.BytesIO(folder.predictions.read_bytes()))
     test = predictions.query("split == 'test'")

@@ -20,9 +20,8 @@ import bronx_gnn
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.errors import BadInput
-from bronx_gnn.partition.statistics import fit_schema
 from bronx_gnn.storage import text
-from tests.graphs import save_npz
+from tests.graphs import fitted, save_npz
 from tests.tables import FLAGS, facts, read, write
 
 RING = np.stack([np.arange(60), np.roll(np.arange(60), 1)])
@@ -212,11 +211,11 @@ def amounts_in(matrix, form):
     nodes = pd.DataFrame({"id": range(len(matrix)), "label": np.arange(len(matrix)) % 2})
     if form == "columns":
         write(nodes.join(pd.DataFrame(matrix).add_prefix("c")).to_csv(index=False), "u,v\n0,1\n")
-        return fit_schema(read()).features.amounts
+        return fitted(read()).features.amounts
     write(nodes.to_csv(index=False), "u,v\n0,1\n")
     np.save("x.npy", matrix)
     scipy.sparse.save_npz("x.npz", scipy.sparse.csr_array(matrix))
-    return fit_schema(read(feature_file=form)).features.amounts
+    return fitted(read(feature_file=form)).features.amounts
 
 
 @pytest.mark.parametrize("form", ["x.npy", "x.npz", "columns"])
@@ -247,4 +246,4 @@ def test_a_matrix_of_codes_and_amounts_is_learned_from():
 
 @pytest.mark.parametrize("name", ["cora", "citeseer", "pubmed", "coauthor-cs", "amazon-photo"])
 def test_the_words_of_published_graphs_stay_words(real_data, name):
-    assert fit_schema(sources.load(Data(source=name))).features.is_bag_of_words
+    assert fitted(sources.load(Data(source=name))).features.is_bag_of_words

@@ -22,7 +22,7 @@ import bronx_gnn
 from bronx_gnn import signals
 from bronx_gnn.datasets import download
 from bronx_gnn.errors import Interrupted, Outage
-from bronx_gnn.graph.room import DiskRoom
+from bronx_gnn.graph.workspace import DiskWorkspace
 from bronx_gnn.storage.location import locate
 from tests.commands import UNTRACKED, contents, execute, torchrun
 from tests.graphs import make_shards, save_ogb, small_graph
@@ -189,7 +189,7 @@ def test_a_signal_during_the_sort_stops_the_job(monkeypatch):
     finished = []
     monkeypatch.setattr(duckdb, "connect", Slow)
     with pytest.raises(Interrupted) as caught, signals.stopping_at_once():
-        DiskRoom().sort([{"key": np.arange(9)}], ["key"])
+        DiskWorkspace().sort([{"key": np.arange(9)}], ["key"])
     assert caught.value.signal_number == signal.SIGTERM
     assert not finished
 

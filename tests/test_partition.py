@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.preprocessing import normalize
 
+from benchmarks.shards import read_whole
 from bronx_gnn.config.schema import Data, Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.local import SparseRows
@@ -21,7 +22,6 @@ from bronx_gnn.partition.cut import metis
 from bronx_gnn.partition.cut.assignment import read_assignment
 from bronx_gnn.partition.cut.candidates import CandidateFinder
 from bronx_gnn.partition.read.decode import Decoder
-from bronx_gnn.partition.read.whole import read_whole
 from tests.commands import contents
 from tests.graphs import make_shards, save_npz, scatter, small_graph
 from tests.tables import frames
@@ -60,12 +60,14 @@ def test_metis_finds_the_communities_and_balances_them(method, tmp_path, capfd):
     if method.startswith("dgl") and metis.choose_method(1, 2, 1e9) == "pymetis":
         pytest.skip("DGL has no build for this Python")
     graph = small_graph(2400, mixing=0.05, one_way=True)
-    assignment, edges = metis.assign(graph, 4, method, tmp_path), graph.incoming.tocoo()
+    assignment, edges = metis.cut_whole(graph.incoming, 4, method, tmp_path), graph.incoming.tocoo()
     assert np.mean(assignment[edges.row] != assignment[edges.col]) < 0.15  # At random it is 0.75.
     assert np.bincount(assignment).max() < 1.15 * 600
     assert np.bincount(assignment[edges.row]).max() < 1.15 * graph.num_edges / 4
     if method.endswith("partition_graph"):
-        assert np.array_equal(assignment, metis.assign(graph, 4, "dgl.metis_partition_assignment", tmp_path))
+        assert np.array_equal(
+            assignment, metis.cut_whole(graph.incoming, 4, "dgl.metis_partition_assignment", tmp_path)
+        )
     assert not list(tmp_path.iterdir())
     assert capfd.readouterr() == ("", "")
 
@@ -81,7 +83,7 @@ def test_with_room_for_all_a_candidates_mass_is_its_share_of_three_hops():
     owned, matrix = np.arange(10), graph.incoming.toarray() + 2 * np.eye(60)
     shares = matrix / matrix.sum(1, keepdims=True)
     expected = np.mean([np.linalg.matrix_power(shares, hops)[owned].sum(0) for hops in (1, 2, 3)], axis=0)
-    found = CandidateFinder(graph.incoming, 2.0, share=10).find(owned, graph.incoming[owned])
+    found = CandidateFinder(graph.incoming, 2.0, share=10).find(owned, graph.incoming[owned], owned[:0])
     assert found.nodes.tolist() == [node for node in range(10, 60) if expected[node] > 0]
     np.testing.assert_allclose(found.mass, expected[found.nodes], rtol=1e-5)
 
@@ -92,9 +94,9 @@ def test_a_walk_that_cannot_follow_every_edge_stops_at_the_hub(monkeypatch):
     incoming = two_way(*pairs.T, 44)
     owned = np.arange(1)
     finder = CandidateFinder(incoming, 1.0, share=50)
-    assert len(finder.find(owned, incoming[owned]).nodes) == 43
+    assert len(finder.find(owned, incoming[owned], owned[:0]).nodes) == 43
     monkeypatch.setattr("bronx_gnn.partition.cut.candidates._EDGES_TO_FOLLOW", 10)
-    found = finder.find(owned, incoming[owned])
+    found = finder.find(owned, incoming[owned], owned[:0])
     assert found.nodes.tolist() == [1, 2, 3]
     assert [row.nonzero()[0].tolist() for row in found.incoming.toarray()] == [[0, 3], [0], [1]]
 
@@ -105,7 +107,7 @@ def test_candidates_are_capped_in_nodes_and_in_edges():
     spokes = incoming.toarray()
     spokes[owned, 5:] = False  # So that the part has few edges, and its candidates many among themselves.
     incoming = type(incoming)(spokes)
-    found = CandidateFinder(incoming, 1.0, share=2).find(owned, incoming[owned])
+    found = CandidateFinder(incoming, 1.0, share=2).find(owned, incoming[owned], owned[:0])
     assert len(found.nodes) == 80
     assert found.incoming.nnz == 2 * 2 * (incoming[owned].nnz + 40)
     assert set(found.incoming.indices) <= {*owned, *found.nodes}

@@ -66,5 +66,5 @@ def test_the_cut_does_not_depend_on_what_the_heap_held(real_data, monkeypatch, t
     for filling, cached_blocks in ((127, 0), (254, 100)):
         monkeypatch.setenv("MALLOC_PERTURB_", str(filling))
         monkeypatch.setenv("GLIBC_TUNABLES", f"glibc.malloc.tcache_count={cached_blocks}")
-        cuts.append(metis.assign(graph, 4, metis.choose_method(graph.num_edges, 4, memory=1e9), tmp_path))
+        cuts.append(metis.cut_whole(graph.incoming, 4, metis.choose_method(graph.num_edges, 4, memory=1e9), tmp_path))
     assert np.array_equal(*cuts)

@@ -41,14 +41,14 @@ def kept(request):
     return request.param
 
 
-def assert_predicts_as_released(opened, kept, graph=None):
+def assert_predicts_as_released(opened, kept, graph=None, as_of=None):
     expected = pd.read_parquet(kept / "predictions.parquet")
     # Another processor rounds otherwise, which can tip the set of the validation node whose own score is the threshold.
     steady = expected["split"] != "val"
     if opened.settings["data.label_input"]:  # Those releases predicted a training node from its own label.
         steady &= expected["split"] != "train"
     ids = [name for name in ("node_type", "node_id") if name in expected]
-    found = expected[ids].merge(opened.predict(graph, device="cpu"), on=ids)[expected.columns]
+    found = expected[ids].merge(opened.predict(graph, device="cpu", as_of=as_of), on=ids)[expected.columns]
     pd.testing.assert_frame_equal(found[steady], expected[steady], atol=1e-4)
 
 
@@ -57,7 +57,8 @@ def test_a_released_run_predicts_as_it_did_from_its_shards_and_from_its_tables(c
     cli("inspect", run / "shards", "--verify").ok()
     opened = bronx_gnn.Run(run, allow_import=True)
     assert_predicts_as_released(opened, kept)
-    assert_predicts_as_released(opened, kept, stored.graph(stored.CASES[kept.name][0]))
+    as_of = "own" if opened.settings["tables.edge_time"] else None
+    assert_predicts_as_released(opened, kept, stored.graph(stored.CASES[kept.name][0]), as_of)
     if Path(f"{kept}-edges.parquet").exists():
         edges = pd.read_parquet(f"{kept}-edges.parquet")
         pd.testing.assert_frame_equal(opened.edges(device="cpu")[edges.columns], edges, atol=1e-4)
@@ -156,7 +157,7 @@ def test_released_shards_are_cut_again_into_raw_values_that_mean_the_same(cli, c
         pd.read_parquet(file)[["node_id", "aleatoric"]] for file in ("p.parquet", kept / "predictions.parquet")
     )
     pd.testing.assert_frame_equal(*(each.set_index("node_id").sort_index() for each in (found, expected)), atol=1e-4)
-    colours = pd.read_parquet("again/nodes").sort_values("index")["categories"].str["colour"]
+    colours = pd.read_parquet("again/nodes").sort_values("index")["features_0"].str["categories"].str["colour"]
     given = stored.graph(stored.CASES[case][0])._inputs["nodes"]["colour"]
     assert colours.fillna("").tolist() == given.fillna("").str.lower().tolist()
 

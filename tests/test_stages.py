@@ -41,7 +41,7 @@ main()
 
 def fingerprint(folder):
     shards = Shards.open(locate(folder))
-    shards.verify(range(shards.num_parts))
+    shards.verify(shards.parts)
     return shards.manifest.fingerprint
 
 

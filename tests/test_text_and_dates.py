@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bronx_gnn
-from bronx_gnn.graph.words import hashed_words
+from bronx_gnn.columns.words import hashed_words
 from tests.graphs import small_graph
 from tests.tables import frames, read, write
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import bronx_gnn
+from benchmarks.shards import read_whole
 from bronx_gnn.datasets import ogb_package
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.whole import read_whole
 from tests import shop
 from tests.shop import BUYS, FLAGS, PAYS, USES
 from tests.tables import probabilities_by_id

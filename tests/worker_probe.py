@@ -10,9 +10,10 @@ import torch
 from bronx_gnn import machine
 from bronx_gnn.distributed import world
 from bronx_gnn.eval import predictive
+from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.partition.read.merged import exact_graph
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.pipeline.assembly import build_predictor, training_decoder
+from bronx_gnn.pipeline.assembly import training_decoder
 from tests.graphs import make_trainer, train_epoch
 
 
@@ -30,7 +31,7 @@ def probe(folder, overrides, joined, epochs=20):
         train_epoch(trainer, epoch)
     decoder = training_decoder(shards, settings)
     graph, halo = exact_graph(decoder, joined)
-    predictor = build_predictor(trainer.network.state_dict(), decoder.schema, settings, joined)
+    predictor = Predictor.of_weights(trainer.network.state_dict(), decoder.schema, settings, joined)
     mine = predictive.predict(predictor.network, trainer.task, graph, halo, seed=0, samples=4).moments
     ids, probabilities = (torch.cat(joined.gather(local)) for local in (graph.nodes.ids, mine))
     assert sorted(ids.tolist()) == list(range(shards.manifest.num_nodes))

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.predictor import Predictor
-from bronx_gnn.graph.features import FeatureSchema, TypedFeatures
-from bronx_gnn.graph.local import Nodes, SparseRows
+from bronx_gnn.graph.features import Inputs
+from bronx_gnn.graph.local import Examples, Nodes, SparseRows
 from bronx_gnn.model.adam import Adam
 from bronx_gnn.model.encoder import TableEncoder
 from bronx_gnn.noise.addressed import Noise, node_hash
@@ -36,10 +36,17 @@ NO_EDGES = "no edges"
 CONSTANT = "constant"
 
 
+class _Rows(NamedTuple):
+    """Some examples, each with its first node."""
+
+    nodes: Nodes
+    examples: Examples
+
+
 class _Edgeless(nn.Module):
     """The encoder of blocks and a hidden layer. It is told no label, and its nodes come without their degrees."""
 
-    def __init__(self, features: FeatureSchema | TypedFeatures, outputs: int) -> None:
+    def __init__(self, features: Inputs, outputs: int) -> None:
         super().__init__()
         self.encoder = TableEncoder(features.width, outputs, _WIDTH, _DROPOUT, 0.0, _BINS)
         self.encoder.adapt_to(features)
@@ -62,23 +69,21 @@ def compare(evaluation: Evaluation, split: int) -> dict[str, dict[str, float]]:
     predictor = evaluation.predictor
     task = predictor.task
     world = evaluation.world
-    nodes = evaluation.graph.nodes
-    features = predictor.schema.features
-    width = None
-    if isinstance(features, TypedFeatures):
-        features = features.without_summaries()
-        width = features.width
+    examples = evaluation.examples
+    features = predictor.schema.features and predictor.schema.features.without_summaries()
 
-    def some(among: Tensor) -> Nodes:
-        chosen = _without_degrees(nodes[among.nonzero().squeeze(1)].to(_HOST))
-        return chosen if width is None else _with_first_features(chosen, width)
+    def some(among: Tensor) -> _Rows:
+        own = examples[among]
+        nodes = evaluation.graph.nodes[own.rows].to(_HOST)
+        nodes = Nodes(nodes.ids, nodes.keys, torch.zeros_like(nodes.degrees), _first_features(nodes, features))
+        return _Rows(nodes, own.to(_HOST))
 
-    choosing = some(_sample(nodes, validation_roles(nodes, task.settings.conformal_share)[0], _MOST_NODES, world))
-    is_scored = _sample(nodes, nodes.split == split, _MOST_SCORED, world)
+    choosing = some(_sample(examples, validation_roles(examples, task.settings.conformal_share)[0], _MOST_NODES, world))
+    is_scored = _sample(examples, examples.split == split, _MOST_SCORED, world)
     scored = some(is_scored)
     models: dict[str, Callable[[Nodes], Tensor]] = {}
-    if features is not None and world.count(nodes.trains):
-        training = some(_sample(nodes, nodes.trains, _MOST_NODES, world))
+    if features is not None and world.count(examples.trains):
+        training = some(_sample(examples, examples.trains, _MOST_NODES, world))
         models[NO_EDGES] = _train(predictor, features, training, choosing, world)
     models[CONSTANT] = lambda nodes: task.constant().expand(len(nodes), 1, -1)
     results = {MODEL: task.metrics(evaluation.scored(is_scored), evaluation.calibration, world)}
@@ -88,26 +93,24 @@ def compare(evaluation: Evaluation, split: int) -> dict[str, dict[str, float]]:
     return results
 
 
-def _train(
-    predictor: Predictor, features: FeatureSchema | TypedFeatures, training: Nodes, choosing: Nodes, world: World
-) -> nn.Module:
+def _train(predictor: Predictor, features: Inputs, training: _Rows, choosing: _Rows, world: World) -> nn.Module:
     """On the host, with each worker's own nodes. It takes no more steps than the run had epochs."""
     task = predictor.task
     settings = predictor.settings
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         model = _Edgeless(features, task.outputs)
-    model.encoder.fit(torch.cat(world.gather(model.encoder.numbers(training))))
+    model.encoder.fit(Nodes.joined(world.gather(model.encoder.only_amounts(training.nodes))))
     optimiser = Adam(model.parameters(), rate=0.01, decay=1e-4)
-    count = world.count(training.trains)
+    count = world.count(training.examples.trains)
     steps = min(_MOST_STEPS, settings.train.epochs)
     best_nll = math.inf
     best_step = 0
     best = copy.deepcopy(model)
     for step in range(1, steps + 1):
-        outputs = model(training, Noise(settings.seed, step))
-        log_likelihood = task.likelihood(outputs).log_prob(training.labels.unsqueeze(1))
-        weights = task.loss_weights(training.labels.unsqueeze(1))
+        outputs = model(training.nodes, Noise(settings.seed, step))
+        log_likelihood = task.likelihood(outputs).log_prob(training.examples.labels.unsqueeze(1))
+        weights = task.loss_weights(training.examples.labels.unsqueeze(1))
         loss = -(log_likelihood if weights is None else weights * log_likelihood).sum() / count
         gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         for weight, gradient in zip(model.parameters(), gradients, strict=True):
@@ -127,22 +130,24 @@ def _train(
 
 
 @torch.no_grad()
-def _predict(model: Callable[[Nodes], Tensor], nodes: Nodes, task: Task) -> Scored:
-    pieces = (nodes[start : start + _ROWS_AT_ONCE].to(_HOST) for start in range(0, max(1, len(nodes)), _ROWS_AT_ONCE))
-    return Scored.join([Scored(task.sums(model(piece)), piece.labels, piece.keys) for piece in pieces])
+def _predict(model: Callable[[Nodes], Tensor], rows: _Rows, task: Task) -> Scored:
+    chunks = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, max(1, len(rows.nodes)), _ROWS_AT_ONCE))
+    own = rows.examples
+    return Scored.join(
+        [Scored(task.sums(model(rows.nodes[some])), own.labels[some], own.keys[some]) for some in chunks]
+    )
 
 
-def _sample(nodes: Nodes, among: Tensor, most: int, world: World) -> Tensor:
-    return among & (node_hash("edgeless", nodes.keys) < most / max(1, world.count(among)))
+def _sample(examples: Examples, among: Tensor, most: int, world: World) -> Tensor:
+    return among & (node_hash("edgeless", examples.keys) < most / max(1, world.count(among)))
 
 
-def _without_degrees(nodes: Nodes) -> Nodes:
-    return replace(nodes, degrees=torch.zeros_like(nodes.degrees))
-
-
-def _with_first_features(nodes: Nodes, count: int) -> Nodes:
+def _first_features(nodes: Nodes, wanted: Inputs | None) -> Tensor | SparseRows | None:
     features = nodes.features
-    assert features is not None
-    return replace(
-        nodes, features=features.first_columns(count) if isinstance(features, SparseRows) else features[:, :count]
+    if features is None or wanted is None:
+        return None
+    return (
+        features.columns(torch.arange(wanted.width))
+        if isinstance(features, SparseRows)
+        else features[:, : wanted.width]
     )

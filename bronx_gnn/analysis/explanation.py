@@ -14,7 +14,6 @@ from torch import Tensor
 
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.adjacency import Adjacency
-from bronx_gnn.graph.feature_names import feature_names
 from bronx_gnn.graph.local import Edges, LocalGraph, Nodes, SparseRows
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.model.folds import folds_of
@@ -69,8 +68,10 @@ class Explanation:
         relations = self.graph.edges.data.relations
         relation = None if relations is None else int(relations[edge]) - 1
         ways = [(int(adjacency.columns[edge]), int(adjacency.rows[edge]), relation)]
-        if not self.predictor.settings.tables.directed:
-            ways.append((ways[0][1], ways[0][0], _way_back(relation, self.predictor.schema)))
+        schema = self.predictor.schema
+        back = schema.ways_back[relation or 0]
+        if back is not None and not (self.predictor.settings.tables.directed or schema.times):
+            ways.append((ways[0][1], ways[0][0], None if relation is None else back))
         gone = torch.zeros(adjacency.num_edges, dtype=torch.bool)
         order = torch.arange(len(nodes))
         ends: list[Nodes] = []
@@ -149,22 +150,16 @@ class Explanation:
         return torch.cat([member.run(context).logits[self.row] for member, context in passes])
 
 
-def _way_back(relation: int | None, schema: Schema) -> int | None:
-    if relation is None:
-        return None
-    return [each.key for each in schema.relations].index(schema.relations[relation].way_back.key)
-
-
 def _features_by_column(schema: Schema) -> dict[str, list[int]]:
     columns = defaultdict(list)
-    for position, (group, column, place) in enumerate(feature_names(schema)):
+    for position, (group, column, place) in enumerate(schema.features.names if schema.features else ()):
         if group is None:
             continue
         matrix = schema.groups[group].matrix
         if column is None:
             assert matrix is not None
             column = matrix.names[int(place or 0)] if matrix.names else f"features[{place}]"
-        columns[f"{schema.kinds[group.kind].name}: {column}" if len(schema.kinds) > 1 else column].append(position)
+        columns[schema.title_of(group) + column].append(position)
     return columns
 
 

@@ -11,16 +11,13 @@ import torch
 
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.evaluation import Evaluation
-from bronx_gnn.eval.known import predicted_nodes
 from bronx_gnn.graph.arrow import array
 from bronx_gnn.graph.categories import as_text, category_codes, names_at
-from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, FeatureSchema, Group
-from bronx_gnn.graph.schema import Schema, summary_title
-from bronx_gnn.graph.whole import Features, RawFeatures
+from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, SUMMARIES, FeatureSchema, Group
+from bronx_gnn.graph.raw import Features, RawFeatures
+from bronx_gnn.graph.schema import Schema
 from bronx_gnn.noise.addressed import node_hash
-from bronx_gnn.partition.read.merged import parts_of
-from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.stored import StoredNodes, read_nodes
+from bronx_gnn.partition.read.shards import Shards, StoredNodes
 
 UNSEEN = "(unseen)"
 """It stands for every category that the run does not know."""
@@ -39,33 +36,35 @@ def of_inputs(shards: Shards, schema: Schema, world: World) -> Sample:
     manifest = shards.manifest
     shares = _MOST_NODES / np.maximum(manifest.kind_sizes or [manifest.num_nodes], 1)
     found: list[Named] = []
-    for part in parts_of(world.rank, shards.num_parts, world.size):
-        stored = read_nodes(shards, [("nodes", part)], with_features=schema.features is not None)
+    for part in shards.own_parts(world):
+        stored = shards.read_nodes([("nodes", part)], with_features=schema.features is not None)
         is_chosen = _hashes(array(stored.table["key"])) < shares[stored.kinds]
         degrees = array(stored.table["degree"])
         for kind in range(len(schema.kinds)):
-            found.append((f"{_title(schema, kind)}(degree)", _numbers(degrees[is_chosen & (stored.kinds == kind)])))
+            found.append(
+                (f"{schema.title_of(Group(kind))}(degree)", _numbers(degrees[is_chosen & (stored.kinds == kind)]))
+            )
         found += _of_columns(stored, is_chosen, schema.groups, schema)
         found += _of_weights(shards, part, stored, is_chosen, schema)
     return _gathered(found, world)
 
 
-def of_some_nodes(shards: Shards, schema: Schema, world: World, keys: np.ndarray) -> Sample:
-    """What the feed has brought of the nodes with these keys. A collective call.
+def of_some_nodes(shards: Shards, schema: Schema, world: World, column: str, keys: np.ndarray) -> Sample:
+    """Sample what the feed has brought of the nodes that have these `keys` in a column. A collective call.
 
     A new node is bound to have later dates and fewer edges than the others, so those are left out.
     """
     keys = keys[_hashes(keys) < _MOST_NODES / max(1, len(keys))]
     groups = {
-        group: features.model_copy(update={"columns": [each for each in features.columns if each.kind != "date"]})
+        group: features.model_copy(update={"columns": [each for each in features.columns if each.type != "date"]})
         for group, features in schema.groups.items()
-        if group.role == "features"
+        if group.role != SUMMARIES
     }
     found: list[Named] = []
-    for part in parts_of(world.rank, shards.num_parts, world.size):
-        is_chosen = np.isin(shards.keys("nodes", part), keys)
+    for part in shards.own_parts(world):
+        is_chosen = np.isin(array(shards.read("nodes", part, [column])[0]), keys)
         if is_chosen.any():
-            stored = read_nodes(shards, [("nodes", part)], with_features=bool(groups))
+            stored = shards.read_nodes([("nodes", part)], with_features=bool(groups))
             found += _of_columns(stored, is_chosen, groups, schema)
             found += _of_weights(shards, part, stored, is_chosen, schema)
     return _gathered(found, world)
@@ -75,42 +74,36 @@ def _hashes(keys: np.ndarray) -> np.ndarray:
     return node_hash("drift", torch.tensor(keys)).numpy()
 
 
-def _title(schema: Schema, kind: int) -> str:
-    return f"{schema.kinds[kind].name}: " if len(schema.kinds) > 1 else ""
-
-
 def _of_columns(
     stored: StoredNodes, is_chosen: np.ndarray, groups: Mapping[Group, FeatureSchema], schema: Schema
 ) -> Iterator[Named]:
     for group, features in groups.items():
         raw = stored.groups[group].take(np.flatnonzero(is_chosen[stored.kinds == group.kind]))
-        yield from ((_title(schema, group.kind) + name, values) for name, values in _of_group(raw, features))
+        yield from ((schema.title_of(group) + name, values) for name, values in _of_group(raw, features))
 
 
 def _of_weights(
     shards: Shards, part: int, stored: StoredNodes, is_chosen: np.ndarray, schema: Schema
 ) -> Iterator[Named]:
     """Yield each relation's weights, of a few edges into each chosen node. A hub's would outnumber all others."""
-    if not shards.manifest.weighted:
+    if not schema.is_weighted:
         return
-    edges = shards.read("edges", part, ["destination", "weight", *(["relation"] if schema.is_typed else [])])
+    edges = shards.read("edges", part, ["destination", "weight", *(["relation"] if schema.edge_width else [])])
     edges = edges.filter(np.isin(array(edges["destination"]), array(stored.table["index"])[is_chosen]))
     _, nodes, degrees = np.unique(array(edges["destination"]), return_inverse=True, return_counts=True)
     edges = edges.filter(_hashes(np.arange(len(edges))) < _EDGES_OF_A_NODE / degrees[nodes])
-    relations = array(edges["relation"]) if schema.is_typed else np.zeros(len(edges), int)
+    relations = array(edges["relation"]) if schema.edge_width else np.zeros(len(edges), int)
     for position, relation in enumerate(schema.relations):
-        title = summary_title(relation, WEIGHTS) if schema.is_typed else WEIGHTS
-        yield title, _numbers(array(edges["weight"])[relations == position])
+        yield relation.summary_title(WEIGHTS), _numbers(array(edges["weight"])[relations == position])
 
 
 def of_predictions(evaluation: Evaluation) -> Sample:
-    """Of nodes that were not trained on, since those are surer than any new one. A collective call."""
-    nodes = evaluation.graph.nodes
-    shards = evaluation.shards
-    is_predicted = [torch.from_numpy(predicted_nodes(shards, part)[1]) for part in evaluation.own_parts()]
-    among = torch.cat([torch.zeros(0, dtype=torch.bool), *is_predicted]) & ~nodes.trains.cpu()
-    chosen = among & (node_hash("drift", nodes.keys.cpu()) < _MOST_NODES / max(1, evaluation.world.count(among)))
-    columns = evaluation.predictor.columns(evaluation.predictive.take(chosen.to(nodes.keys.device)))
+    """Sample the examples that were not trained on, since those are surer than any new one. A collective call."""
+    examples = evaluation.examples
+    chosen = ~examples.trains & (
+        node_hash("drift", examples.keys) < _MOST_NODES / max(1, evaluation.world.count(~examples.trains))
+    )
+    columns = evaluation.predictor.columns(evaluation.predictive.take(chosen))
     found = []
     for name, values in columns.items():
         if name in _OF_PREDICTIONS and not pa.types.is_nested(values.type):
@@ -130,7 +123,7 @@ def _of_group(raw: RawFeatures, schema: FeatureSchema) -> Iterator[Named]:
         elif column.holds_text:
             yield f"{column.name} (characters)", pc.utf8_length(own).cast(pa.float64())
         else:
-            yield from _of_matrix(own, column.name, [column.name] if column.length == 1 else [])
+            yield from _of_matrix(np.asarray(own), column.name, [column.name] if column.length == 1 else [])
     if schema.matrix is not None and raw.matrix is not None:
         yield from _of_matrix(raw.matrix, "features", schema.matrix.names)
 

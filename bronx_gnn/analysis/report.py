@@ -18,16 +18,17 @@ from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.table_files import write_csv
 from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.split import SPLITS, TEST, VAL
-from bronx_gnn.partition.read import merged
+from bronx_gnn.tables.times import as_typed
 from bronx_gnn.tasks.base import Task
 
+_PERIODS = 4
 _DEGREES = (0, 1, 2, 3, 5, 10, 30, 100, math.inf)
 
 
 def make_report(evaluation: Evaluation) -> dict[str, bytes]:
     """Files by name, on the leader. A collective call."""
     world = evaluation.world
-    splits = evaluation.graph.nodes.split
+    splits = evaluation.examples.split
     split = next((each for each in (TEST, VAL) if world.count(splits == each)), None)
     if split is None:
         return {}
@@ -36,7 +37,7 @@ def make_report(evaluation: Evaluation) -> dict[str, bytes]:
     made["baselines.csv"] = _table([{"model": name, **metrics} for name, metrics in comparison.items()])
     if world.leads:
         _say_worth(comparison, evaluation.predictor.task, SPLITS[split])
-    if evaluation.predictor.schema.is_typed:
+    if evaluation.predictor.schema.edge_width:
         made |= _by_relation(evaluation)
     scored = evaluation.scored(splits == split)
     made |= evaluation.predictor.task.report(scored, evaluation.calibration, SPLITS[split], world)
@@ -62,7 +63,7 @@ def _by_group(evaluation: Evaluation, among: Tensor) -> pa.Table:
     task = evaluation.predictor.task
     world = evaluation.world
     rows = []
-    for name, members in _groups(evaluation).items():
+    for name, members in (_groups(evaluation) | _periods(evaluation, among)).items():
         count = world.count(members & among)
         if count:
             scored = evaluation.scored(members & among)
@@ -83,7 +84,7 @@ def _by_relation(evaluation: Evaluation) -> dict[str, pa.Table]:
     assert edges.data.relations is not None
     weights = edges.weigh(summary.mean.unsqueeze(1)).squeeze(1)
     local_sums = torch.zeros(5, len(relations), dtype=torch.float64)
-    for _, some, own in edges.adjacency.stretches():
+    for _, some, own in edges.adjacency.chunks():
         shares = weights[some] / torch.bincount(own.rows, weights[some].double())[own.rows]
         for sums, values in zip(local_sums, (None, *(each[some].double() for each in summary), shares), strict=True):
             sums += torch.bincount(edges.data.relations[some] - 1, values, len(relations))
@@ -113,8 +114,9 @@ def _table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 
 def _groups(evaluation: Evaluation) -> dict[str, Tensor]:
-    degrees = evaluation.graph.nodes.degrees
-    boundary = _on_a_boundary(evaluation).to(degrees.device)
+    rows = evaluation.examples.rows
+    degrees = evaluation.graph.nodes.degrees[rows]
+    boundary = _on_a_boundary(evaluation).to(rows.device)[rows]
     groups = {"interior": ~boundary, "boundary": boundary}
     for low, high in itertools.pairwise(_DEGREES):
         span = f"{low}" if high == low + 1 else f"{low} or more" if high == math.inf else f"{low} to {high - 1}"
@@ -122,11 +124,25 @@ def _groups(evaluation: Evaluation) -> dict[str, Tensor]:
     return groups
 
 
+def _periods(evaluation: Evaluation, among: Tensor) -> dict[str, Tensor]:
+    """Divide the examples by their times, into a few periods with about as many of those that are scored."""
+    form = evaluation.predictor.schema.times
+    times = evaluation.examples.times
+    known = torch.cat(evaluation.world.gather(times[among & ~times.isnan()].cpu())).numpy()
+    if form is None or not len(known):
+        return {}
+    starts = np.unique(np.quantile(known, np.arange(_PERIODS) / _PERIODS, method="lower"))
+    return {
+        f"from {as_typed(start, is_date=form == 'dates')}": (start <= times) & (times < stop)
+        for start, stop in itertools.pairwise([*starts, math.inf])
+    }
+
+
 def _on_a_boundary(evaluation: Evaluation) -> Bool[Tensor, " nodes"]:
     """Whether each node has a neighbour in another part."""
     shards = evaluation.shards
     boundary = torch.zeros(shards.manifest.num_nodes, dtype=torch.bool)
-    for part in merged.parts_of(evaluation.world.rank, shards.num_parts, evaluation.world.size):
+    for part in shards.own_parts(evaluation.world):
         table = shards.read("edges", part, ["destination", "source_part"])
         boundary[tensor(table["destination"])[tensor(table["source_part"]) != part]] = True
     return boundary[evaluation.graph.nodes.ids.cpu()]

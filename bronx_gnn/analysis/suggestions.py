@@ -10,9 +10,7 @@ from torch import Tensor
 
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.evaluation import Evaluation
-from bronx_gnn.eval.known import predicted_nodes
 from bronx_gnn.graph import on_disk
-from bronx_gnn.graph.split import NONE
 from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.tasks.calibration import Predictive
 
@@ -30,16 +28,23 @@ class _Some(NamedTuple):
 
 
 def suggest(evaluation: Evaluation, count: int) -> pa.Table:
-    """Their predictions, the most useful first. A collective call."""
+    """Give their predictions, the most useful first. A collective call.
+
+    They are chosen by greedy k-medoids on diffused principal components, weighted by uncertainty.
+    """
     predictor = evaluation.predictor
-    nodes = evaluation.graph.nodes
+    examples = evaluation.examples
     places = evaluation.predictive.moments
     if predictor.novelty is not None:
-        places = predictor.novelty.places(predictor.network, evaluation.graph, evaluation.halo)
-    known = [predicted_nodes(evaluation.shards, part) for part in evaluation.own_parts()]
-    is_predicted = torch.from_numpy(np.concatenate([np.zeros(0, bool), *(mask for _, mask in known)]))
-    candidates = _some(evaluation, places, is_predicted & (nodes.split == NONE), _MOST_CANDIDATES)
-    labelled = _some(evaluation, places, nodes.trains, _MOST_LABELLED)
+        places = on_disk.of_examples(
+            predictor.novelty.places(predictor.network, evaluation.graph, evaluation.halo), evaluation.graph
+        )
+    known = [evaluation.shards.read("examples", part) for part in evaluation.own_parts()]
+    is_blank = torch.from_numpy(
+        np.concatenate([np.zeros(0, bool), *(each["label"].is_null().to_numpy() for each in known)])
+    )
+    candidates = _some(evaluation, places, is_blank.to(examples.ids.device), _MOST_CANDIDATES)
+    labelled = _some(evaluation, places, examples.trains, _MOST_LABELLED)
     if not len(candidates.indices):
         raise BadInput("Every node has a label already. Give a graph with unlabelled ones, with --nodes and --edges.")
     doubt = candidates.predictive.aleatoric
@@ -47,7 +52,7 @@ def suggest(evaluation: Evaluation, count: int) -> pa.Table:
     weights = 0.5 + torch.searchsorted(doubt.sort().values, doubt.contiguous()) / len(doubt)
     chosen = greedy_medoids(candidates.places, weights, labelled.places, count)
     indices = candidates.indices[chosen].numpy()
-    own = [table.filter(np.isin(table["index"].to_numpy(), indices)) for table, _ in known]
+    own = [table.filter(np.isin(table["index"].to_numpy(), indices)) for table in known]
     rows = pa.concat_tables(table for tables in evaluation.world.gather(own) for table in tables).sort_by("index")
     rows = rows.take(np.searchsorted(rows["index"].to_numpy(), indices))
     return predictor.table(rows, candidates.predictive.take(chosen)).drop_columns(["split", "label"])
@@ -56,7 +61,7 @@ def suggest(evaluation: Evaluation, count: int) -> pa.Table:
 def greedy_medoids(
     places: Float[Tensor, "nodes numbers"], weights: Tensor, labelled: Float[Tensor, "labelled numbers"], count: int
 ) -> Int64[Tensor, " count"]:
-    """Each in turn does most to lessen the weighted sum of the distances from the nodes to their nearest label."""
+    """Choose each in turn to lessen most the weighted sum of the distances from the nodes to their nearest label."""
     between = torch.cdist(places, places)
     nearest = between.amax(1)
     for some in labelled.split(1024) if len(labelled) else ():
@@ -78,11 +83,11 @@ def greedy_medoids(
 
 
 def _some(evaluation: Evaluation, places: Tensor, among: Bool[Tensor, " nodes"], most: int) -> _Some:
-    nodes = evaluation.graph.nodes
+    examples = evaluation.examples
     world = evaluation.world
     share = most / max(1, world.count(among))
-    rows = (among & (node_hash("suggestions", nodes.keys) < share)).nonzero().squeeze(1)
-    local = [nodes.keys[rows], nodes.ids[rows], on_disk.take(places, rows), *evaluation.predictive.take(rows)]
+    rows = (among & (node_hash("suggestions", examples.keys) < share)).nonzero().squeeze(1)
+    local = [examples.keys[rows], examples.ids[rows], on_disk.take(places, rows), *evaluation.predictive.take(rows)]
     keys, *others = map(torch.cat, zip(*world.gather([each.cpu() for each in local]), strict=True))
     indices, found, *predictive = (each[keys.argsort()] for each in others)
     return _Some(indices, found, Predictive(*predictive))

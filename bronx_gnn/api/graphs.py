@@ -8,18 +8,22 @@ import torch
 
 
 class Tables:
-    """An edge table and a node table, read as the command line reads them.
+    """Tables of edges, nodes and examples, read as the command line reads them.
 
     Args:
         edges: A path or a data frame, or a dict of them by relation or by `(kind, relation, kind)`.
-        nodes: Likewise, by kind.
+        nodes: Likewise, by kind. It may be left out if the edges name the nodes.
         features: A path, a dense or sparse matrix with a row for each row of `nodes`, or a data frame whose index
             is that of `nodes` or holds the ids. With kinds, a dict of those.
+        examples: A path or a data frame, with a row for each prediction.
         **options: The `tables.*` settings, such as `label="fraud"`, `id="account"` and `directed=True`.
     """
 
-    def __init__(self, edges: Any, nodes: Any, *, features: Any = None, **options: Any) -> None:
+    def __init__(
+        self, edges: Any, nodes: Any = None, *, features: Any = None, examples: Any = None, **options: Any
+    ) -> None:
         self._inputs = {"edges": edges, "nodes": nodes, "feature_file": features}
+        self._examples = examples
         self._options = options
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,77 +18,107 @@ _FEATURE_KEYS = ("feat", "x", "feature", "features")
 _SPLIT_KEYS = {"train": ("train",), "val": ("val", "valid"), "test": ("test",)}
 
 
-class TypedArrays(NamedTuple):
-    kinds: dict[str, Arrays]
-    """The nodes of each, with no edges."""
-    relations: dict[tuple[str, str, str], tuple[Any, Any, Any]]
-    """The `edge_index` of each, and its weights and attributes if it has any."""
+_TIME_KEYS = ("edge_time", "time", "timestamp", "ts", "t")
 
 
-def arrays_of(graph: Any, split_seed: int, *, needs_labels: bool) -> Arrays:
-    if hasattr(graph, "ndata"):
-        data = dict(graph.ndata)
-        place = "ndata"
-        label_key = "label"
-        edge_index = torch.stack(graph.edges())
-        weights = graph.edata.get("weight")
-        nodes = graph.num_nodes()
-    elif hasattr(graph, "to_dict") and hasattr(graph, "is_node_attr"):
-        data = graph.to_dict()
-        place = "The Data"
-        label_key = "y"
-        edge_index, weights = _edges_of_pyg(data)
-        nodes = _nodes_of_pyg(data, graph)
-    else:
-        raise BadInput(
-            f"A {type(graph).__name__} cannot be read as a graph. Give a SOURCE, Tables, Arrays, or a DGL or PyG graph."
-        )
-    if needs_labels and label_key not in data:
-        raise BadInput(f'{place} has no "{label_key}". It has: {console.listing(list(data), 20)}.')
-    return replace(_node_arrays(data, label_key, nodes, split_seed), edge_index=edge_index, edge_weight=weights)
+class LibraryNodes(NamedTuple):
+    arrays: Arrays
+    """With no edges."""
+    times: Any
 
 
-def is_heterogeneous(graph: Any) -> bool:
-    return hasattr(graph, "edge_items") or (hasattr(graph, "canonical_etypes") and not graph.is_homogeneous)
+class LibraryEdges(NamedTuple):
+    edge_index: Any
+    weights: Any
+    attributes: Any
+    times: Any
 
 
-def typed_arrays_of(graph: Any, split_seed: int, *, needs_labels: bool) -> TypedArrays:
-    """Of a DGL heterograph or a PyG `HeteroData`."""
-    relations = {}
-    if hasattr(graph, "canonical_etypes"):
-        label_key = "label"
-        of_kinds = {kind: (dict(graph.nodes[kind].data), graph.num_nodes(kind)) for kind in graph.ntypes}
-        for triple in graph.canonical_etypes:
-            data = graph.edges[triple].data
-            relations[triple] = (torch.stack(graph.edges(etype=triple)), data.get("weight"), data.get("feat"))
-    else:
-        label_key = "y"
-        of_kinds = {
-            kind: (store.to_dict(), _nodes_of_pyg(store.to_dict(), store)) for kind, store in graph.node_items()
-        }
-        for triple, store in graph.edge_items():
-            relations[triple] = (*_edges_of_pyg(store.to_dict()), store.get("edge_attr"))
+class LibraryGraph(NamedTuple):
+    """A graph that is not heterogeneous has None for the name of its kind and of its relation."""
+
+    kinds: dict[str | None, LibraryNodes]
+    relations: dict[tuple[str, str, str] | None, LibraryEdges]
+
+
+def read_library_graph(graph: Any, split_seed: int, *, needs_labels: bool) -> LibraryGraph:
+    of_kinds, relations = _of_dgl(graph) if hasattr(graph, "ndata") else _of_pyg(graph)
+    label_key = "label" if hasattr(graph, "ndata") else "y"
     if needs_labels and not any(label_key in data for data, _ in of_kinds.values()):
-        raise BadInput(f'No kind of node has "{label_key}". Give one of {console.listing(list(of_kinds))} its labels.')
-    for source, name, destination in list(relations):
+        if None not in of_kinds:
+            raise BadInput(
+                f'No kind of node has "{label_key}". Give one of {console.listing(list(of_kinds))} its labels.'
+            )
+        place = "ndata" if hasattr(graph, "ndata") else "The Data"
+        raise BadInput(f'{place} has no "{label_key}". It has: {console.listing(list(of_kinds[None][0]), 20)}.')
+    for source, name, destination in filter(None, list(relations)):
         # `ToUndirected` adds these, and each way back is made anyway.
         if name.startswith("rev_") and (destination, name.removeprefix("rev_"), source) in relations:
             del relations[source, name, destination]
-    kinds = {kind: _node_arrays(data, label_key, nodes, split_seed) for kind, (data, nodes) in of_kinds.items()}
-    return TypedArrays(kinds, relations)
+    return LibraryGraph(
+        {kind: _nodes(data, label_key, count, split_seed) for kind, (data, count) in of_kinds.items()}, relations
+    )
 
 
-def _node_arrays(data: Mapping[str, Any], label_key: str, nodes: int, split_seed: int) -> Arrays:
+def _of_dgl(graph: Any) -> tuple[dict[Any, Any], dict[Any, LibraryEdges]]:
+    is_named = not graph.is_homogeneous
+    kinds = {kind if is_named else None: (dict(graph.nodes[kind].data), graph.num_nodes(kind)) for kind in graph.ntypes}
+    relations = {}
+    for triple in graph.canonical_etypes:
+        data = graph.edges[triple].data
+        edges = LibraryEdges(torch.stack(graph.edges(etype=triple)), data.get("weight"), data.get("feat"), _times(data))
+        relations[triple if is_named else None] = edges
+    return kinds, relations
+
+
+def _of_pyg(graph: Any) -> tuple[dict[Any, Any], dict[Any, LibraryEdges]]:
+    if hasattr(graph, "edge_items"):
+        kinds = {kind: (store.to_dict(), _nodes_of_pyg(store.to_dict(), store)) for kind, store in graph.node_items()}
+        stores = {triple: store.to_dict() for triple, store in graph.edge_items()}
+        return kinds, {
+            name: LibraryEdges(*_edges_of_pyg(data), data.get("edge_attr"), _times(data))
+            for name, data in stores.items()
+        }
+    if not (hasattr(graph, "to_dict") and hasattr(graph, "is_node_attr")):
+        raise BadInput(
+            f"A {type(graph).__name__} cannot be read as a graph. Give a SOURCE, Tables, Arrays, or a DGL or PyG graph."
+        )
+    data = graph.to_dict()
+    edges = _edges_of_pyg(data)
+    nodes = _nodes_of_pyg(data, graph)
+    of_edges = {
+        key: data.pop(key) for key in _TIME_KEYS if key in data and (key == "edge_time" or len(data[key]) != nodes)
+    }
+    return {None: (data, nodes)}, {None: LibraryEdges(*edges, data.get("edge_attr"), _times(of_edges))}
+
+
+def _times(data: Mapping[str, Any]) -> Any:
+    return next((data[key] for key in _TIME_KEYS if key in data), None)
+
+
+def _nodes(data: Mapping[str, Any], label_key: str, nodes: int, split_seed: int) -> LibraryNodes:
     feature_key = next((key for key in _FEATURE_KEYS if key in data), None)
     split_keys = _split_keys(data)
-    used = {label_key, feature_key, *split_keys.values(), "edge_index", "edge_weight", "adj_t", "num_nodes"}
+    used = {
+        label_key,
+        feature_key,
+        *split_keys.values(),
+        *_TIME_KEYS,
+        "edge_index",
+        "edge_weight",
+        "edge_attr",
+        "adj_t",
+        "num_nodes",
+    }
     unused = [key for key in data if key not in used]
     if unused:
         console.say(f"{'note':9}left out of the graph: {console.listing(unused)}")
     masks = {name: _mask(as_array(data[key]), key, nodes) for name, key in split_keys.items()}
     split = names_of(split_by_masks(masks, nodes, split_seed)) if masks else None
-    no_edges = np.empty((2, 0), np.int64)
-    return Arrays(no_edges, data.get(feature_key or ""), data.get(label_key), split, ids=range(nodes))
+    arrays = Arrays(
+        np.empty((2, 0), np.int64), data.get(feature_key or ""), data.get(label_key), split, ids=range(nodes)
+    )
+    return LibraryNodes(arrays, _times(data))
 
 
 def _nodes_of_pyg(data: Mapping[str, Any], store: Any) -> int:

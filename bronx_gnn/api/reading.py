@@ -12,12 +12,13 @@ import scipy.sparse
 import torch
 
 from bronx_gnn.api.graphs import Arrays, Tables, as_array
-from bronx_gnn.api.libraries import TypedArrays, arrays_of, is_heterogeneous, typed_arrays_of
+from bronx_gnn.api.libraries import LibraryGraph, read_library_graph
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import TABLES
 from bronx_gnn.config.schema import Data
-from bronx_gnn.datasets.table_inputs import ByName
+from bronx_gnn.config.schema import Tables as TableSettings
 from bronx_gnn.errors import BadInput
+from bronx_gnn.tables.inputs import ByName
 from bronx_gnn.tasks.base import task_class
 
 _COLUMNS_OF_ARRAYS = {"label": "labels", "split": "split", "edge_weight": "edge_weight"}
@@ -25,19 +26,19 @@ _FIXED_FOR_ARRAYS: Flat = {"id": "ids", "edge_columns": [], "time": None, "val_f
 """What is left unsaid is the run's, where a run scores the graph."""
 
 
-def describe(graph: Any, data: Data, *, needs_labels: bool = True) -> tuple[Flat, dict[str, Any]]:
-    """The settings that name the graph, and whatever of it is in memory."""
+def describe(graph: Any, data: Data, of_run: TableSettings | None = None) -> tuple[Flat, dict[str, Any]]:
+    """Give the settings that name the graph, and what of it is in memory. `of_run` are those of a run that reads it."""
     if isinstance(graph, str | os.PathLike):
         return {"data.source": os.fspath(graph)}, {}
-    if is_heterogeneous(graph):
-        graph = _typed_tables(typed_arrays_of(graph, data.split_seed, needs_labels=needs_labels), data.task)
-    elif not isinstance(graph, Tables | Arrays):
-        graph = arrays_of(graph, data.split_seed, needs_labels=needs_labels)
     if isinstance(graph, Arrays):
         graph = _tables_of(_in_node_order(graph), data.task)
+    elif not isinstance(graph, Tables):
+        graph = _library_tables(
+            read_library_graph(graph, data.split_seed, needs_labels=of_run is None), data.task, of_run
+        )
     paths: dict[str, Any] = {}
     in_memory = {}
-    for role, given in graph._inputs.items():
+    for role, given in (graph._inputs | {"examples": graph._examples}).items():
         files, held = _files_and_objects(given)
         if role == "feature_file":
             nodes = graph._inputs["nodes"]
@@ -74,21 +75,44 @@ def _files_and_objects(given: Any) -> tuple[list[str], dict[Any, Any]]:
     return files, held
 
 
-def _typed_tables(graph: TypedArrays, task: str) -> Tables:
-    nodes = {kind: _tables_of(arrays, task)._inputs["nodes"] for kind, arrays in graph.kinds.items()}
-    features = {kind: _matrix(arrays.features) for kind, arrays in graph.kinds.items() if arrays.features is not None}
+def _library_tables(graph: LibraryGraph, task: str, of_run: TableSettings | None) -> Tables:
+    """A run takes no times and no attributes if it was trained without."""
+    nodes = {}
+    for kind, (arrays, times) in graph.kinds.items():
+        own_edges = graph.relations[None].edge_index if kind is None else arrays.edge_index
+        table = _tables_of(replace(arrays, edge_index=own_edges), task)._inputs["nodes"]
+        is_timed = times is not None and (of_run is None or of_run.time)
+        nodes[kind] = table.append_column("time", _column("time", as_array(times), len(table))) if is_timed else table
     edges = {}
-    for triple, (edge_index, weights, attributes) in graph.relations.items():
-        columns = dict(zip(("source", "target"), map(pa.array, as_array(edge_index)), strict=True))
-        if weights is not None:
-            columns["edge_weight"] = _column("edge_weight", as_array(weights), edge_index.shape[1])
-        for position, values in enumerate(() if attributes is None else np.atleast_2d(as_array(attributes).T)):
-            columns[f"edge_attr_{position}"] = _column("edge_attr", values, edge_index.shape[1])
-        edges[triple] = pa.table(columns)
+    for triple, (edge_index, weights, attributes, times) in graph.relations.items():
+        columns = dict(zip(("source", "target"), as_array(edge_index), strict=True))
+        if attributes is not None and (of_run is None or of_run.edge_features):
+            columns |= {f"edge_attr_{at}": values for at, values in enumerate(np.atleast_2d(as_array(attributes).T))}
+        columns |= {"edge_weight": weights, "time": times if of_run is None or of_run.edge_time else None}
+        edges[triple] = pa.table(
+            {
+                name: _column(name, as_array(each), edge_index.shape[1])
+                for name, each in columns.items()
+                if each is not None
+            }
+        )
+
     present = {name for table in (*nodes.values(), *edges.values()) for name in table.column_names}
     options: Flat = {option: name if name in present else None for option, name in _COLUMNS_OF_ARRAYS.items()}
     options["edge_features"] = sorted(name for name in present if name.startswith("edge_attr_"))
-    return Tables(edges, nodes, features=features, **(options | _FIXED_FOR_ARRAYS))
+    timed: dict[str, dict[Any, pa.Table]] = {"time": nodes, "edge_time": edges}
+    times = {
+        option: "time"
+        for option, tables in timed.items()
+        if any("time" in each.column_names for each in tables.values())
+    }
+    fixed = {key: value for key, value in _FIXED_FOR_ARRAYS.items() if not (times and key.endswith("_from"))}
+    features = {
+        kind: _matrix(arrays.features) for kind, (arrays, _) in graph.kinds.items() if arrays.features is not None
+    }
+    if None in nodes:
+        return Tables(edges[None], nodes[None], features=features.get(None), **(options | fixed | times))
+    return Tables(edges, nodes, features=features, **(options | fixed | times))
 
 
 def _features(values: Any, nodes: Any) -> Any:

@@ -12,11 +12,11 @@ import pandas as pd
 from bronx_gnn.api.graphs import Tables
 from bronx_gnn.api.request_limits import check_limits, check_table_size
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.datasets.tables.table import plain
-from bronx_gnn.datasets.typed.names import Names
+from bronx_gnn.database.names import Names
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.tracking.example import example_request
+from bronx_gnn.tables.table import plain
+from bronx_gnn.tracking.example import OPTIONAL, example_request, example_row
 
 _MOST_OTHER_COLUMNS = 100
 _ALIKE = 0.8
@@ -24,35 +24,44 @@ _ALIKE = 0.8
 
 class RequestReader:
     def __init__(self, schema: Schema, settings: Settings) -> None:
-        self._schema = schema
+        self._schema = schema.of_tables
         self._settings = settings
-        self._example = example_request(schema, settings)
+        self._example = {name: each for name, each in example_request(schema, settings).items() if name not in OPTIONAL}
 
     def read(self, given: Any) -> tuple[Tables, Any]:
         """Give the graph, and the ids that are asked for if not all are."""
         request = {name: value for name, value in _one_record(given).items() if value is not None}
         check_limits(request)
-        for name in request.keys() - {*self._example, "only"}:
-            raise BadInput(f'The model takes no "{str(name)[:80]}". It takes: {", ".join(self._example)} and only.')
+        for name in request.keys() - {*self._example, *OPTIONAL, "only"}:
+            takes = ", ".join([*self._example, *OPTIONAL])
+            raise BadInput(f'The model takes no "{str(name)[:80]}". It takes: {takes} and only.')
         for name in self._example.keys() - request.keys():
             raise BadInput(f'The request has no "{name}". The model\'s input example shows what it takes.')
         tables = {role: self._tables(role, request[role]) for role in self._example}
-        options: dict[str, Any] = {"node_type": None, "edge_type": None} if self._schema.is_typed else {}
-        if self._settings.data.label_input:
+        options: dict[str, Any] = {"node_type": None, "edge_type": None, "example_ids": []}
+        if "examples" in request:
+            options["examples"] = _table("examples", request["examples"], [example_row(self._schema, self._settings)])
+        if "as_of" in request:
+            if not isinstance(request["as_of"], str | int | float):
+                raise BadInput('"as_of" should be a time, or one of now, last and own.')
+            options["as_of"] = request["as_of"]
+        if self._settings.data.label_input and "nodes" in tables:
             options["label"] = self._settings.tables.label or "label"
-            for nodes in tables["nodes"].values() if self._schema.is_typed else [tables["nodes"]]:
+            for nodes in tables["nodes"].values() if self._schema.edge_width else [tables["nodes"]]:
                 self._check_labels_are_used(nodes, options["label"])
-        return Tables(tables["edges"], tables["nodes"], features=tables.get("features"), **options), request.get("only")
+        return Tables(tables["edges"], tables.get("nodes"), features=tables.get("features"), **options), request.get(
+            "only"
+        )
 
     def _tables(self, role: str, given: Any) -> Any:
         """Text in a request is never taken for the path of a file."""
         example = self._example[role]
-        if not self._schema.is_typed:
+        if not self._schema.edge_width:
             return _table(role, given, example)
         if not isinstance(given, Mapping):
             raise BadInput(f'"{role}" should have a list of rows under each of these names: {", ".join(example)}.')
         tables = {}
-        for name, rows in given.items():
+        for name, rows in (given or dict.fromkeys(example if role == "edges" else (), ())).items():
             known = self._known_name(role, str(name))
             if known in tables:
                 raise BadInput(f'"{role}" has {known} twice, in two spellings. Join them.')

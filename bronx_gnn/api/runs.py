@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +18,22 @@ from bronx_gnn.api.graphs import Tables, as_array
 from bronx_gnn.api.reading import describe
 from bronx_gnn.api.tracking import Experiment, tracking_options
 from bronx_gnn.config import dotted, resolve
+from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.devices import choose_device
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput, Interrupted
-from bronx_gnn.eval.known import predicted_nodes
+from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.model.base import Model
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.pipeline.assembly import build_predictor
-from bronx_gnn.pipeline.few import FewScorer
-from bronx_gnn.pipeline.jobs import MOST_SUGGESTIONS, EvalJob, Resources
+from bronx_gnn.pipeline.jobs import MOST_SUGGESTIONS, PredictJob, Resources, ScoringJob, SuggestJob
 from bronx_gnn.pipeline.launch.torchrun import launch
-from bronx_gnn.pipeline.predict import write_outputs
+from bronx_gnn.pipeline.plan import sizing
+from bronx_gnn.pipeline.predict import write_predictions, write_suggestions
 from bronx_gnn.pipeline.run import run, whole_job
-from bronx_gnn.pipeline.scorer import Scorer
+from bronx_gnn.pipeline.scorer import Scorer, shards_of
 from bronx_gnn.pipeline.source import Inputs, is_shards
-from bronx_gnn.storage.location import Location, locate
+from bronx_gnn.storage.location import locate
 from bronx_gnn.tracking.artifacts import open_run
 
 
@@ -77,11 +78,12 @@ def fit(
     from_file = {} if config is None else resolve.read_file(locate(config))
     from_file = {key: value for key, value in from_file.items() if key not in resolve.PATHS}
     start = init_from.path if isinstance(init_from, Run) else init_from and os.fspath(init_from)
-    before = dotted.flatten(open_run(start).settings) if start else {}
+    earlier = open_run(start).settings if start else None
+    before = dotted.flatten(earlier) if earlier else {}
     data = dotted.build(
         {key: value for key, value in (before | from_file | given).items() if key.startswith("data.")}
     ).data
-    naming, in_memory = describe(graph, data, needs_labels=True)
+    naming, in_memory = describe(graph, data, earlier.tables if earlier else None)
     choices = SettingsSources.checked(preset, from_file, naming | given)
     job = whole_job(
         choices,
@@ -109,7 +111,7 @@ class Run:
         self.path = os.fspath(path)
         self._allow_import = allow_import
         self._trained = open_run(self.path)
-        self._latest: tuple[tuple[Location, str], FewScorer] | None = None
+        self._latest: Scorer | None = None
 
     def __repr__(self) -> str:
         return f"Run({self.path!r})"
@@ -137,8 +139,10 @@ class Run:
         device: str = "auto",
         only: Iterable[Any] | None = None,
         embeddings: bool = False,
+        examples: Any = None,
+        as_of: Any = None,
     ) -> pd.DataFrame:
-        """A row for each node of `graph`, or else of the graph that it was trained on, in the order of the input.
+        """Give a row for each example of `graph`, or else of the run's own graph, in the order of the input.
 
         Args:
             graph: As `fit` takes it. Labels are optional.
@@ -148,87 +152,118 @@ class Run:
             only: The ids of the nodes to score, in this order, and from their neighbourhood alone where that is
                 quicker. What has been read of the latest shards is kept for the next call.
             embeddings: Whether to add each node's mean hidden state.
+            examples: A path or a data frame of examples, in place of the graph's.
+            as_of: For a run with times: a time for all examples, `"now"`, `"last"` or `"own"`.
         """
-        scorer = self._scorer(settings, workers, device)
-        with _as_a_guest(), self._shards(graph, scorer) as shards:
+        changes = resolve.eval_changes(dict(settings or {}))
+        with self._job(graph, workers, device, changes, examples=examples, as_of=as_of) as job:
             if only is not None:
-                return self._predict_few(scorer, shards, only, embeddings).to_pandas()
-            table = self._table("out", shards, scorer, embeddings=embeddings)
-            return _in_given_order(table, Shards.open(shards or self._trained.shards), graph)
+                return self._predict_only(job, only, embeddings).to_pandas()
+            table = self._table(PredictJob(**dict(job), embeddings=embeddings), "out")
+            frame = examples if examples is not None else getattr(graph, "_examples", None)
+            return _in_given_order(table, Shards.open(job.shards or self._trained.shards), graph, frame)
 
     def edges(self, graph: Any = None, *, workers: int = 1, device: str = "auto") -> pd.DataFrame:
-        """A row for each directed edge, with the `mean` and `spread` of its weight and its `kl`."""
-        scorer = self._scorer({"eval.samples": 1, "eval.drift": "off"}, workers, device)
-        with _as_a_guest(), self._shards(graph, scorer) as shards:
-            return self._table("edges_out", shards, scorer)
+        """Give a row for each directed edge, with the `mean` and `spread` of its weight and its `kl`."""
+        with self._job(graph, workers, device, {"eval.samples": 1, "eval.drift": "off"}) as job:
+            return self._table(PredictJob(**dict(job)), "edges_out")
 
     def suggest(self, count: int, graph: Any = None, *, workers: int = 1, device: str = "auto") -> pd.DataFrame:
-        """The predictions of the `count` unlabelled nodes to label next, the most useful first."""
+        """Give the predictions of the `count` unlabelled examples to label next, the most useful first."""
         if not 1 <= count <= MOST_SUGGESTIONS:
             raise BadInput(f"`count` is {count}, and should be from 1 to {MOST_SUGGESTIONS:,}.")
-        scorer = self._scorer(None, workers, device)
-        with _as_a_guest(), self._shards(graph, scorer) as shards:
-            return self._table("out", shards, scorer, suggestions=count)
+        with self._job(graph, workers, device, {}) as job:
+            return self._table(SuggestJob(**dict(job), count=count, out=Path()), "out")
 
     def model(self) -> Model:
-        """The network with the best weights, on the CPU and in evaluation mode. It takes features already scaled."""
-        trained = self._trained
-        settings = dotted.changed(trained.settings, {"diffusion.backend": "auto"})
-        return build_predictor(
-            trained.weights, trained.schema, settings, World(), may_import=self._allow_import
-        ).network
+        """Give the network with the best weights, on the CPU and in evaluation mode. It takes scaled features."""
+        settings = dotted.changed(self._trained.settings, {"diffusion.backend": "auto"})
+        network = Predictor.load(self._trained, settings, may_import=self._allow_import).network
+        features = self._trained.schema.features
+        if features is not None and features.order != sorted(features.order):
+            network.register_forward_pre_hook(partial(_sort_columns, features.order), with_kwargs=True)
+        return network
 
-    def _scorer(self, settings: Mapping[str, Any] | None, workers: int, device: str) -> Scorer:
-        changed = dotted.changed(self._trained.settings, resolve.eval_changes(dict(settings or {})))
+    @contextlib.contextmanager
+    def _job(
+        self, graph: Any, workers: int, device: str, changes: Flat, examples: Any = None, as_of: Any = None
+    ) -> Iterator[ScoringJob]:
+        """Give a job whose shards last as long as the block."""
         resources = _resources(workers, device)
-        world = World(device=choose_device(resources.device, 0, workers))
-        return Scorer(self._trained, changed, world, resources, self._allow_import)
-
-    def _shards(self, graph: Any, scorer: Scorer) -> contextlib.AbstractContextManager[Location | None]:
-        """None for the run's own."""
-        if graph is None:
-            return contextlib.nullcontext()
-        naming, in_memory = describe(graph, self._trained.settings.data, needs_labels=False)
-        choices = SettingsSources.checked(None, {}, naming)
-        return (
-            contextlib.nullcontext(locate(choices.source))
-            if is_shards(choices.source)
-            else scorer.shards_of(choices, in_memory)
+        checked = dotted.flatten(dotted.changed(self._trained.settings, changes))
+        job = ScoringJob(
+            run=self.path,
+            changes={key: checked[key] for key in changes},
+            allow_import=self._allow_import,
+            resources=resources,
         )
+        settings = self._trained.settings
+        with _as_a_guest(), contextlib.ExitStack() as stack:
+            naming, in_memory = ({}, {}) if graph is None else describe(graph, settings.data, settings.tables)
+            if examples is not None or as_of is not None:
+                more, held = describe(
+                    Tables(None, examples=examples, **({} if as_of is None else {"as_of": as_of})), settings.data
+                )
+                if naming.get("data.source", resolve.TABLES) != resolve.TABLES:
+                    raise BadInput("`examples` and `as_of` are for tables. Shards keep their own.")
+                naming = {
+                    key: value for key, value in naming.items() if key != "tables.examples" or examples is None
+                } | more
+                in_memory = {
+                    role: each for role, each in in_memory.items() if role != "examples" or examples is None
+                } | held
+            choices = SettingsSources.checked(None, {}, naming)
+            shards = locate(choices.source) if naming and is_shards(choices.source) else None
+            if naming and shards is None:
+                shards = stack.enter_context(shards_of(self._trained, choices, in_memory, _world(resources), resources))
+            stack.enter_context(sizing.advising_on_memory(sizing.SMALLER_EVALUATION))
+            yield job.model_copy(update={"shards": shards})
 
-    def _table(self, output: str, shards: Location | None, scorer: Scorer, **options: Any) -> pd.DataFrame:
+    def _table(self, job: PredictJob | SuggestJob, output: str) -> pd.DataFrame:
         with tempfile.TemporaryDirectory(prefix="bronx-") as scratch:
             file = Path(scratch, "table.parquet")
-            job = EvalJob(run=self.path, shards=shards, allow_import=self._allow_import, **options)
-            job = job.model_copy(update={output: file, "resources": scorer.resources})
-            if scorer.resources.workers == 1:  # Under torchrun too, where each process wants the whole frame.
-                write_outputs(job, scorer, scorer.decoder(shards))
-            else:
-                changes = {
-                    key: value
-                    for key, value in dotted.flatten(scorer.settings).items()
-                    if key in resolve.OPEN_AFTER_TRAINING
-                }
-                launch(job.model_copy(update={"changes": changes}))
+            job = job.model_copy(update={output: file})
+            if job.resources.workers > 1:
+                launch(job)
+            elif isinstance(job, SuggestJob):
+                write_suggestions(job, Scorer(self._trained, job, _world(job.resources)))
+            else:  # Under torchrun too, where each process wants the whole frame.
+                write_predictions(job, Scorer(self._trained, job, _world(job.resources)))
             return pd.read_parquet(file)
 
-    def _predict_few(self, scorer: Scorer, shards: Location | None, only: Iterable[Any], embeddings: bool) -> pa.Table:
+    def _predict_only(self, job: ScoringJob, only: Iterable[Any], embeddings: bool) -> pa.Table:
         try:
             ids = pa.array(
                 [only] if isinstance(only, str) else list(as_array(only) if hasattr(only, "shape") else only)
             )
         except (pa.ArrowException, TypeError, OverflowError, UnicodeError):
             raise BadInput("`only` takes a list of ids, all of them 64-bit numbers or all text.") from None
-        folder = shards or self._trained.shards
-        wanted = (folder, Shards.open(folder).manifest.fingerprint)
-        if self._latest is None or self._latest[0] != wanted:
-            self._latest = (wanted, FewScorer(scorer, scorer.decoder(shards)))
-        return self._latest[1].predict(scorer, ids, None, with_embeddings=embeddings)
+        shards = Shards.open(job.shards or self._trained.shards)
+        latest = self._latest
+        if latest is None or (latest.shards.folder, latest.shards.manifest.fingerprint) != (
+            shards.folder,
+            shards.manifest.fingerprint,
+        ):
+            latest = self._latest = Scorer(self._trained, job, _world(job.resources))
+        latest.settings = dotted.changed(self._trained.settings, job.changes)
+        latest.world = _world(job.resources)
+        return latest.predict_only(ids, None, with_embeddings=embeddings)
 
 
-def _in_given_order(predictions: pd.DataFrame, shards: Shards, graph: Any) -> pd.DataFrame:
-    """From the order of the parts to that of the input, under the index of its data frame if it was one."""
-    rows = np.concatenate([predicted_nodes(shards, part)[0]["index"] for part in range(shards.num_parts)])
+def _sort_columns(order: list[int], _: Model, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """A run's network takes its columns sorted by name, and its callers give them in the table's order."""
+    x = args[0] if args else options["x"]
+    x = (x if x.layout == torch.strided else x.to_sparse_coo()).index_select(1, torch.tensor(order, device=x.device))
+    return ((x, *args[1:]), options) if args else (args, options | {"x": x})
+
+
+def _in_given_order(predictions: pd.DataFrame, shards: Shards, graph: Any, examples: Any) -> pd.DataFrame:
+    """Put the rows in the input's order, under the index of its data frame if it was one."""
+    rows = shards.read_all("examples", shards.parts, ["index"])[0].to_numpy()
+    if "given" in shards.manifest.columns["examples"]:
+        return (
+            predictions.set_axis(examples.index[np.sort(rows)]) if isinstance(examples, pd.DataFrame) else predictions
+        )
     ordered = predictions.take(rows.argsort()).reset_index(drop=True)
     nodes = graph._inputs["nodes"] if isinstance(graph, Tables) else None
     if isinstance(nodes, Mapping) and "node_type" in ordered and ordered["node_type"].nunique() == 1:
@@ -238,7 +273,11 @@ def _in_given_order(predictions: pd.DataFrame, shards: Shards, graph: Any) -> pd
     if len(nodes) == len(ordered):
         return ordered.set_axis(nodes.index)
     # One table of several kinds has a row for each node, and only some kinds are predicted.
-    return ordered.set_axis(nodes.index[np.sort(rows)]) if len(nodes) == shards.manifest.num_nodes else ordered
+    return ordered.set_axis(nodes.index[np.sort(rows)]) if len(nodes) > max(len(rows), rows.max(initial=0)) else ordered
+
+
+def _world(resources: Resources) -> World:
+    return World(device=choose_device(resources.device, 0, resources.workers))
 
 
 def _resources(workers: int, device: str) -> Resources:

@@ -31,5 +31,9 @@ class ServedRun:
                 predictions = self._run.predict(graph, only=only, device="cpu")
         except BadInput as error:
             raise mlflow().MlflowException.invalid_parameter_value(str(error)) from None
-        served = predictions[list(prediction_types(self._schema, self._settings))]
-        return served.assign(node_id=served["node_id"].astype(str)).reset_index(drop=True)
+        types = prediction_types(self._schema, self._settings)
+        names = [name for name in ("node_id", "as_of", *self._schema.examples.id_columns) if name in types]
+        # The ids of a table of examples may have come under other names, and those of nodes under none.
+        ids = dict(zip(self._schema.examples.id_columns, (predictions.iloc[:, at] for at in range(2)), strict=False))
+        served = predictions.assign(**ids, has_row=predictions.get("has_row", True))[list(types)]
+        return served.astype(dict.fromkeys(names, str)).reset_index(drop=True)

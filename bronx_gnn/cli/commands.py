@@ -135,7 +135,7 @@ def inspect(
     from bronx_gnn.partition.read.shards import Shards
 
     opened = Shards.open(locate(shards))
-    opened.verify(range(opened.num_parts), contents=verify)
+    opened.verify(opened.parts, contents=verify)
     if verify:
         console.say("Every file matches its checksum.")
     manifest = opened.manifest

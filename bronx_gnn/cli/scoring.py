@@ -18,7 +18,7 @@ from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.ranks import leads, one_of_many
 from bronx_gnn.errors import BadInput
-from bronx_gnn.pipeline.jobs import MOST_SUGGESTIONS, Assessment, EvalJob, Explaining, Resources
+from bronx_gnn.pipeline.jobs import MOST_SUGGESTIONS, EvalJob, ExplainJob, PredictJob, Resources, SuggestJob
 from bronx_gnn.pipeline.launch.torchrun import launch
 from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.storage.location import Location, locate
@@ -54,20 +54,25 @@ def evaluate(
     allow_import: o.AllowImport = False,
 ) -> None:
     """Score a run's best weights on the whole graph. It also runs under torchrun."""
-    assessment = None
-    if labels or out or recalibrate:
-        folder = locate(out or time.strftime("runs/eval-%Y%m%d-%H%M%S"))
-        assessment = Assessment(out=folder, labels=_located(labels), recalibrate=recalibrate, tracking=tracking)
-        check_exist([assessment.labels] if leads() else [])
-    drift_out = assessment.drift_out if assessment else None
-    options = {"assessment": assessment, "drift_out": drift_out, "allow_import": allow_import, "resources": resources}
-    metrics = launch(_job(run, shards, SettingsSources.parse(None, None, overrides or (), tables), **options))
+    folder = locate(out or time.strftime("runs/eval-%Y%m%d-%H%M%S")) if labels or out or recalibrate else None
+    check_exist([_located(labels)] if leads() else [])
+    common = _common(run, shards, SettingsSources.parse(None, None, overrides or (), tables), allow_import)
+    metrics = launch(
+        EvalJob(
+            **common,
+            out=folder,
+            labels=_located(labels),
+            recalibrate=recalibrate,
+            tracking=tracking,
+            resources=resources,
+        )
+    )
     if leads() and as_json:
         print(json.dumps(metrics, indent=1))
     elif leads():
         print_metrics(metrics)
-        if assessment is not None:
-            print(f"\nThe report{' and the recalibrated run are' if recalibrate else ' is'} in {assessment.out}")
+        if folder is not None:
+            print(f"\nThe report{' and the recalibrated run are' if recalibrate else ' is'} in {folder}")
 
 
 @app.command()
@@ -102,10 +107,9 @@ def predict(
         check_writable(file.parent)
         check_exist([_located(only)])
     stem = re.sub(r"(?i)\.(parquet|csv|csv\.gz)$", "", file.name)
-    job = _job(
-        run,
-        shards,
-        SettingsSources.parse(None, None, overrides or (), tables | {"eval.coverage": coverage}),
+    choices = SettingsSources.parse(None, None, overrides or (), tables | {"eval.coverage": coverage})
+    job = PredictJob(
+        **_common(run, shards, choices, allow_import),
         out=file,
         is_folder=is_folder,
         edges_out=_located(edges_out),
@@ -113,7 +117,6 @@ def predict(
         only=_located(only),
         embeddings=embeddings,
         overwrite=overwrite,
-        allow_import=allow_import,
         resources=resources,
     )
     launch(job)
@@ -136,9 +139,8 @@ def explain(
     """Find the edges and the columns that have moved one node's prediction."""
     if one_of_many():
         raise BadInput("`explain` runs in one process. Leave out torchrun.")
-    options = {"overwrite": overwrite, "allow_import": allow_import, "resources": Resources(device="cpu")}
-    choices = SettingsSources.parse(None, None, overrides or (), tables)
-    launch(_job(run, shards, choices, explaining=Explaining(node=node, out=locate(out)), **options))
+    common = _common(run, shards, SettingsSources.parse(None, None, overrides or (), tables), allow_import)
+    launch(ExplainJob(**common, node=node, out=locate(out), overwrite=overwrite, resources=Resources(device="cpu")))
     print(f"The explanation is in {out}")
 
 
@@ -156,21 +158,29 @@ def suggest(
     allow_import: o.AllowImport = False,
 ) -> None:
     """Choose the unlabelled nodes to label next, by doubt and spread over the graph. It also runs under torchrun."""
-    options = {"overwrite": overwrite, "allow_import": allow_import, "resources": resources}
-    choices = SettingsSources.parse(None, None, overrides or (), tables)
-    launch(_job(run, shards, choices, out=locate(out), suggestions=count, **options))
+    common = _common(run, shards, SettingsSources.parse(None, None, overrides or (), tables), allow_import)
+    launch(SuggestJob(**common, count=count, out=locate(out), overwrite=overwrite, resources=resources))
     if leads():
         print(f"The nodes to label are in {out}")
 
 
-def _job(run: str, shards: str | None, choices: SettingsSources, **options: Any) -> EvalJob:
+def _common(run: str, shards: str | None, choices: SettingsSources, allow_import: bool) -> dict[str, Any]:
+    """Give the fields of a `ScoringJob`."""
     graph = choices.of_the_graph()
+    if graph.flags.keys() & {"tables.examples", "tables.as_of"}:
+        graph.flags["data.source"] = resolve.TABLES  # Without others, they are the run's own.
     if graph.flags and ("data.source" not in graph.flags or shards):
         raise BadInput(f"{next(iter(graph.flags))} is for tables. Give them with --edges and --nodes, and no --shards.")
     changes = resolve.eval_changes({key: value for key, value in choices.flags.items() if key not in graph.flags})
     check_run(run)
     check_exist([_located(shards), *resolve.table_files(graph.flags)])
-    return EvalJob(run=run, shards=_located(shards), graph=graph if graph.flags else None, changes=changes, **options)
+    return {
+        "run": run,
+        "shards": _located(shards),
+        "graph": graph if graph.flags else None,
+        "changes": changes,
+        "allow_import": allow_import,
+    }
 
 
 def _located(path: str | None) -> Location | None:

@@ -11,6 +11,8 @@ from bronx_gnn.config.schema import Tables
 _PLACEHOLDERS = {
     "edges": "[RELATION=]FILE",
     "nodes": "[KIND=]FILE",
+    "examples": "FILE",
+    "example_ids": "[KIND=]A[,B]",
     "label": "COLUMN",
     "id": "COLUMN",
     "feature_file": "[KIND=]FILE",
@@ -20,22 +22,27 @@ _PLACEHOLDERS = {
     "text": "A,B",
     "node_type": "COLUMN",
     "split": "COLUMN",
-    "time": "COLUMN",
+    "time": "A,B",
     "val_from": "TIME",
     "test_from": "TIME",
+    "observe": "DURATION|all",
+    "as_of": "TIME|now|last|own",
     "edge_columns": "FROM,TO",
     "edge_weight": "COLUMN",
     "edge_type": "COLUMN",
     "edge_features": "A,B",
-    "edge_time": "COLUMN",
+    "outcomes": "A,B",
+    "edge_time": "A,B",
     "directed": None,
 }
-_REPEATABLE = ("edges", "nodes", "feature_file")
+_FILES = ("edges", "nodes", "examples", "feature_file")
+_LISTS = [name for name, placeholder in _PLACEHOLDERS.items() if placeholder == "A,B"]
 
 
 def table_settings(**options: Any) -> Flat:
     """A group of options, with a flag for each `tables.*` setting."""
-    return {f"tables.{name}": value or None for name, value in options.items()}
+    joined = {name: ",".join(options[name] or ()) for name in _LISTS}
+    return {f"tables.{name}": value or None for name, value in (options | joined).items()}
 
 
 def _parameter(name: str) -> inspect.Parameter:
@@ -44,7 +51,7 @@ def _parameter(name: str) -> inspect.Parameter:
     option = Option(
         f"--{name.replace('_', '-')}", metavar=placeholder, help=meaning, rich_help_panel="Tables, in place of SOURCE"
     )
-    kind: Any = list[str] | None if name in _REPEATABLE else str | None if placeholder else bool
+    kind: Any = list[str] | None if name in (*_FILES, *_LISTS) else str | None if placeholder else bool
     default = None if placeholder else False
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 

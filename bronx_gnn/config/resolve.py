@@ -17,10 +17,10 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.migrations.settings import upgrade_settings
 from bronx_gnn.storage.location import Location, locate
 
-FILE_VERSION = 6
+FILE_VERSION = 7
 TABLES = "tables"
 """The SOURCE of a graph that the `tables.*` settings describe."""
-PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.feature_file")
+PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.examples", "tables.feature_file")
 """The settings that say where the graph is."""
 OPEN_AFTER_TRAINING = (
     *("eval.coverage", "eval.conformal", "eval.samples", "eval.threshold", "eval.drift", "eval.tolerance"),
@@ -106,7 +106,7 @@ class SettingsSources:
 
 
 def table_files(given: Flat) -> list[Location]:
-    """List the files of edges, nodes and features that these settings name."""
+    """List the files of edges, nodes, examples and features that these settings name."""
     return [locate(file) for key in PATHS[1:] for _, file in named_files(given.get(key))]
 
 

@@ -55,6 +55,13 @@ def _delimiter(value: str) -> str:
     return value
 
 
+def _duration(value: str) -> str:
+    value = value.strip().lower()
+    if not re.fullmatch(r"all|(\d{1,15}\.?\d*|\.\d+) *(s|min|h|d|w)?", value):
+        raise ValueError("should be all, or a number, alone or with one of the units s, min, h, d and w")
+    return value
+
+
 def _class_weights(value: str) -> str:
     pair = r"[^,]+:\s*(?=[\d.]*[1-9])\d{0,9}\.?\d{1,9}\s*"
     if not re.fullmatch(rf"none|balanced|{pair}(,{pair})*", value):
@@ -126,9 +133,14 @@ class Tables(Section):
     edges: Files = None
     """The edge table, or several. `RELATION=FILE` names a relation, and `KIND:RELATION:KIND=FILE` its ends too."""
     nodes: Files = None
-    """The node table, or several. `KIND=FILE` names a kind of node."""
+    """The node table, or several. `KIND=FILE` names a kind of node. It may be left out if the edges name the nodes."""
+    examples: Files = None
+    """A table with a row for each prediction: one or two ids, and perhaps a time, label, split and features."""
+    example_ids: Names = []
+    """The one or two columns of `examples` that name nodes, each perhaps as `KIND=COLUMN`."""
     label: Text | None = None
-    """The column to predict, or for `multilabel` several with commas between. A blank is an unlabelled node."""
+    """The column to predict, in a node table, the examples or an edge table. For `multilabel` there may be several,
+    with commas between. A blank is no label."""
     id: Text | None = None
     """The column that edges refer to. Otherwise one named like `id`, or else the first."""
     feature_file: Files = None
@@ -147,11 +159,22 @@ class Tables(Section):
     split: Text | None = None
     """A column of `train`, `val` and `test`."""
     time: Text | None = None
-    """A column of numbers or ISO dates to split by."""
+    """The time of each node or example, in numbers or ISO dates. Of `A,B`, each table takes whichever it has, and
+    `TABLE.COLUMN` names one table's. Each example then sees [only its own past](time.md)."""
     val_from: Text | None = None
-    """The time at which validation nodes start."""
+    """The time at which validation starts. Without it and `test_from`, a split by time is 70/15/15."""
     test_from: Text | None = None
-    """The time at which test nodes start."""
+    """The time at which testing starts."""
+    observe: Annotated[Text, AfterValidator(_duration)] = "0"
+    """How long after its own time an example is predicted, as in `14d`, `36h` or a number. `all` is the next
+    cut-off."""
+    as_of: Text | None = None
+    """When a run scores these tables: a time for all examples, `now`, `last` for just after the last row, or `own`
+    for the rule of training."""
+    neighbours: Annotated[Count, Field(le=256)] = 6
+    """With times, how many of its latest rows in each relation a node takes messages from."""
+    hops: Annotated[Whole, Field(le=4)] = 2
+    """With times, how far from an example those messages start."""
     edge_columns: Names = []
     """The source and destination columns of the edge table. Where it has no header, they are 1, 2 and so on."""
     edge_weight: Text | None = None
@@ -159,10 +182,11 @@ class Tables(Section):
     edge_type: Text | None = None
     """The column that has each edge's relation."""
     edge_features: Names = []
-    """Columns of numbers or categories that describe an edge."""
+    """Columns that describe an edge."""
+    outcomes: Names = []
+    """Edge columns that are known only afterwards. Later examples see them, and the row's own does not."""
     edge_time: Text | None = None
-    """The column that has each edge's time. Training then sees no edge from `val_from` on, nor validation from
-    `test_from` on."""
+    """The time of each edge, named as `time` is. An edge table with one column of dates needs no name."""
     directed: bool = False
     """Keep edges one-way, so that features flow from source to destination only."""
     unlabelled: Names = []
@@ -172,7 +196,8 @@ class Tables(Section):
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, where the numbers leave it open."""
     encoding: Annotated[str, AfterValidator(_encoding)] = "auto"
-    """The encoding of text tables, such as `shift_jis`. `auto` tells UTF-8, UTF-16, UTF-32 and Windows-1252 apart."""
+    """The encoding of text tables, such as `shift_jis`. `auto` tells UTF-8, UTF-16, UTF-32 and Windows-1252 apart by
+    the first 4 MB."""
     delimiter: Annotated[str, AfterValidator(_delimiter)] = "auto"
     """The delimiter of text tables: one character, `tab` or `space`."""
     header: Literal["auto", "nodes", "edges"] | bool = "auto"
@@ -196,6 +221,8 @@ class Halo(Section):
 class Model(Section):
     kind: Annotated[str, AfterValidator(_kind)] = "bronx"
     """BRONX, [a baseline or an ablation](results.md#models), or `package.module:Class` for a subclass of your own."""
+    own_modules: Literal["every_block", "first_block"] = "every_block"
+    """Where the `prior` and the `posterior` that a subclass assigns go."""
     members: Annotated[Count, Field(le=64)] = 1
     """Networks in an [ensemble](uncertainty.md#ensembles). Training takes that many times as long."""
     blocks: Annotated[Whole, Field(le=64)] = 0

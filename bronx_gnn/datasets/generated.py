@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.datasets.splits import per_class_split
 from bronx_gnn.graph.rows import two_way
-from bronx_gnn.graph.whole import Graph
 
 _COMMUNITY_NODES = 150
 _STRAY_LABELS = 0.08
@@ -21,7 +21,7 @@ def generate(
     mixing: float = 0.2,
     seed: int = 0,
     split_seed: int = 0,
-) -> Graph:
+) -> Dataset:
     """Nodes fall in communities, each mostly of one class. A share `mixing` of the edges ignores communities.
 
     `degree` is the mean number of neighbours before repeated edges merge. Degrees follow a power law.
@@ -55,4 +55,4 @@ def generate(
     values = rng.standard_normal((nodes, features), np.float32)
     for label, centre in enumerate(centres):
         values[labels == label] += centre
-    return Graph("generated", incoming, values, labels, list(range(classes)), per_class_split(labels, split_seed))
+    return Dataset("generated", incoming, values, labels, list(range(classes)), per_class_split(labels, split_seed))

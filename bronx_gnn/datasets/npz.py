@@ -14,20 +14,24 @@ from numpy.lib.npyio import NpzFile
 from scipy.sparse import csr_array
 
 from bronx_gnn import console
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.datasets.labels import encode_labels
 from bronx_gnn.datasets.splits import per_class_split, split_by_masks
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.room import IN_MEMORY, Columns, Room
+from bronx_gnn.graph.raw import Features, in_enough_precision, row_blocks
 from bronx_gnn.graph.rows import two_way
 from bronx_gnn.graph.split import NONE, SPLITS
-from bronx_gnn.graph.whole import Features, Graph, Size, in_enough_precision, row_blocks
+from bronx_gnn.graph.whole import Size
+from bronx_gnn.graph.workspace import IN_MEMORY, Columns, Workspace
 from bronx_gnn.storage import mapped
 
 
-def read_npz(path: Path, name: str, split_seed: int, *, with_features: bool = True, room: Room = IN_MEMORY) -> Graph:
+def read_npz(
+    path: Path, name: str, split_seed: int, *, with_features: bool = True, workspace: Workspace = IN_MEMORY
+) -> Dataset:
     with _opened(path) as arrays:
         read = _edge_list_graph if "edges" in arrays and "adj_indptr" not in arrays else _graph
-        return read(arrays, name, split_seed, with_features, room)
+        return read(arrays, name, split_seed, with_features, workspace)
 
 
 def size_of(path: Path, *, with_features: bool) -> Size:
@@ -61,12 +65,12 @@ def _opened(path: Path) -> Iterator[NpzFile]:
         raise BadInput(f"{path} is damaged or not a graph: {error}. Save or download it again.") from None
 
 
-def _graph(arrays: NpzFile, name: str, split_seed: int, with_features: bool, room: Room) -> Graph:
-    stored = _sparse(arrays, "adj", name, room)
+def _graph(arrays: NpzFile, name: str, split_seed: int, with_features: bool, workspace: Workspace) -> Dataset:
+    stored = _sparse(arrays, "adj", name, workspace)
     num_nodes = stored.shape[0]
     if stored.shape[1] != num_nodes:
         raise BadInput(f"{name}: adj_shape is {stored.shape}. An adjacency matrix must be square.")
-    ends = room.join_columns(_entries(stored))
+    ends = workspace.join_columns(_entries(stored))
     if any(np.any((block != 0) & (block != 1)) for block in mapped.blocks(stored.data)):
         console.warn(f"{name}: adj_data holds values other than 1. They are read as plain edges, not as weights.")
 
@@ -75,10 +79,10 @@ def _graph(arrays: NpzFile, name: str, split_seed: int, with_features: bool, roo
     ids = _names(arrays, "node_names", name)
     if ids is not None and len(ids) != num_nodes:
         raise BadInput(f"{name} has {num_nodes:,} nodes but {len(ids):,} node_names.")
-    incoming = two_way(ends["row"], ends["column"], num_nodes, room)
+    incoming = two_way(ends["row"], ends["column"], num_nodes, workspace)
     split = per_class_split(labels, split_seed)
-    features = _features(arrays, name, room) if with_features else None
-    return Graph(name, incoming, features, labels, classes, split, None if ids is None else pa.array(ids))
+    features = _features(arrays, name, workspace) if with_features else None
+    return Dataset(name, incoming, features, labels, classes, split, None if ids is None else pa.array(ids))
 
 
 def _entries(matrix: csr_array) -> Iterator[Columns]:
@@ -88,23 +92,23 @@ def _entries(matrix: csr_array) -> Iterator[Columns]:
         yield {"row": rows + start, "column": columns}
 
 
-def _edge_list_graph(arrays: NpzFile, name: str, split_seed: int, with_features: bool, room: Room) -> Graph:
+def _edge_list_graph(arrays: NpzFile, name: str, split_seed: int, with_features: bool, workspace: Workspace) -> Dataset:
     labels, classes = encode_labels(_array(arrays, "node_labels", name), name)
-    edges = _array(arrays, "edges", name, room)
+    edges = _array(arrays, "edges", name, workspace)
     if edges.ndim != 2 or edges.shape[1] != 2 or edges.dtype.kind not in "iu":
         raise BadInput(f"{name}: edges must be [edges, 2] whole numbers, not {list(edges.shape)} {edges.dtype}.")
     masks = {split: _array(arrays, f"{split}_masks", name) for split in SPLITS if f"{split}_masks" in arrays}
     split = split_by_masks(masks, len(labels), split_seed) if masks else per_class_split(labels, split_seed)
-    features = _features(arrays, name, room) if with_features else None
-    return Graph(name, two_way(edges[:, 0], edges[:, 1], len(labels), room), features, labels, classes, split)
+    features = _features(arrays, name, workspace) if with_features else None
+    return Dataset(name, two_way(edges[:, 0], edges[:, 1], len(labels), workspace), features, labels, classes, split)
 
 
-def _features(arrays: NpzFile, name: str, room: Room) -> Features | None:
+def _features(arrays: NpzFile, name: str, workspace: Workspace) -> Features | None:
     if any(key in arrays for key in ("attr_data", "attr_indices")):
         features = _sparse(arrays, "attr", name, IN_MEMORY)
         features.sum_duplicates()
     elif "attr_matrix" in arrays or "node_features" in arrays:
-        features = _array(arrays, "attr_matrix" if "attr_matrix" in arrays else "node_features", name, room)
+        features = _array(arrays, "attr_matrix" if "attr_matrix" in arrays else "node_features", name, workspace)
     else:
         return None
     if features.ndim != 2 or features.dtype.kind not in "biuf":
@@ -112,14 +116,18 @@ def _features(arrays: NpzFile, name: str, room: Room) -> Features | None:
     if not features.shape[1]:
         return None
     with np.errstate(over="ignore"):  # What overflows becomes infinite, and `Graph` then says where it is.
-        return in_enough_precision(features, room) if isinstance(features, np.ndarray) else features.astype(np.float32)
+        return (
+            in_enough_precision(features, workspace)
+            if isinstance(features, np.ndarray)
+            else features.astype(np.float32)
+        )
 
 
-def _array(arrays: NpzFile, key: str, name: str, room: Room = IN_MEMORY) -> np.ndarray:
+def _array(arrays: NpzFile, key: str, name: str, workspace: Workspace = IN_MEMORY) -> np.ndarray:
     if key not in arrays:
         raise BadInput(f'{name} has no array "{key}". It has: {", ".join(arrays) or "nothing"}.')
     try:
-        return room.load(arrays, key)
+        return workspace.load(arrays, key)
     except ValueError as error:
         if "allow_pickle" not in str(error):
             raise
@@ -130,9 +138,9 @@ class _Pickled(BadInput):
     pass
 
 
-def _sparse(arrays: NpzFile, prefix: str, name: str, room: Room) -> csr_array:
+def _sparse(arrays: NpzFile, prefix: str, name: str, workspace: Workspace) -> csr_array:
     data, indices, indptr, shape = (
-        _array(arrays, f"{prefix}_{key}", name, room) for key in ("data", "indices", "indptr", "shape")
+        _array(arrays, f"{prefix}_{key}", name, workspace) for key in ("data", "indices", "indptr", "shape")
     )
     if indices.size and indices.dtype.kind not in "iu":
         raise BadInput(f"{name}: {prefix}_indices must be whole numbers, not {indices.dtype}.")

@@ -17,13 +17,14 @@ import torch
 
 from bronx_gnn import console
 from bronx_gnn.datasets import ogb_package
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.datasets.labels import encode_labels
 from bronx_gnn.datasets.npz import shape_of
 from bronx_gnn.errors import BadInput, JobFailed
-from bronx_gnn.graph.room import IN_MEMORY, Room
 from bronx_gnn.graph.rows import two_way
 from bronx_gnn.graph.split import NONE, TEST, TRAIN, VAL
-from bronx_gnn.graph.whole import Graph, Size
+from bronx_gnn.graph.whole import Size
+from bronx_gnn.graph.workspace import IN_MEMORY, Workspace
 
 _STRUCTURE = ("edge.csv.gz", "num-node-list.csv.gz", "num-edge-list.csv.gz")
 _FEATURES = "node-feat.csv.gz"
@@ -84,45 +85,49 @@ def size_of(folder: Path, *, with_features: bool) -> Size:
     return Size(nodes, 2 * edges, nodes * width)
 
 
-def read_ogb(folder: Path, *, with_features: bool, room: Room = IN_MEMORY) -> Graph:
+def read_ogb(folder: Path, *, with_features: bool, workspace: Workspace = IN_MEMORY) -> Dataset:
     raw = folder / "raw"
     name = name_of(folder)
     size = size_of(folder, with_features=with_features)
     read = _read_binary if (raw / _BINARY).exists() else _read_text
-    edge_index, features, values = read(raw, with_features, room)
+    edge_index, features, values = read(raw, with_features, workspace)
     if edge_index.shape != (2, size.edges // 2):
         raise BadInput(f"{raw} should have {size.edges // 2:,} edges, and has {edge_index.shape[1]:,}. Get it again.")
     if features is not None and len(features) != size.nodes:
         raise BadInput(f"{raw} has {len(features):,} rows for {size.nodes:,} nodes in its features. Get it again.")
-    incoming = two_way(edge_index[0], edge_index[1], size.nodes, room)
+    incoming = two_way(edge_index[0], edge_index[1], size.nodes, workspace)
     labels, classes = encode_labels(values, name)
-    return Graph(name, incoming, features, labels, classes, read_split(folder, name, size.nodes))
+    return Dataset(name, incoming, features, labels, classes, read_split(folder, name, size.nodes))
 
 
-def _read_binary(raw: Path, with_features: bool, room: Room) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+def _read_binary(
+    raw: Path, with_features: bool, workspace: Workspace
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """The edges, the features and the labels."""
     with reading(raw / _BINARY), np.load(raw / _BINARY) as arrays:
-        if room.is_on_disk:
-            stored = {key: room.load(arrays, key) for key in ("edge_index", "node_feat")[: 1 + with_features]}
+        if workspace.is_on_disk:
+            stored = {key: workspace.load(arrays, key) for key in ("edge_index", "node_feat")[: 1 + with_features]}
         else:
             stored = ogb_package.read_raw(raw, binary=True)
     features = stored["node_feat"] if with_features else None
     if features is not None and features.dtype != np.float32:
-        features = room.join(features[rows].astype(np.float32) for rows in room.stretches(*features.shape))
+        features = workspace.join(features[rows].astype(np.float32) for rows in workspace.chunks(*features.shape))
     with reading(raw / "node-label.npz"), np.load(raw / "node-label.npz") as arrays:
         return stored["edge_index"], features, arrays["node_label"]
 
 
-def _read_text(raw: Path, with_features: bool, room: Room) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    if room.is_on_disk:
-        edge_index = read_matrix(raw / "edge.csv.gz", np.int64, room).T
+def _read_text(
+    raw: Path, with_features: bool, workspace: Workspace
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    if workspace.is_on_disk:
+        edge_index = read_matrix(raw / "edge.csv.gz", np.int64, workspace).T
     else:
         # OGB's reader would hold the features three times over, so it is shown only the structure.
         with reading(raw / "edge.csv.gz"), tempfile.TemporaryDirectory() as view:
             for file in _STRUCTURE:
                 Path(view, file).symlink_to((raw / file).resolve(strict=True))
             edge_index = ogb_package.read_raw(Path(view), binary=False)["edge_index"]
-    features = read_matrix(raw / _FEATURES, np.float32, room) if with_features else None
+    features = read_matrix(raw / _FEATURES, np.float32, workspace) if with_features else None
     return edge_index, features, read_numbers(raw / "node-label.csv.gz", np.float64)
 
 
@@ -131,13 +136,13 @@ def width_of(path: Path) -> int:
         return file.readline().count(b",") + 1
 
 
-def read_matrix(path: Path, dtype: type, room: Room) -> np.ndarray:
+def read_matrix(path: Path, dtype: type, workspace: Workspace) -> np.ndarray:
     names = [str(column) for column in range(width_of(path))]
     options = pyarrow.csv.ReadOptions(column_names=names, block_size=4 << 20)
     types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.from_numpy_dtype(dtype)))
     with reading(path):
         batches = console.counting(f"Reading {path.name}, row", pyarrow.csv.open_csv(path, options, None, types), len)
-        return room.join(batch.to_tensor(null_to_nan=dtype is np.float32).to_numpy() for batch in batches)
+        return workspace.join(batch.to_tensor(null_to_nan=dtype is np.float32).to_numpy() for batch in batches)
 
 
 def read_split(folder: Path, name: str, nodes: int, kind: str | None = None) -> np.ndarray:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.rows import two_way
 from bronx_gnn.graph.split import NONE, TEST, TRAIN, VAL
-from bronx_gnn.graph.whole import Graph
 
 _VALIDATION_NODES = 500
 
@@ -55,7 +55,7 @@ def unpickle(path: Path) -> Any:
         raise BadInput(f"{path} is damaged: {error}. Delete it to have it downloaded again.") from None
 
 
-def read_planetoid(folder: Path, name: str) -> Graph:
+def read_planetoid(folder: Path, name: str) -> Dataset:
     allx, ally, tx, ty, y, neighbours = (
         unpickle(folder / f"ind.{name}.{suffix}") for suffix in ("allx", "ally", "tx", "ty", "y", "graph")
     )
@@ -75,4 +75,4 @@ def read_planetoid(folder: Path, name: str) -> Graph:
     split[test_nodes] = TEST
 
     sources, destinations = np.array([(node, other) for node, others in neighbours.items() for other in others]).T
-    return Graph(name, two_way(sources, destinations, num_nodes), features, labels, list(range(y.shape[1])), split)
+    return Dataset(name, two_way(sources, destinations, num_nodes), features, labels, list(range(y.shape[1])), split)

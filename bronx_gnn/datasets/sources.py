@@ -7,18 +7,17 @@ from bronx_gnn.config import resolve
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.schema import Data, Settings
-from bronx_gnn.datasets import npz, ogb_folder, ogb_package
+from bronx_gnn.datasets import npz, ogb_folder, ogb_package, ogb_typed
 from bronx_gnn.datasets.catalogue import BENCHMARK, OGB_SIZES, PLANETOID
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.datasets.download import data_folder, fetch, fetch_archive
 from bronx_gnn.datasets.generated import generate
 from bronx_gnn.datasets.planetoid import read_planetoid
-from bronx_gnn.datasets.typed import ogb as typed_ogb
 from bronx_gnn.errors import BadInput, suggest
-from bronx_gnn.graph.room import IN_MEMORY, Room
 from bronx_gnn.graph.split import NONE
-from bronx_gnn.graph.whole import Graph, Size
+from bronx_gnn.graph.whole import Size
+from bronx_gnn.graph.workspace import IN_MEMORY, Workspace
 from bronx_gnn.storage.location import Downloads, Location, locate
-from bronx_gnn.tasks.base import format_of
 
 NAMES = ("generated", *PLANETOID, *BENCHMARK, *OGB_SIZES)
 
@@ -31,7 +30,10 @@ def name_of(given: Flat, downloads: Downloads) -> str:
     """What the graph is called, and so which preset is its own."""
     source = given["data.source"]
     if source == resolve.TABLES:
-        return next((locate(file).name for _, file in named_files(given.get("tables.nodes"))), source)
+        files = (
+            file for role in ("examples", "nodes", "edges") for _, file in named_files(given.get(f"tables.{role}"))
+        )
+        return next((locate(file).name for file in files), source)
     if is_name(source):
         return source
     path = downloads.local(locate(source))
@@ -72,7 +74,7 @@ def size_of(settings: Settings, downloads: Downloads) -> Size | None:
         return None
     if ogb_folder.is_ogb_folder(path):
         return (
-            typed_ogb.size_of(path)
+            ogb_typed.size_of(path)
             if ogb_folder.is_typed(path)
             else ogb_folder.size_of(path, with_features=with_features)
         )
@@ -95,12 +97,12 @@ def typed_ogb_folder(data: Data, downloads: Downloads) -> Path | None:
     return path if not is_name(data.source) and ogb_folder.is_typed(path) else None
 
 
-def load(data: Data, downloads: Downloads | None = None, room: Room = IN_MEMORY) -> Graph:
+def load(data: Data, downloads: Downloads | None = None, workspace: Workspace = IN_MEMORY) -> Dataset:
     downloads = downloads or Downloads()
-    graph = _read(data, downloads.local(locate(data.source)), room)
-    if data.task != graph.schema.labels.task:
-        raise BadInput(f"{data.source} is for {graph.schema.labels.task}. data.task={data.task} is for tables.")
-    unlabelled = (graph.split != NONE) & ~format_of(graph.schema).labelled(graph.labels)
+    graph = _read(data, downloads.local(locate(data.source)), workspace)
+    if data.task != "classification":
+        raise BadInput(f"{data.source} is for classification. data.task={data.task} is for tables.")
+    unlabelled = (graph.split != NONE) & (graph.labels == NONE)
     if unlabelled.any():
         raise BadInput(f"{graph.name}: node {unlabelled.argmax()} is in a split but has no label. Give it one.")
     if data.features == "none":
@@ -110,7 +112,7 @@ def load(data: Data, downloads: Downloads | None = None, room: Room = IN_MEMORY)
     return graph
 
 
-def _read(data: Data, path: Path, room: Room) -> Graph:
+def _read(data: Data, path: Path, workspace: Workspace) -> Dataset:
     name = data.source.lower()
     with_features = data.features != "none"
     if name == "generated":
@@ -122,11 +124,13 @@ def _read(data: Data, path: Path, room: Room) -> Graph:
         return npz.read_npz(fetch(BENCHMARK[name]) / file, name, data.split_seed, with_features=with_features)
     if name in OGB_SIZES:
         url = ogb_package.catalogue()[name]["url"].replace("http://", "https://")
-        return ogb_folder.read_ogb(fetch_archive(url, _ogb_folder_name(name)), with_features=with_features, room=room)
+        return ogb_folder.read_ogb(
+            fetch_archive(url, _ogb_folder_name(name)), with_features=with_features, workspace=workspace
+        )
     if _is_npz(path):
-        return npz.read_npz(path, path.name, data.split_seed, with_features=with_features, room=room)
+        return npz.read_npz(path, path.name, data.split_seed, with_features=with_features, workspace=workspace)
     if ogb_folder.is_ogb_folder(path):
-        return ogb_folder.read_ogb(path, with_features=with_features, room=room)
+        return ogb_folder.read_ogb(path, with_features=with_features, workspace=workspace)
 
     ogb_folder.check_supported(name)
     if path.exists():

@@ -38,7 +38,11 @@ def summarise_edges(
     if network.settings.blocks < 2:
         samples = 1
     between = graph.edges.adjacency.num_edges - len(graph.nodes)
-    totals = on_disk.empty((between, 3), torch.float32) if graph.edges.are_on_disk else torch.zeros(between, 3)
+    totals = (
+        on_disk.empty((between, 3), torch.float32)
+        if isinstance(graph.edges, on_disk.MappedEdges)
+        else torch.zeros(between, 3)
+    )
     lanes = 0
 
     def summarise_and_draw(site: EdgeSite) -> Tensor:
@@ -54,7 +58,7 @@ def summarise_edges(
     samples = sum(each.context.num_samples for each in passes)
     if not lanes:
         return None
-    for edges in on_disk.stretches(totals):
+    for edges in on_disk.chunks(totals):
         totals[edges] /= torch.tensor([lanes, lanes, samples])
     return EdgeSummary(*totals.unbind(1))
 
@@ -63,7 +67,7 @@ def _add_site(site: EdgeSite, totals: Float[Tensor, "between 3"], times: int) ->
     """Add each edge's mean, spread and KL, summed over the site's heads and averaged over its samples."""
     adjacency = site.posterior.graph.edges.adjacency
     step = max(1, _VALUES_AT_ONCE // site.posterior.factors.keys.shape[1])
-    for rows, edges, own in adjacency.stretches():
+    for rows, edges, own in adjacency.chunks():
         values = torch.empty(own.num_edges, 3)
         for start in range(0, own.num_edges, step):
             some = slice(edges.start + start, min(edges.start + start + step, edges.stop))

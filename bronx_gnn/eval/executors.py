@@ -42,7 +42,7 @@ class InChunks(Executor):
     def divided(self, state: Tensor, divisor: float) -> Tensor:
         if state.requires_grad:  # As in an explanation.
             return state / divisor
-        for rows in on_disk.stretches(state):
+        for rows in on_disk.chunks(state):
             state[rows] /= divisor
         return state
 
@@ -80,7 +80,7 @@ class FromDisk(InChunks):
         return StreamedBackend()
 
     def by_edges(self, function: Callable[[Edges], Sequence[Tensor]], edges: Edges) -> Sequence[Tensor]:
-        return edges.by_stretches(lambda chunk: torch.stack(list(function(chunk)), dim=1)).unbind(1)
+        return edges.by_chunks(lambda chunk: torch.stack(list(function(chunk)), dim=1)).unbind(1)
 
     def joined_edges(self, pieces: Iterable[Tensor]) -> Tensor:
         return on_disk.joined(pieces)

@@ -17,7 +17,7 @@ from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.predictive import executor_for
 from bronx_gnn.graph import on_disk
-from bronx_gnn.graph.features import FeatureSchema, TypedFeatures
+from bronx_gnn.graph.features import Inputs
 from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph, Nodes
 from bronx_gnn.model.base import Model
@@ -55,23 +55,25 @@ class Novelty:
     @torch.no_grad()
     def fit(
         cls,
-        features: FeatureSchema | TypedFeatures,
+        features: Inputs,
         network: Model,
         task: Task,
         graph: LocalGraph,
         halo: Halo | None,
         world: World,
+        seen_in_training: int,
     ) -> Self:
+        """Training has seen the nodes whose indices are below `seen_in_training`."""
         nodes = graph.nodes
-        everyone = torch.ones_like(nodes.trains)
+        everyone = nodes.ids < seen_in_training
         most = sample_size(features, world.count(everyone))
-        sample = Nodes.joined(world.gather(nodes[_sampled(nodes, everyone, most, world)].to(_HOST)))
+        sample = Nodes.joined(world.gather(nodes[_sampled(nodes.keys, everyone, most, world)].to(_HOST)))
         sample = sample[sample.keys.argsort()]
         basis, centre, rarity = principal_components(sample, COMPONENTS, is_words=features.is_bag_of_words)
         padding = (0, -len(centre) % 8)  # To a count that pieces divide.
         unfitted = cls(nn.functional.pad(basis, padding), nn.functional.pad(centre, padding), rarity)
-        rows = _sampled(nodes, nodes.trains, _MOST_TRAINING_NODES, world)
-        local = (on_disk.take(unfitted.places(network, graph, halo), rows), task.groups(nodes.labels[rows]))
+        examples = graph.examples[_sampled(graph.examples.keys, graph.examples.trains, _MOST_TRAINING_NODES, world)]
+        local = (on_disk.take(unfitted.places(network, graph, halo), examples.rows), task.groups(examples.labels))
         places, groups = (
             torch.cat(each).double() for each in zip(*world.gather([each.cpu() for each in local]), strict=True)
         )
@@ -92,14 +94,14 @@ class Novelty:
         executor = executor_for(network, graph, halo)
         executor = replace(executor, heads=math.gcd(components, executor.heads * network.channels))
         diffusion = Diffusion(executor.backend(network.diffusion.backend, network.device), _TIME, _SOURCE, _TOLERANCE)
-        weights = edges.by_stretches(lambda own: own.weigh(torch.ones_like(own.keys, dtype=torch.float32).unsqueeze(1)))
+        weights = edges.by_chunks(lambda own: own.weigh(torch.ones_like(own.keys, dtype=torch.float32).unsqueeze(1)))
 
         def diffused(some: range) -> Tensor:
             own = executor.by_rows(partial(self._project, some=slice(some.start, some.stop)), graph.nodes)
             return diffusion(edges.adjacency, weights, executor.on_device(own).unsqueeze(1), halo)
 
         places = executor.by_heads(diffused, components).squeeze(1)
-        for rows in on_disk.stretches(places):
+        for rows in on_disk.chunks(places):
             own = places[rows]
             own /= 1 + _SOURCE * _TIME if self.rarity is None else own.norm(dim=1, keepdim=True).clamp_min(1e-12)
         return places
@@ -123,10 +125,10 @@ class Novelty:
         return torch.cdist(white, self.means.to(white.device).double()).amin(1).log1p().float()
 
 
-def _sampled(nodes: Nodes, among: Tensor, most: float, world: World) -> Tensor:
-    """Their rows."""
+def _sampled(keys: Tensor, among: Tensor, most: float, world: World) -> Tensor:
+    """Give the rows of about so many, over all workers."""
     share = most / max(1, world.count(among))
-    return (among & (node_hash("novelty", nodes.keys) < share)).nonzero().squeeze(1)
+    return (among & (node_hash("novelty", keys) < share)).nonzero().squeeze(1)
 
 
 def _ridge(places: Tensor, groups: Tensor) -> Tensor:

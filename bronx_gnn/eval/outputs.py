@@ -13,20 +13,31 @@ import torch
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval import table_files
-from bronx_gnn.eval.evaluation import Evaluation
-from bronx_gnn.eval.known import predicted_nodes
+from bronx_gnn.eval.evaluation import Evaluation, PartRows
 from bronx_gnn.eval.predictor import PREDICTIONS_VERSION
 from bronx_gnn.eval.table_files import table_writer
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.partition.read import merged
+from bronx_gnn.graph.split import TEST
 from bronx_gnn.storage.location import Location
 
 
 def write_predictions(write: Callable[[pa.Table], None], evaluation: Evaluation) -> None:
-    for table in _on_the_leader(partial(_predictions_of, evaluation), evaluation):
-        write(table)
+    """Those of a table of examples come in its order, for which the leader holds them all."""
+    tables = _on_the_leader(partial(_predictions_of, evaluation), evaluation, evaluation.shards.parts)
+    if "given" not in evaluation.shards.manifest.columns["examples"]:
+        for table in tables:
+            write(table)
+        return
+    pieces = list(tables)
+    places = list(
+        _on_the_leader(
+            lambda part, _: evaluation.shards.read("examples", part, ["index"]), evaluation, evaluation.shards.parts
+        )
+    )
+    if pieces:
+        write(pa.concat_tables(pieces).take(pa.concat_tables(places)["index"].to_numpy().argsort()))
 
 
 def write_own_predictions(folder: Location, evaluation: Evaluation) -> None:
@@ -38,19 +49,17 @@ def write_own_predictions(folder: Location, evaluation: Evaluation) -> None:
             with table_writer(table_files.next_piece(folder, part)) as write:
                 write(_predictions_of(evaluation, part, rows))
             on_disk.release()
-    world.on_leader(lambda: table_files.finish_folder(folder, evaluation.shards.num_parts))
+    world.on_leader(lambda: table_files.finish_folder(folder, len(evaluation.shards.parts)))
 
 
-def _predictions_of(evaluation: Evaluation, part: int, rows: slice) -> pa.Table:
-    known, is_predicted = predicted_nodes(evaluation.shards, part)
-    predictive = evaluation.predictive.take(rows).to("cpu")
-    chosen = torch.from_numpy(is_predicted)
-    embeddings = None if evaluation.embeddings is None else evaluation.embeddings[rows].cpu()[chosen]
-    return evaluation.predictor.table(known, predictive.take(chosen), embeddings)
+def _predictions_of(evaluation: Evaluation, part: int, rows: PartRows) -> pa.Table:
+    embeddings = None if evaluation.embeddings is None else evaluation.embeddings[rows.examples]
+    known = evaluation.shards.read("examples", part)
+    return evaluation.predictor.table(known, evaluation.predictive.take(rows.examples), embeddings)
 
 
 def write_edges(write: Callable[[pa.Table], None], evaluation: Evaluation) -> None:
-    """Each directed edge but the self-loops. The leader holds every node's id, to name the sources."""
+    """Write each directed edge but the self-loops. The leader holds every node's id, to name the sources."""
     graph = evaluation.graph
     summary = evaluation.predictor.edges(graph, evaluation.halo)
     if summary is None:
@@ -59,9 +68,10 @@ def write_edges(write: Callable[[pa.Table], None], evaluation: Evaluation) -> No
     between = graph.edges.without_loops.to(torch.device("cpu"))
     adjacency = between.adjacency
     indices = with_halo(graph.nodes.ids.to(evaluation.world.device), evaluation.halo).cpu()
-    ids = _ids_by_index(evaluation)
+    names = _names_by_index(evaluation)
 
-    def of_part(_: int, rows: slice) -> pa.Table:
+    def of_part(_: int, part: PartRows) -> pa.Table:
+        rows = part.nodes
         offsets = adjacency.offsets[rows.start : rows.stop + 1]
         edges = slice(int(offsets[0]), int(offsets[-1]))
         sources = indices[adjacency.columns[edges]].numpy()
@@ -71,12 +81,25 @@ def write_edges(write: Callable[[pa.Table], None], evaluation: Evaluation) -> No
             columns["relation"] = between.data.relations[edges].numpy() - 1
         return pa.table({"source": sources, "destination": destinations, **columns})
 
-    for table in _on_the_leader(of_part, evaluation):
-        columns = {name: ids.take(table[name]) for name in ("source", "destination")}
+    # Sections that have no times to tell their nodes apart are one graph, over and over.
+    shards = evaluation.shards if evaluation.predictor.schema.times else evaluation.shards.section(TEST)
+    for table in _on_the_leader(of_part, evaluation, shards.parts):
+        columns = end_columns(*(names.take(table[end]) for end in ("source", "destination")))
         if between.data.relations is not None:
             columns |= relation_columns(evaluation.predictor.schema, table["relation"])
         columns |= {name: table[name] for name in summary._fields}
         write(pa.table(columns, metadata={"version": str(PREDICTIONS_VERSION)}))
+
+
+def end_columns(sources: pa.Table, destinations: pa.Table) -> dict[str, pa.Array]:
+    """Name the ends of some edges, from the columns that `name_columns` lists."""
+    ends = {"source": sources, "destination": destinations}
+    columns = {end: nodes["node_id"] for end, nodes in ends.items()}
+    return columns | {f"{end}_as_of": nodes["as_of"] for end, nodes in ends.items() if "as_of" in nodes.column_names}
+
+
+def name_columns(schema: Schema) -> list[str]:
+    return ["index", "node_id", *(["as_of"] if schema.times else [])]
 
 
 def relation_columns(schema: Schema, positions: pa.ChunkedArray) -> dict[str, pa.Array]:
@@ -89,23 +112,24 @@ def relation_columns(schema: Schema, positions: pa.ChunkedArray) -> dict[str, pa
     }
 
 
-def _ids_by_index(evaluation: Evaluation) -> pa.Array:
-    """Every node's id on the leader, and none elsewhere."""
-    tables = list(
-        _on_the_leader(lambda part, _: evaluation.shards.read("nodes", part, ["index", "node_id"]), evaluation)
-    )
-    return pa.concat_tables(tables).sort_by("index")["node_id"].combine_chunks() if tables else pa.array([])
+def _names_by_index(evaluation: Evaluation) -> pa.Table:
+    """Name every node on the leader, and none elsewhere."""
+    shards = evaluation.shards
+    columns = name_columns(evaluation.predictor.schema)
+    tables = list(_on_the_leader(lambda part, _: shards.read("nodes", part, columns), evaluation, shards.parts))
+    return pa.concat_tables(tables).sort_by("index").combine_chunks() if tables else pa.table({})
 
 
-def _on_the_leader(of_part: Callable[[int, slice], pa.Table], evaluation: Evaluation) -> Iterator[pa.Table]:
-    """Each part's table, in order. `of_part` runs on a part's owner, with the part's rows there.
+def _on_the_leader(
+    of_part: Callable[[int, PartRows], pa.Table], evaluation: Evaluation, parts: range
+) -> Iterator[pa.Table]:
+    """Yield each part's table, in order. `of_part` runs on a part's owner, with the part's rows there.
 
     Workers other than the leader yield nothing.
     """
     shards = evaluation.shards
     world = evaluation.world
     own = evaluation.own_parts()
-    parts = range(shards.num_parts)
     shows = world.leads and evaluation.predictor.from_disk
     for part in console.counting("Writing part", parts, total=len(parts), show=shows):
         if part in own:
@@ -116,7 +140,7 @@ def _on_the_leader(of_part: Callable[[int, slice], pa.Table], evaluation: Evalua
             else:
                 world.send_to_leader(table)
         elif world.leads:
-            yield world.receive(merged.owner_of(part, shards.num_parts, world.size))
+            yield world.receive(shards.owner_of(part, world.size))
 
 
 def leaders_writer(

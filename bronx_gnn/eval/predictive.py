@@ -1,7 +1,8 @@
 """The posterior predictive (equation 9): the forward pass, averaged over samples, in pieces that fit in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,19 @@ class Pass(NamedTuple):
     context: ForwardContext
 
 
+class LargePredictive(Predictive):
+    """One that may lie on disk, and is then worked on in chunks."""
+
+    def take(self, rows: Tensor | slice) -> Predictive:
+        return type(self)(*(each[rows] if isinstance(rows, slice) else on_disk.take(each, rows) for each in self))
+
+    def chunks(self) -> Iterator[Predictive]:
+        return map(self.take, on_disk.chunks(self.moments))
+
+    def of_examples(self, graph: LocalGraph) -> "LargePredictive":
+        return type(self)(*(on_disk.of_examples(each, graph) for each in self))
+
+
 def lane_bytes(rows: int, edges: int, channels: int) -> int:
     """The peak memory of one lane in a piece: six numbers an edge and seven states a node."""
     return 4 * (6 * edges + 7 * rows * channels)
@@ -44,18 +58,19 @@ def lanes_that_fit(rows: int, edges: int, channels: int) -> int:
 
 
 def predict(network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int) -> Predictive:
-    """Predict with every training label fed in, as suits the nodes that are held out."""
-    return mean_prediction(task, evaluation_passes(network, task, graph, halo, seed, samples))
+    """Predict the examples with every training label fed in, as suits those that are held out."""
+    found = mean_prediction(task, evaluation_passes(network, task, graph, halo, seed, samples))
+    return found if graph.examples.are_pairs else found.of_examples(graph)
 
 
-def mean_prediction(task: Task, passes: Sequence[Pass]) -> Predictive:
-    """Of the owned nodes, on the graph's device. That may be the host while the network is on a GPU."""
+def mean_prediction(task: Task, passes: Sequence[Pass]) -> LargePredictive:
+    """Predict the owned nodes, or the examples if they are pairs. The result is on the device that has the nodes."""
 
     def sums(member: Model, context: ForwardContext) -> Tensor:
         return context.executor.by_rows(lambda rows: torch.column_stack(task.sums(rows)), member.run(context).logits)
 
     mean = _mean(sums, passes)
-    return Predictive(mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]))
+    return LargePredictive(mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]))
 
 
 def embed(network: Model, passes: Sequence[Pass]) -> Float[Tensor, "nodes width"]:
@@ -77,7 +92,7 @@ def embed(network: Model, passes: Sequence[Pass]) -> Float[Tensor, "nodes width"
 def _mean(sums_of: Callable[[Model, ForwardContext], Tensor], passes: Sequence[Pass]) -> Tensor:
     samples = sum(each.context.num_samples for each in passes)
     total = None
-    shows = passes[0].context.graph.edges.are_on_disk and leads()
+    shows = isinstance(passes[0].context.executor, FromDisk) and leads()
     for member, context in console.counting(
         "Sample", passes, lambda each: each.context.num_samples, samples, show=shows
     ):
@@ -85,11 +100,11 @@ def _mean(sums_of: Callable[[Model, ForwardContext], Tensor], passes: Sequence[P
         if total is None:
             total = sums
         else:
-            for rows in on_disk.stretches(total):
+            for rows in on_disk.chunks(total):
                 total[rows] += sums[rows]
         del sums
     assert total is not None
-    for rows in on_disk.stretches(total):
+    for rows in on_disk.chunks(total):
         total[rows] /= samples
     return total
 
@@ -101,18 +116,19 @@ def evaluation_passes(
     members = network.members()
     of_each = -(-samples // len(members)) if members[0].stochastic else 1
     executor = executor_for(network, graph, halo)
-    on_device = replace(graph, edges=graph.edges.to(network.device))
+    on_device = (
+        graph if graph.edges.keys.device == network.device else replace(graph, edges=graph.edges.to(network.device))
+    )
     lanes = _lanes_at_once(network, graph, halo)
     if members[0].samples_in_lanes:
         at_once = largest_divisor(of_each, min(max(1, lanes // network.heads), _MOST_SAMPLES_AT_ONCE))
         draws = [(_EVALUATION_STEP, range(start, start + at_once)) for start in range(0, of_each, at_once)]
     else:
         draws = [(_EVALUATION_STEP - sample, range(1)) for sample in range(of_each)]
+    wanted = graph.examples.nodes if graph.examples.are_pairs else None
+    context = partial(ForwardContext, on_device, halo, task=task, executor=executor, wanted=wanted)
     return [
-        Pass(
-            member,
-            ForwardContext(on_device, halo, Noise(seed, step).of_member(number), drawn, task=task, executor=executor),
-        )
+        Pass(member, context(Noise(seed, step).of_member(number), drawn))
         for number, member in enumerate(members)
         for step, drawn in draws
     ]
@@ -121,7 +137,7 @@ def evaluation_passes(
 def executor_for(network: Model, graph: LocalGraph, halo: Halo | None) -> InChunks:
     """Choose the executor that bounds the memory of a pass without gradients."""
     heads = largest_divisor(network.heads, _lanes_at_once(network, graph, halo))
-    kind = FromDisk if graph.edges.are_on_disk else InChunks
+    kind = FromDisk if isinstance(graph.edges, on_disk.MappedEdges) else InChunks
     return kind(network.device, graph.nodes.ids.device, _ROWS_AT_ONCE, heads)
 
 

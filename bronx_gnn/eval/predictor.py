@@ -1,32 +1,42 @@
-"""A trained network with all that it needs to predict. It knows of no job, folder or MLflow."""
+"""A trained network with all that it needs to predict. It knows of no job and no shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Self
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from bronx_gnn import console
+from bronx_gnn.config import dotted
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.distributed.world import World
+from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.edges import EdgeSummary, summarise_edges
+from bronx_gnn.eval.later import sized_for_later
+from bronx_gnn.eval.network import build_network
 from bronx_gnn.eval.novelty import Novelty
-from bronx_gnn.eval.predictive import Pass, embed, evaluation_passes, executor_for, mean_prediction
+from bronx_gnn.eval.predictive import LargePredictive, Pass, embed, evaluation_passes, executor_for, mean_prediction
 from bronx_gnn.graph import on_disk
-from bronx_gnn.graph.halo import Halo
-from bronx_gnn.graph.local import LocalGraph, Nodes
+from bronx_gnn.graph.halo import Halo, summed_over_workers
+from bronx_gnn.graph.local import Examples, LocalGraph
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.model.base import Model
 from bronx_gnn.model.folds import FOLDS, in_fold
+from bronx_gnn.runs import checkpoint
+from bronx_gnn.runs.folder import RunFolder
+from bronx_gnn.runs.trained import Trained
+from bronx_gnn.storage import files
 from bronx_gnn.tasks.base import Task, task_for
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, validation_roles
 
 PREDICTIONS_VERSION = 1
 _SMOOTHING_TIME = 4.0
 _EDGE_SAMPLES = 4
+_ALONE = World()
 _FEWEST_FOLD_SAMPLES = 2
 
 
@@ -46,26 +56,64 @@ class Predictor:
     from_disk: bool = False
     """Whether the graph that it predicts is to be loaded into mapped files."""
 
+    @classmethod
+    def load(cls, run: Trained, settings: Settings | None = None, schema: Schema | None = None, **options: Any) -> Self:
+        """The settings and the schema are the run's, unless they are given. `options` are those of `of_weights`."""
+        predictor = cls.of_weights(run.weights, schema or run.schema, settings or run.settings, **options)
+        novelty = Novelty(**run.novelty) if run.novelty else None
+        return replace(predictor, calibration=run.calibration, key=run.info.key, novelty=novelty)
+
+    @classmethod
+    def of_weights(
+        cls,
+        weights: Mapping[str, Tensor],
+        schema: Schema,
+        settings: Settings,
+        world: World = _ALONE,
+        *,
+        may_import: bool = False,
+        from_disk: bool = False,
+    ) -> Self:
+        """Make one without a calibration, for a graph that the workers share. From disk it runs on the CPU."""
+        if from_disk:
+            settings = dotted.changed(settings, {"diffusion.backend": "auto"})
+        if settings.diffusion.solver == "dopri5" and world.size > 1:
+            settings = dotted.changed(settings, {"diffusion.solver": "series"})
+            if world.leads:
+                console.say("dopri5 cannot span workers, so the whole graph is evaluated with diffusion.solver=series.")
+        network = build_network(settings, schema, world, may_import=may_import)
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError:
+            raise BadInput("The run's config.yaml does not describe its weights. Undo any edit.") from None
+        return cls(network.eval(), schema, settings, from_disk=from_disk)
+
     @cached_property
     def task(self) -> Task:
         return task_for(self.schema, self.settings)
 
     @torch.no_grad()
-    def predictive(self, graph: LocalGraph, halo: Halo | None, folds: Sequence[int]) -> Predictive:
-        """Predict the owned nodes. `folds` are those of the training nodes whose predictions will be read."""
+    def predict(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
+        """Predict the graph's examples."""
+        are_pairs = graph.examples.are_pairs
 
         def predicted(passes: Sequence[Pass]) -> Predictive:
             found = mean_prediction(self.task, passes)
-            return found if self.novelty else found._replace(energy=self._smoothed(found.energy, graph, halo))
+            return (
+                found if self.novelty or are_pairs else found._replace(energy=self._smoothed(found.energy, graph, halo))
+            )
 
-        found = Predictive(*self._without_own_labels(predicted, graph, halo, folds))
+        found = LargePredictive(*self._without_own_labels(predicted, graph, halo))
+        found = found if are_pairs else found.of_examples(graph)
         if self.novelty is None:
             return found
-        novelty = self.novelty.scores(self.network, graph, halo)
-        return found._replace(energy=self._smoothed(novelty, graph, halo).to(found.energy.device))
+        novelty = self._smoothed(self.novelty.scores(self.network, graph, halo), graph, halo)
+        return found._replace(energy=on_disk.of_examples(novelty, graph).to(found.energy.device))
 
-    def embeddings(self, graph: LocalGraph, halo: Halo | None, folds: Sequence[int]) -> Tensor:
-        return self._without_own_labels(lambda passes: [embed(self.network, passes)], graph, halo, folds)[0]
+    def embeddings(self, graph: LocalGraph, halo: Halo | None = None) -> Tensor:
+        """Give the mean state of each example's first node."""
+        [states] = self._without_own_labels(lambda passes: [embed(self.network, passes)], graph, halo)
+        return on_disk.of_examples(states, graph)
 
     def passes(self, graph: LocalGraph, halo: Halo | None, fold: int | None = None) -> list[Pass]:
         """The passes that predict a fold's nodes, or else the nodes whose labels are not fed in."""
@@ -81,41 +129,43 @@ class Predictor:
         return self.network.members()[0].encoder.label_share > 0
 
     def _without_own_labels(
-        self,
-        compute: Callable[[Sequence[Pass]], Sequence[Tensor]],
-        graph: LocalGraph,
-        halo: Halo | None,
-        folds: Sequence[int],
+        self, compute: Callable[[Sequence[Pass]], Sequence[Tensor]], graph: LocalGraph, halo: Halo | None
     ) -> Sequence[Tensor]:
-        """Compute for all nodes, and then again for each fold's nodes with its labels held back."""
+        """Compute for all nodes, and then again for each fold of the examples with its labels held back."""
         found = compute(self.passes(graph, halo))
-        for fold in folds if self._takes_labels else ():
+        for fold in range(FOLDS) if self._takes_labels else ():
             rows = in_fold(graph.nodes, fold)
-            for values, own in zip(found, compute(self.passes(graph, halo, fold)), strict=True):
-                values[rows] = on_disk.take(own, rows)
+            asked = rows[graph.examples.rows].sum().view(1).to(self.network.device)
+            if summed_over_workers(asked, halo):
+                for values, own in zip(found, compute(self.passes(graph, halo, fold)), strict=True):
+                    values[rows] = on_disk.take(own, rows)
         return found
 
     def _smoothed(self, energy: Tensor, graph: LocalGraph, halo: Halo | None) -> Tensor:
         """Average over each node's neighbourhood, since nodes of an unseen kind tend to link to each other."""
         edges = graph.edges.to(self.network.device)
         start = energy.to(self.network.device).view(-1, 1, 1)
-        weights = edges.by_stretches(lambda own: own.weigh(start.new_ones(own.adjacency.num_edges, 1)))
+        weights = edges.by_chunks(lambda own: own.weigh(start.new_ones(own.adjacency.num_edges, 1)))
         backend = executor_for(self.network, graph, halo).backend(self.settings.diffusion.backend, self.network.device)
         smoothed = Diffusion(backend, _SMOOTHING_TIME)(edges.adjacency, weights, start, halo)
         return smoothed.flatten().to(energy.device)
 
-    def with_novelty(self, graph: LocalGraph, halo: Halo | None, world: World) -> "Predictor":
-        """With a measure of novelty that is fitted to this graph's training nodes."""
+    def with_novelty(self, graph: LocalGraph, halo: Halo | None, world: World, seen_in_training: int) -> Self:
+        """Fit a measure of novelty to this graph's training examples."""
         features = self.schema.features
-        if features is None or graph.nodes.features is None or not world.count(graph.nodes.trains):
+        if features is None or graph.nodes.features is None or not world.count(graph.examples.trains):
             return self
-        return replace(self, novelty=Novelty.fit(features, self.network, self.task, graph, halo, world))
+        return replace(
+            self, novelty=Novelty.fit(features, self.network, self.task, graph, halo, world, seen_in_training)
+        )
 
-    def calibrated_on(self, predictive: Predictive, nodes: Nodes, world: World) -> "Predictor":
-        """With a calibration that is fitted to the validation nodes among these."""
-        roles = validation_roles(nodes, self.settings.eval.conformal_share)
-        choosing, kept = (Scored.among(predictive, nodes, role).pooled(world) for role in roles)
+    def calibrated_on(self, predictive: Predictive, examples: Examples, world: World) -> Self:
+        """Fit a calibration to the validation examples among these."""
+        roles = validation_roles(examples, self.settings.eval.conformal_share)
+        choosing, kept = (Scored.among(predictive, examples, role).pooled(world) for role in roles)
         calibration = self.task.with_scores(self.task.calibrate(choosing), kept)
+        if self.schema.times is not None:
+            calibration = sized_for_later(self.task, calibration, predictive, examples, world)
         calibration = self.task.with_thresholds(calibration, Scored.join([choosing, kept]))
         calibration = calibration.model_copy(update={"has_novelty": self.novelty is not None})
         energy = choosing.predictive.energy.double()
@@ -123,6 +173,13 @@ class Predictor:
             scale = {"energy_mean": float(energy.mean()), "energy_spread": float(energy.std())}
             calibration = calibration.model_copy(update=scale)
         return replace(self, calibration=calibration)
+
+    def save_calibration(self, folder: RunFolder, key: str) -> None:
+        """Store what it has been given besides its weights, for the run with this key."""
+        assert self.calibration is not None
+        if self.novelty is not None:
+            checkpoint.save(folder.novelty, checkpoint.Checkpoint(self.novelty.tensors, {"run": key}))
+        files.write(folder.calibration, self.calibration.model_dump_json() + "\n")
 
     def warn_of_calibration(self) -> None:
         calibration = self.calibration or Calibration()
@@ -134,21 +191,26 @@ class Predictor:
             console.warn(of_threshold)
 
     def columns(self, predictive: Predictive) -> dict[str, pa.Array]:
-        """What the predictions say of each node."""
+        """Give what the predictions say of each example."""
         calibration = self.calibration or Calibration()
         predictive = predictive.to("cpu")
         ood_score = (predictive.energy - calibration.energy_mean) / calibration.energy_spread
         return self.task.columns(predictive, calibration, pa.array(ood_score.numpy()))
 
     def table(self, known: pa.Table, predictive: Predictive, embeddings: Tensor | None = None) -> pa.Table:
-        """The predictions as users get them. `known` has the same nodes, as `predicted_nodes` gives them."""
-        columns = {
-            name: known[name] for name in ("node_id", "node_type", "split", "label") if name in known.column_names
-        }
+        """Give the predictions as users get them. `known` has the same examples, as the shards do."""
+        columns = (
+            dict(zip(known["given"].type.names, known["given"].flatten(), strict=True))
+            if "given" in known.column_names
+            else {}
+        )
+        names = [] if len(self.schema.examples.id_columns) > 1 else ["node_id", "node_type"]
+        columns |= {name: known[name] for name in (*names, "as_of", "split", "label") if name in known.column_names}
         columns |= self.columns(predictive)
         # Shards with no label cannot know its type.
         columns["label"] = columns["label"].cast(columns["prediction"].type)
-        columns |= {"has_row": known["has_row"], "run_id": pa.repeat(self.key, len(known))}
+        columns |= {} if "given" in known.column_names else {"has_row": known["has_row"]}
+        columns["run_id"] = pa.repeat(self.key, len(known))
         if embeddings is not None:
             columns["embedding"] = pa.FixedSizeListArray.from_arrays(
                 embeddings.cpu().numpy().ravel(), embeddings.shape[1]

@@ -27,9 +27,13 @@ _OF_A_PREDICTION = (
     "prediction,(confidence,probabilities,entropy,epistemic,aleatoric,ood_score,prediction_set"
     "|std,epistemic,aleatoric,lower,upper,ood_score)(,positive_probability)?(,flagged)?"
 )
-_OF_AN_EDGE = "source,destination(,relation,reversed(,source_type,destination_type)?)?"
+_OF_AN_EDGE = (
+    "source,destination(,source_as_of,destination_as_of)?(,relation,reversed(,source_type,destination_type)?)?"
+)
 _OUR_COLUMNS = re.compile(
-    f"node_id,(node_type,)?(split,label,)?{_OF_A_PREDICTION}(,has_row,run_id)?(,embedding)?"
+    f"node_id,(node_type,)?(as_of,)?(split,label,)?{_OF_A_PREDICTION}(,has_row,run_id)?(,embedding)?"
+    # A table of examples has the user's own names for its ids and its time, and no `has_row`.
+    f"|([^,]+,){{1,3}}(node_id,(node_type,)?)?(as_of,)?(split,label,)?{_OF_A_PREDICTION},run_id(,embedding)?"
     f"|{_OF_AN_EDGE},(mean,spread,kl|effect,spread)"
     "|column,effect,spread,own_effect,own_spread"
 )

@@ -11,8 +11,7 @@ import torch
 from jaxtyping import Int32, Int64
 from torch import Tensor
 
-from bronx_gnn.graph import on_disk
-from bronx_gnn.graph.chunks import row_stretches
+from bronx_gnn.graph.chunks import row_chunks
 
 EDGES_AT_ONCE = 1 << 22
 
@@ -61,17 +60,16 @@ class Adjacency:
         """The row of each edge."""
         return torch.repeat_interleave(self.offsets.diff().int(), output_size=self.num_edges)
 
-    def stretches(self) -> Iterator["Stretch"]:
-        """Consecutive rows with a bounded number of edges, at least one. They release what is on disk as they go."""
+    def chunks(self) -> Iterator["Chunk"]:
+        """Yield one chunk or more of consecutive rows, each with a bounded number of edges."""
         if self.num_edges <= EDGES_AT_ONCE:
-            yield Stretch(slice(0, self.num_rows), slice(0, self.num_edges), self)
+            yield Chunk(slice(0, self.num_rows), slice(0, self.num_edges), self)
             return
         on_host = self.offsets.cpu().numpy()
-        for rows in row_stretches(on_host, EDGES_AT_ONCE):
+        for rows in row_chunks(on_host, EDGES_AT_ONCE):
             edges = slice(int(on_host[rows.start]), int(on_host[rows.stop]))
             offsets = self.offsets[rows.start : rows.stop + 1] - edges.start
-            yield Stretch(rows, edges, Adjacency(offsets, self.columns[edges], self.num_columns))
-            on_disk.release()
+            yield Chunk(rows, edges, Adjacency(offsets, self.columns[edges], self.num_columns))
 
     @cached_property
     def working_rows(self) -> Int32[Tensor, " chosen"]:
@@ -105,11 +103,11 @@ class Adjacency:
         return Adjacency(self.offsets.to(device), self.columns.to(device), self.num_columns)
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     rows: slice
     edges: slice
     adjacency: Adjacency
-    """Of those alone, with all of the columns."""
+    """Those rows alone, with all of the columns."""
 
 
 class Transpose(NamedTuple):

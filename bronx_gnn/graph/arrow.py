@@ -1,51 +1,53 @@
 """Raw features as the Arrow columns in which shards store them, and the way back."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 from torch import Tensor
 
-from bronx_gnn.graph.features import FeatureSchema
-from bronx_gnn.graph.whole import Features, RawColumn, RawFeatures
-
-SPARSE_COLUMNS = ("feature_indices", "feature_values")
+from bronx_gnn.graph.features import Column, FeatureSchema
+from bronx_gnn.graph.raw import Features, RawColumn, RawFeatures, SparseColumn
 
 
 class IndexOutOfRange(ValueError):
     """A sparse row names a feature that its schema does not have."""
 
 
-def feature_column_names(schema: FeatureSchema) -> list[str]:
-    names = ["features"] if _dense_width(schema) else []
-    if schema.matrix is not None and schema.matrix.sparse:
-        names += SPARSE_COLUMNS
-    if any(column.holds_text for column in schema.columns):
-        names.append("categories")
-    return names
-
-
-def features_to_arrow(features: RawFeatures) -> dict[str, pa.Array]:
-    columns = {}
+def features_to_arrow(features: RawFeatures) -> pa.StructArray:
+    fields = {}
     matrix = features.matrix
     numbers = [raw.values for raw in features.columns if not raw.column.holds_text]
+    if numbers and isinstance(numbers[0], SparseColumn):
+        offsets = np.cumsum([0, *(len(each.rows) for each in numbers)])
+        entries = (np.concatenate([each.values for each in numbers]), np.concatenate([each.rows for each in numbers]))
+        matrix = csc_array((*entries, offsets), shape=(features.rows, len(numbers))).tocsr()
+        numbers = []
     if isinstance(matrix, np.ndarray):
         numbers.append(matrix)
     elif matrix is not None:
-        offsets = pa.array(matrix.indptr, pa.int64())
-        columns["feature_indices"] = pa.LargeListArray.from_arrays(offsets, pa.array(matrix.indices, pa.int32()))
-        columns["feature_values"] = pa.LargeListArray.from_arrays(offsets, pa.array(matrix.data, pa.float32()))
+        starts = pa.array(matrix.indptr, pa.int64())
+        fields["feature_indices"] = pa.LargeListArray.from_arrays(starts, pa.array(matrix.indices, pa.int32()))
+        fields["feature_values"] = pa.LargeListArray.from_arrays(starts, pa.array(matrix.data, pa.float32()))
     if numbers:
-        columns["features"] = rows_as_lists(np.hstack(numbers))
+        fields["features"] = rows_as_lists(numbers[0] if len(numbers) == 1 else np.hstack(numbers))
     categories = {raw.column.name: raw.values for raw in features.columns if raw.column.holds_text}
     if categories:
-        columns["categories"] = pa.StructArray.from_arrays(list(categories.values()), list(categories))
-    return columns
+        fields["categories"] = pa.StructArray.from_arrays(list(categories.values()), list(categories))
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields))
 
 
 def features_from_arrow(table: pa.Table, schema: FeatureSchema) -> RawFeatures:
-    numbers = matrix_of(table, "features", _dense_width(schema))
+    """`table` has the fields of a group's struct."""
+    if schema.matrix is None and "feature_indices" in table.column_names:
+        return RawFeatures(_sparse_columns(table, schema.columns))
+    width = sum(column.length for column in schema.columns if not column.holds_text)
+    numbers = matrix_of(
+        table, "features", width + (0 if not schema.matrix or schema.matrix.sparse else schema.matrix.width)
+    )
     columns = []
     start = 0
     for column in schema.columns:
@@ -60,9 +62,14 @@ def features_from_arrow(table: pa.Table, schema: FeatureSchema) -> RawFeatures:
     return RawFeatures(columns, matrix, schema.matrix.names)
 
 
-def _dense_width(schema: FeatureSchema) -> int:
-    width = sum(column.length for column in schema.columns if not column.holds_text)
-    return width + (schema.matrix.width if schema.matrix and not schema.matrix.sparse else 0)
+def _sparse_columns(table: pa.Table, columns: Sequence[Column]) -> list[RawColumn]:
+    matrix = sparse_matrix_of(table, len(columns)).tocsc()
+    found = []
+    for column, start, stop in zip(columns, matrix.indptr, matrix.indptr[1:], strict=False):
+        absent = 0.0 if column.type == "count" else np.nan
+        values = SparseColumn(matrix.indices[start:stop], matrix.data[start:stop], len(table), absent)
+        found.append(RawColumn(column, values))
+    return found
 
 
 def rows_as_lists(block: np.ndarray) -> pa.Array:
@@ -77,7 +84,7 @@ def matrix_of(table: pa.Table, name: str, width: int) -> np.ndarray:
 
 
 def sparse_matrix_of(table: pa.Table, width: int) -> csr_array:
-    indices, values = (array(pc.list_flatten(table[name])) for name in SPARSE_COLUMNS)
+    indices, values = (array(pc.list_flatten(table[name])) for name in ("feature_indices", "feature_values"))
     # The kernels check no bounds.
     if len(indices) != len(values) or (len(indices) and not 0 <= indices.min() <= indices.max() < width):
         raise IndexOutOfRange("a feature's index is out of range")

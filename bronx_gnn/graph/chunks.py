@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 
-def row_stretches(offsets: np.ndarray, edges: int = 1 << 22) -> list[slice]:
+def row_chunks(offsets: np.ndarray, edges: int = 1 << 22) -> list[slice]:
     """Give consecutive rows with about so many edges, and at least one chunk."""
     rows = len(offsets) - 1
     inner = np.unique(np.searchsorted(offsets, np.arange(edges, offsets[-1], edges, dtype=offsets.dtype)))

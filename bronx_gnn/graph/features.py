@@ -1,4 +1,4 @@
-"""How a node's raw values become features: columns, matrices, their scales, and how kinds of node lie side by side."""
+"""How raw values become a model's features: columns, matrices, their scales, and their order."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
@@ -6,15 +6,16 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel, model_validator
 
 DecimalMark = Literal[".", ","]
+SUMMARIES = "summaries"
 
 _FEWEST_IN_A_CATEGORY = 5
-_MOST_DENSE_FEATURES_OF_KINDS = 512
+_MOST_DENSE_FEATURES_OF_GROUPS = 64
 MOST_UNNAMED_AMOUNTS = 64
 """A dense matrix or list that is wider is taken for an embedding, whose single entries mean little."""
 
 
 class Scaling(BaseModel, frozen=True):
-    """Statistics over the whole graph, with an entry for each number of a column or a matrix."""
+    """Statistics over the training graph, with an entry for each number of a column or a matrix."""
 
     shift: list[float] = []
     scale: list[float] = []
@@ -22,6 +23,8 @@ class Scaling(BaseModel, frozen=True):
     low: list[float] | None = None
     high: list[float] | None = None
     """What a number is held between, so that one wild cell cannot flood the graph. None is no bound."""
+    unit: list[float] | None = None
+    """An edge's number `x` first becomes `asinh(x / unit)`."""
 
     @model_validator(mode="after")
     def _equally_long(self) -> Self:
@@ -31,11 +34,11 @@ class Scaling(BaseModel, frozen=True):
 
 
 class Column(BaseModel, frozen=True):
-    """How a column of a table becomes features."""
+    """How a column of any table becomes numbers. `columns/codecs.py` has a codec for each type."""
 
     name: str
-    kind: Literal["numeric", "boolean", "categorical", "list", "text", "date"]
-    """A date is a number of days: since 1970, or in a graph with cut-offs, before the cut-off."""
+    type: Literal["numeric", "boolean", "categorical", "list", "text", "date", "count"]
+    """A date is in days since 1970, or where time is unrolled, in days before the node's own time."""
     length: int = 1
     """The numbers in a cell, or the buckets into which a text's words are hashed."""
     decimal: DecimalMark | None = None
@@ -45,6 +48,10 @@ class Column(BaseModel, frozen=True):
     fill: float = 0.0
     """What stands for a blank number."""
     scaling: Scaling = Scaling()
+    is_amount: bool = False
+    """Whether it counts as an amount even though it is sparse and not centred."""
+    is_outcome: bool = False
+    """Whether it is known only after its own row has been predicted."""
     categories: list[str] = []
     counts: list[int] = []
     """The nodes in each category. Where they are not known, none is rare."""
@@ -53,20 +60,27 @@ class Column(BaseModel, frozen=True):
 
     @property
     def is_categorical(self) -> bool:
-        return self.kind == "categorical"
+        return self.type == "categorical"
 
     @property
     def holds_text(self) -> bool:
         """Whether its raw values are text, and not numbers."""
-        return self.kind in ("categorical", "text")
+        return self.type in ("categorical", "text")
 
     @property
     def width(self) -> int:
         """The features that it becomes."""
         return len(self.categories) + self.pools_others if self.is_categorical else self.length + self.marks_missing
 
+    @property
+    def number_names(self) -> list[str]:
+        """The names of the numbers in which it can be averaged over rows."""
+        if self.is_categorical:
+            return [f"{self.name}={each}" for each in self.categories]
+        return [self.name] if self.length == 1 else [f"{self.name}[{at}]" for at in range(self.length)]
+
     def pooling_rare(self) -> Self:
-        """With one category for the rare and the unseen. The rare ones teach it what to make of the unseen."""
+        """Merge the rare categories into one, which also takes the unseen. The rare teach it what to make of those."""
         if not self.is_categorical:
             return self
         counts = self.counts or [_FEWEST_IN_A_CATEGORY] * len(self.categories)
@@ -84,7 +98,7 @@ class Matrix(BaseModel, frozen=True):
     sparse: bool
     scaling: Scaling
     names: list[str] = []
-    """Of its columns, if it came as a table."""
+    """The names of its columns, if it came as a table."""
 
     @property
     def width(self) -> int:
@@ -92,13 +106,13 @@ class Matrix(BaseModel, frozen=True):
 
 
 class FeatureSchema(BaseModel, frozen=True):
-    """A node's features: those of each column in turn, and then the matrix's."""
+    """One group of features: those of each column in turn, and then the matrix's."""
 
     columns: list[Column] = []
     matrix: Matrix | None = None
-    layout: Literal["dense", "sparse"]
+    layout: Literal["dense", "sparse"] = "dense"
     """The form in which the model takes them."""
-    entries: int
+    entries: int = 0
     """The values in that form, over the whole graph."""
     by_name: bool = False
     """Whether the model takes the columns sorted by name, so that their order in the table does not matter."""
@@ -123,48 +137,51 @@ class FeatureSchema(BaseModel, frozen=True):
 
     @property
     def is_bag_of_words(self) -> bool:
-        """Whether they are sparse, with no amount among them that has to be centred."""
+        """Whether the features are sparse, with no amount among them."""
         sources: list[Column | Matrix] = [*self.columns, *filter(None, [self.matrix])]
-        return self.layout == "sparse" and not any(any(source.scaling.shift) for source in sources)
+        is_centred = any(any(source.scaling.shift) for source in sources)
+        return self.layout == "sparse" and not is_centred and not any(column.is_amount for column in self.columns)
 
     @property
     def amounts(self) -> list[int]:
         """The positions of the model's features that are amounts, as against flags, words and embeddings."""
         if self.is_bag_of_words:
             return []
-        positions: list[int] = []
+        positions: set[int] = set()
         start = 0
         for column in self.columns:
-            is_short_list = column.kind == "list" and column.length <= MOST_UNNAMED_AMOUNTS
-            is_number = column.kind in ("numeric", "date")
-            if is_short_list or (is_number and (self.layout == "dense" or any(column.scaling.shift))):
-                positions += range(start, start + column.length)
+            is_short_list = column.type == "list" and column.length <= MOST_UNNAMED_AMOUNTS
+            is_number = column.type in ("numeric", "date", "count")
+            if (
+                column.is_amount
+                or is_short_list
+                or (is_number and (self.layout == "dense" or any(column.scaling.shift)))
+            ):
+                positions.update(range(start, start + column.length))
             start += column.width
         if self.layout == "dense" and self.matrix_width <= MOST_UNNAMED_AMOUNTS:
-            positions += range(start, start + self.matrix_width)
+            positions.update(range(start, start + self.matrix_width))
         elif self.layout == "sparse" and self.matrix:
-            positions += (start + at for at, shift in enumerate(self.matrix.scaling.shift) if shift)
-        order = self.order
-        return positions if order is None else sorted(map(order.index, positions))
+            positions.update(start + at for at, shift in enumerate(self.matrix.scaling.shift) if shift)
+        return [at for at, position in enumerate(self.order or range(self.width)) if position in positions]
 
     @property
     def has_words(self) -> bool:
-        """Whether some of them are many and sparse, so that a model can learn them by heart."""
-        has_text = any(column.kind == "text" for column in self.columns)
+        """Whether some features are many and sparse, so that a model can learn them by heart."""
+        has_text = any(column.type == "text" for column in self.columns)
         return self.is_bag_of_words or has_text or bool(self.matrix and self.matrix.sparse)
 
     def pooling_rare(self) -> Self:
         return self.model_copy(update={"columns": [column.pooling_rare() for column in self.columns]})
 
-    def __str__(self) -> str:
-        return f"{self.width:,} {self.layout} features"
-
 
 class Group(NamedTuple):
-    """Some features of one kind of node: its own, or the summaries of its edges."""
+    """Names one group of the features of one kind of node."""
 
     kind: int
-    role: Literal["features", "summaries"]
+    role: str = "features"
+    """`features` are the node's own, and `summaries` are of its edges. A node that stands for an example has its
+    ends' own as `source` and `destination`, or as `node` where it has one end."""
 
     @property
     def column(self) -> str:
@@ -172,22 +189,29 @@ class Group(NamedTuple):
         return f"{self.role}_{self.kind}"
 
 
+class FeatureName(NamedTuple):
+    group: Group | None
+    """None for the flag of a kind."""
+    column: str | None
+    """None for an entry of the matrix."""
+    place: str | int | None
+    """A category or a position. None stands for the categories that are rare or unseen."""
+
+
 @dataclass(frozen=True)
-class TypedFeatures:
-    """The features of a typed graph: a flag for each kind, and then each group's side by side.
+class Inputs:
+    """All that a model takes of a node: a flag for each marked kind, and then the groups side by side.
 
     A node has zeros in the other kinds' places, so one linear map of them all is an encoder for each kind.
     """
 
-    kinds: int
+    flags: int
     groups: dict[Group, FeatureSchema]
-    order = None
-    is_bag_of_words = False
 
     @property
     def starts(self) -> dict[Group, int]:
         starts = {}
-        start = self.kinds
+        start = self.flags
         for group, features in self.groups.items():
             starts[group] = start
             start += features.width
@@ -195,35 +219,53 @@ class TypedFeatures:
 
     @property
     def width(self) -> int:
-        return self.kinds + sum(features.width for features in self.groups.values())
+        return self.flags + sum(features.width for features in self.groups.values())
 
-    def without_summaries(self) -> "TypedFeatures":
-        """The leading features, which owe nothing to edges."""
-        return TypedFeatures(
-            self.kinds, {group: each for group, each in self.groups.items() if group.role == "features"}
-        )
+    def without_summaries(self) -> "Inputs":
+        """Keep the leading features, which owe nothing to edges."""
+        return Inputs(self.flags, {group: each for group, each in self.groups.items() if group.role != SUMMARIES})
 
     @property
     def layout(self) -> Literal["dense", "sparse"]:
         is_dense = all(features.layout == "dense" for features in self.groups.values())
-        return "dense" if is_dense and self.width <= _MOST_DENSE_FEATURES_OF_KINDS else "sparse"
+        has_few_gaps = self.flags <= 1 or self.width <= _MOST_DENSE_FEATURES_OF_GROUPS
+        return "dense" if is_dense and has_few_gaps else "sparse"
 
     @property
     def entries(self) -> int:
         return sum(features.entries for features in self.groups.values())
 
     @property
+    def is_bag_of_words(self) -> bool:
+        return not self.flags and all(features.is_bag_of_words for features in self.groups.values())
+
+    @property
     def has_words(self) -> bool:
         return any(features.has_words for features in self.groups.values())
 
     @property
-    def amounts(self) -> list[int]:
-        return [start + place for group, start in self.starts.items() for place in self.groups[group].amounts]
+    def amounts(self) -> dict[int, int]:
+        """The position of each amount, with the kind of node that has it."""
+        return {start + at: group.kind for group, start in self.starts.items() for at in self.groups[group].amounts}
 
     @property
-    def flags_of_amounts(self) -> list[int]:
-        """For each amount, the position of the feature that says whether a node has it."""
-        return [group.kind for group, features in self.groups.items() for _ in features.amounts]
+    def order(self) -> list[int]:
+        """For each feature, its position where every group is in its table's order."""
+        positions = list(range(self.flags))
+        for group, start in self.starts.items():
+            positions += (start + at for at in self.groups[group].order or range(self.groups[group].width))
+        return positions
+
+    @property
+    def names(self) -> list[FeatureName]:
+        """Where each feature has come from."""
+        names = [FeatureName(None, None, kind) for kind in range(self.flags)]
+        for group, features in self.groups.items():
+            for column in features.columns:
+                places = [*column.categories, None][: column.width] if column.is_categorical else range(column.width)
+                names += [FeatureName(group, column.name, place) for place in places]
+            names += [FeatureName(group, None, place) for place in range(features.matrix_width)]
+        return [names[position] for position in self.order]
 
     def __str__(self) -> str:
         return f"{self.width:,} {self.layout} features"

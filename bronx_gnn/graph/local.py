@@ -1,7 +1,7 @@
 """The piece of a graph that one worker diffuses over."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from jaxtyping import Bool, Float, Int8, Int32, Int64
 from torch import Tensor
 
-from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.split import TRAIN
 
@@ -46,16 +45,18 @@ class SparseRows:
         return SparseRows(by_column, self.values.index_select(0, order))
 
     def dense_columns(self, chosen: Int64[Tensor, " chosen"]) -> Float[Tensor, "rows chosen"]:
-        pattern = self.pattern
-        place_of = chosen.new_full((pattern.num_columns,), len(chosen))
-        place_of[chosen] = torch.arange(len(chosen), device=chosen.device)
-        dense = self.values.new_zeros(pattern.num_rows, len(chosen) + 1)  # The last column takes all the others.
-        return dense.index_put_((pattern.rows, place_of[pattern.columns]), self.values)[:, :-1]
+        own = self.columns(chosen)
+        dense = self.values.new_zeros(own.pattern.num_rows, len(chosen))
+        return dense.index_put_((own.pattern.rows, own.pattern.columns), own.values)
 
-    def first_columns(self, count: int) -> "SparseRows":
-        kept = self.pattern.columns < count
+    def columns(self, chosen: Int64[Tensor, " chosen"]) -> "SparseRows":
+        """Keep these columns, in this order."""
+        place_of = torch.full((self.pattern.num_columns,), -1, dtype=torch.int32, device=chosen.device)
+        place_of[chosen] = torch.arange(len(chosen), dtype=torch.int32, device=chosen.device)
+        places = place_of.index_select(0, self.pattern.columns)
+        kept = places >= 0
         offsets = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[self.pattern.offsets]
-        return SparseRows(Adjacency(offsets, self.pattern.columns[kept], count), self.values[kept])
+        return SparseRows(Adjacency(offsets, places[kept], len(chosen)), self.values[kept])
 
     def to(self, device: torch.device) -> "SparseRows":
         return SparseRows(self.pattern.to(device), self.values.to(device))
@@ -64,55 +65,95 @@ class SparseRows:
 @dataclass(frozen=True, eq=False)
 class Nodes:
     ids: Int64[Tensor, " nodes"]
-    """Indices in the source graph."""
+    """Indices in the whole graph."""
     keys: Int64[Tensor, " nodes"]
     """What their noise is addressed by."""
     degrees: Int32[Tensor, " nodes"]
-    """The edges into each in the whole graph, without the self-loop."""
+    """The neighbours that send to each in the whole graph."""
     features: Float[Tensor, "nodes features"] | SparseRows | None
-    labels: Tensor
-    """As the task's `targets` gives them. They mean nothing outside the splits."""
-    split: Int8[Tensor, " nodes"]
+    has_label: Bool[Tensor, " nodes"] | None = None
+    labels: Tensor | None = None
+    """Where the run feeds in labels: which nodes have a training example, and its label. The others have zeros."""
 
     @classmethod
     def joined(cls, pieces: Sequence["Nodes"]) -> "Nodes":
-        """One piece or more."""
-        fields = ((each.ids, each.keys, each.degrees, each.labels, each.split) for each in pieces)
-        ids, keys, degrees, labels, split = map(torch.cat, zip(*fields, strict=True))
-        of_pieces: list[Any] = [each.features for each in pieces]
-        first = of_pieces[0]
-        join = SparseRows.joined if isinstance(first, SparseRows) else torch.cat
-        features = None if first is None else join(of_pieces)
-        return cls(ids, keys, degrees, features, labels, split)
+        """Concatenate one piece or more."""
+        joined: list[Any] = []
+        for field_of_each in zip(*(vars(each).values() for each in pieces), strict=True):
+            first = field_of_each[0]
+            join: Any = SparseRows.joined if isinstance(first, SparseRows) else torch.cat
+            joined.append(None if first is None else join(field_of_each))
+        return cls(*joined)
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    @cached_property
-    def trains(self) -> Bool[Tensor, " nodes"]:
-        return self.split == TRAIN
-
-    @cached_property
-    def train_labels(self) -> Tensor:
-        """The labels with all but the training nodes' made 0. The model reads these and never `labels`."""
-        return self.labels.where(self.trains.view(-1, *[1] * (self.labels.ndim - 1)), 0)
-
     def __getitem__(self, rows: slice | Int64[Tensor, " taken"]) -> "Nodes":
         if isinstance(rows, slice):
             rows = torch.arange(*rows.indices(len(self)), device=self.ids.device)
-        features = self.features
-        if isinstance(features, Tensor) and on_disk.holds(features):
-            features = on_disk.take(features, rows)
-        elif features is not None:
-            features = features.index_select(0, rows)
-        return Nodes(self.ids[rows], self.keys[rows], self.degrees[rows], features, self.labels[rows], self.split[rows])
+        taken: list[Any] = [None if each is None else self._take(each, rows) for each in vars(self).values()]
+        return Nodes(*taken)
+
+    def _take(self, values: Any, rows: Tensor) -> Any:
+        return values.index_select(0, rows)
 
     def to(self, device: torch.device) -> "Nodes":
         if self.ids.device == device:
             return self
-        fields = (self.ids, self.keys, self.degrees, self.features, self.labels, self.split)
-        moved: list[Any] = [None if each is None else each.to(device) for each in fields]
+        moved: list[Any] = [None if each is None else each.to(device) for each in vars(self).values()]
         return Nodes(*moved)
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """What is to be predicted. An example belongs to the worker that owns its first node."""
+
+    nodes: Int64[Tensor, "examples ends"]
+    """Columns of the local graph. The first node is owned, and a pair's second may be in the halo."""
+    ids: Int64[Tensor, " examples"]
+    """Rows in their source."""
+    keys: Int64[Tensor, " examples"]
+    labels: Tensor
+    """As the task's `targets` gives them. They mean nothing outside the splits."""
+    split: Int8[Tensor, " examples"]
+    times: Float[Tensor, " examples"]
+    """Their own, or NaN."""
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Examples"]) -> "Examples":
+        names = [each.name for each in fields(cls)]
+        return cls(*(torch.cat([getattr(piece, name) for piece in pieces]) for name in names))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Examples":
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool:
+            rows = rows.nonzero().squeeze(1)  # Once, since it waits for the device.
+        return Examples(*(getattr(self, each.name)[rows] for each in fields(self)))
+
+    @property
+    def rows(self) -> Int64[Tensor, " examples"]:
+        """The row of each one's first node."""
+        return self.nodes[:, 0]
+
+    @property
+    def are_pairs(self) -> bool:
+        return self.nodes.shape[1] > 1
+
+    @cached_property
+    def trains(self) -> Bool[Tensor, " examples"]:
+        return self.split == TRAIN
+
+    @cached_property
+    def training(self) -> "Examples":
+        """The only ones that the loss reads."""
+        return self[self.trains]
+
+    def to(self, device: torch.device) -> "Examples":
+        return (
+            self if self.ids.device == device else Examples(*(getattr(self, f.name).to(device) for f in fields(self)))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,11 +163,11 @@ class EdgeData:
     weights: Float[Tensor, " edges"] | None = None
     """The data's own weights, divided by their mean over the graph that the run was trained on. Self-loops weigh 1."""
     relations: Int32[Tensor, " edges"] | None = None
-    """In a typed graph, 1 + the position in the schema. Self-loops have 0."""
+    """1 + the position in the schema. Self-loops have 0. A bare relation has neither these nor attributes."""
     attributes: Float[Tensor, "edges attributes"] | None = None
-    """In a typed graph, scaled. Self-loops have zeros."""
+    """Scaled. Self-loops have zeros."""
     num_relations: int = 0
-    """With that of the self-loops."""
+    """Counting that of the self-loops."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -163,23 +204,14 @@ class Edges:
     """What their noise is addressed by: the pair of their ends' keys, and their relation."""
     data: EdgeData = field(default_factory=EdgeData)
 
-    @property
-    def are_on_disk(self) -> bool:
-        return on_disk.holds(self.keys)
-
-    def by_stretches(self, function: Callable[..., Tensor], *values: Tensor) -> Tensor:
-        """`function(edges, *values)`, for one that treats each row's edges by themselves. It stays where they are."""
-        if not self.are_on_disk:
-            return function(self, *values)
-        return on_disk.joined(
-            function(Edges(adjacency, self.keys[edges], self.data[edges]), *(each[edges] for each in values))
-            for _, edges, adjacency in self.adjacency.stretches()
-        )
+    def by_chunks(self, function: Callable[..., Tensor], *values: Tensor) -> Tensor:
+        """Give `function(edges, *values)`, for a function that treats each row's edges by themselves."""
+        return function(self, *values)
 
     def weigh(self, values: Float[Tensor, "edges lanes"]) -> Tensor:
         if self.data.weights is None:
             return values
-        return self.by_stretches(lambda _, values, weights: values * weights.unsqueeze(1), values, self.data.weights)
+        return self.by_chunks(lambda _, values, weights: values * weights.unsqueeze(1), values, self.data.weights)
 
     @cached_property
     def without_loops(self) -> "Edges":
@@ -189,9 +221,9 @@ class Edges:
 
         adjacency = self.adjacency
         offsets = adjacency.offsets - torch.arange(len(adjacency.offsets), device=self.keys.device)
-        without = Adjacency(offsets, self.by_stretches(between, adjacency.columns), adjacency.num_columns)
-        data = {name: self.by_stretches(between, values) for name, values in self.data.tensors.items()}
-        return Edges(without, self.by_stretches(between, self.keys), self.data.with_tensors(data))
+        without = replace(adjacency, offsets=offsets, columns=self.by_chunks(between, adjacency.columns))
+        data = {name: self.by_chunks(between, values) for name, values in self.data.tensors.items()}
+        return type(self)(without, self.by_chunks(between, self.keys), self.data.with_tensors(data))
 
     def to(self, device: torch.device) -> "Edges":
         if self.keys.device == device:
@@ -210,6 +242,7 @@ class LocalGraph:
 
     nodes: Nodes
     edges: Edges
+    examples: Examples
     num_owned: int
     num_owned_edges: int
     """The edges into owned nodes that are here."""
@@ -217,9 +250,10 @@ class LocalGraph:
     """The edges into owned nodes in the whole graph, over those that are here."""
 
     @cached_property
-    def train_rows(self) -> Int64[Tensor, " rows"]:
-        """Of the owned nodes."""
-        return self.owned_rows(self.nodes.trains).nonzero().squeeze(1)
+    def predicts_each_node(self) -> bool:
+        """Whether the examples are just the owned nodes, in their order."""
+        rows = self.examples.rows
+        return not self.examples.are_pairs and torch.equal(rows, torch.arange(self.num_owned, device=rows.device))
 
     def owned_rows(self, values: Tensor) -> Tensor:
         # A slice of everything would still cost a copy in the backward pass.
@@ -228,7 +262,9 @@ class LocalGraph:
     def without_loops(self) -> "LocalGraph":
         present = self.num_owned_edges - self.num_owned
         in_all = self.kl_scale * self.num_owned_edges - self.num_owned
-        return LocalGraph(self.nodes, self.edges.without_loops, self.num_owned, present, in_all / max(present, 1))
+        return replace(self, edges=self.edges.without_loops, num_owned_edges=present, kl_scale=in_all / max(present, 1))
 
     def to(self, device: torch.device) -> "LocalGraph":
-        return replace(self, nodes=self.nodes.to(device), edges=self.edges.to(device))
+        return replace(
+            self, nodes=self.nodes.to(device), edges=self.edges.to(device), examples=self.examples.to(device)
+        )

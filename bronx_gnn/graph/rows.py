@@ -8,8 +8,8 @@ import numpy as np
 from scipy.sparse import coo_array, csr_array
 
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.chunks import row_stretches
-from bronx_gnn.graph.room import IN_MEMORY, Columns, Room
+from bronx_gnn.graph.chunks import row_chunks
+from bronx_gnn.graph.workspace import IN_MEMORY, Columns, Workspace
 from bronx_gnn.storage import mapped
 
 MAX_NODES = 2**31 - 1
@@ -60,7 +60,10 @@ class MappedRows:
 
 
 Incoming: TypeAlias = csr_array | MappedRows
-"""Row v lists the sources of v's edges, rising, with no repeats and no self-loops. Booleans, or float32 weights."""
+"""Row v lists the sources of v's edges, rising, with no self-loops. Booleans, or float32 weights.
+
+A source repeats for each relation that joins the two. SciPy merges repeats in place, so those come as `MappedRows`.
+"""
 
 
 class EdgeList(NamedTuple):
@@ -77,14 +80,24 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return positions
 
 
+def count_neighbours(incoming: Incoming) -> np.ndarray:
+    """Count the distinct sources of each row."""
+    counts = np.diff(incoming.indptr).astype(np.int32)
+    for sources, destinations, _ in edge_lists(incoming):
+        count_into(counts, destinations[1:][(np.diff(sources) == 0) & (np.diff(destinations) == 0)], -1)
+    return counts
+
+
 def edge_lists(incoming: Incoming) -> Iterator[EdgeList]:
-    for rows in row_stretches(incoming.indptr):
+    for rows in row_chunks(incoming.indptr):
         block = incoming[rows].tocoo()
         yield EdgeList(block.col, block.row + rows.start, block.data)
         mapped.release()
 
 
-def two_way(sources: np.ndarray, destinations: np.ndarray, num_nodes: int, room: Room = IN_MEMORY) -> Incoming:
+def two_way(
+    sources: np.ndarray, destinations: np.ndarray, num_nodes: int, workspace: Workspace = IN_MEMORY
+) -> Incoming:
     """Every edge in both directions, once. Self-loops go, since the model gives each node one of its own."""
     if num_nodes > MAX_NODES:
         raise BadInput(f"The graph has {num_nodes:,} nodes. The most that can be indexed is {MAX_NODES:,}.")
@@ -99,24 +112,26 @@ def two_way(sources: np.ndarray, destinations: np.ndarray, num_nodes: int, room:
         first, second = (ends.astype(np.int32, copy=False)[between] for ends in both)
         return EdgeList(first, second, np.ones(len(first), bool))
 
-    return merge_edges(map(checked, room.stretches(len(sources))), num_nodes, room, directed=False)[0]
+    return merge_edges(map(checked, workspace.chunks(len(sources))), num_nodes, workspace, directed=False)[0]
 
 
-def merge_edges(lists: Iterable[EdgeList], nodes: int, room: Room, *, directed: bool) -> tuple[Incoming, int]:
+def merge_edges(lists: Iterable[EdgeList], nodes: int, workspace: Workspace, *, directed: bool) -> tuple[Incoming, int]:
     """Also gives the count of distinct edges before they are made two-way.
 
     Repeats add up. An edge and its way back both get the larger of the two, so that a pair which is listed both ways
     does not count double.
     """
-    if room.is_on_disk:
-        return _merge_by_sorting(lists, nodes, room, directed=directed)
-    sources, destinations, values = room.join_columns(each._asdict() for each in lists).values()
+    if workspace.is_on_disk:
+        return _merge_by_sorting(lists, nodes, workspace, directed=directed)
+    sources, destinations, values = workspace.join_columns(each._asdict() for each in lists).values()
     incoming = coo_array((values, (destinations, sources)), shape=(nodes, nodes)).tocsr()
     del sources, destinations, values
     return incoming if directed else incoming.maximum(incoming.T).tocsr(), incoming.nnz
 
 
-def _merge_by_sorting(lists: Iterable[EdgeList], nodes: int, room: Room, *, directed: bool) -> tuple[Incoming, int]:
+def _merge_by_sorting(
+    lists: Iterable[EdgeList], nodes: int, workspace: Workspace, *, directed: bool
+) -> tuple[Incoming, int]:
     def keyed() -> Iterator[Columns]:
         """A key is the destination, the source and whether it is the way back, in 31, 31 and 1 bits."""
         for sources, destinations, values in lists:
@@ -125,10 +140,10 @@ def _merge_by_sorting(lists: Iterable[EdgeList], nodes: int, room: Room, *, dire
                 keys = rows.astype(np.int64) << 32 | columns.astype(np.int64) << 1 | is_back
                 yield {"key": keys} if values.dtype == bool else {"key": keys, "weight": values}
 
-    found = room.sort(keyed(), ["key"])
-    builder = RowsBuilder(nodes, room)
+    found = workspace.join_columns(workspace.query("FROM rows ORDER BY ALL", keyed()))
+    builder = RowsBuilder(nodes, workspace)
     one_way = 0
-    for rows in room.runs(found["key"], low_bits=1):
+    for rows in workspace.runs(found["key"], low_bits=1):
         keys = found["key"][rows]
         ways = run_starts(keys)
         keys = keys[ways]
@@ -147,20 +162,19 @@ def run_starts(*keys: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.any([np.diff(key, prepend=-1) != 0 for key in keys], axis=0))
 
 
-def count_into(counts: np.ndarray, rising: np.ndarray) -> None:
+def count_into(counts: np.ndarray, rising: np.ndarray, sign: int = 1) -> None:
     """Add to each node's count how often it is in `rising`."""
     if len(rising):
-        counts[rising[0] : rising[-1] + 1] += np.bincount(rising - rising[0])
+        counts[rising[0] : rising[-1] + 1] += sign * np.bincount(rising - rising[0])
 
 
 class RowsBuilder:
-    """Takes distinct edges, sorted by destination and source, a stretch at a time."""
+    """Takes edges, sorted by destination and source, a chunk at a time."""
 
-    def __init__(self, nodes: int, room: Room) -> None:
-        self._room = room
+    def __init__(self, nodes: int, workspace: Workspace) -> None:
         self._offsets = np.zeros(nodes + 1, np.int64)
-        self._sources = room.pile()
-        self._weights = room.pile()
+        self._sources = workspace.appendable()
+        self._weights = workspace.appendable()
         self._is_weighted = False
 
     def append(self, sources: np.ndarray, destinations: np.ndarray, weights: np.ndarray | None = None) -> None:
@@ -170,7 +184,6 @@ class RowsBuilder:
             self._weights.append(weights)
             self._is_weighted = True
 
-    def finish(self) -> Incoming:
+    def finish(self) -> MappedRows:
         weights = self._weights.finish() if self._is_weighted else None
-        rows = MappedRows(self._offsets.cumsum(), self._sources.finish(), weights)
-        return rows if self._room.is_on_disk else rows[0 : rows.shape[0]]
+        return MappedRows(self._offsets.cumsum(), self._sources.finish(), weights)

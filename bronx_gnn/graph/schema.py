@@ -5,12 +5,12 @@ later graph by it, so nothing about a graph that is scored changes what a value 
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from bronx_gnn.graph.features import Column, DecimalMark, FeatureSchema, Group, Scaling, TypedFeatures
+from bronx_gnn.graph.features import SUMMARIES, Column, DecimalMark, FeatureSchema, Group, Inputs, Scaling
 
 Label = bool | int | str
 
@@ -19,40 +19,38 @@ _MANY_LABELS_FOR_A_CLASS = 100
 
 class NodeKind(BaseModel, frozen=True):
     name: str = "node"
+    is_marked: bool = False
+    """Whether its nodes' keys and inputs say which kind they are of."""
+    is_example: bool = False
+    """Whether each of its nodes stands for an example, and is none of the user's."""
     id_column: str | None = None
-    features: FeatureSchema | None = None
-    summaries: FeatureSchema | None = None
-    """In a typed graph, the count of its edges in each relation, and the mean and the maximum of their attributes."""
+    time_column: str | None = None
+    groups: dict[str, FeatureSchema] = {}
+    """Its features, by their role."""
     has_labels: bool = True
     has_whole_ids: bool = False
     """Whether its ids are whole numbers. Beside another kind's text ids, they are stored as text."""
-
-
-class Attribute(BaseModel, frozen=True):
-    """A column of the edge tables. A number `x` reaches the model as `(asinh(x / unit) − mean) / spread`."""
-
-    name: str
-    categories: list[str] | None = None
-    """The commonest ones, if it is no number. Each becomes a share of the rows that an edge stands for."""
-    decimal: DecimalMark | None = None
-    unit: float = 1.0
-    mean: float = 0.0
-    spread: float = 1.0
+    summarised: list[Column] = []
+    """Where its rows have times, the columns that its neighbours' summaries cover."""
 
     @property
-    def names(self) -> list[str]:
-        """Of the numbers that it is stored as."""
-        return [self.name] if self.categories is None else [f"{self.name}={each}" for each in self.categories]
+    def features(self) -> FeatureSchema | None:
+        return self.groups.get("features")
 
 
 class Relation(BaseModel, frozen=True):
     name: str = "edge"
     source_kind: str = "node"
     destination_kind: str = "node"
+    is_bare: bool = True
+    """Whether its edges carry nothing but a weight. It is then its own way back, and the graph's only relation."""
     is_reversed: bool = False
     """Whether it is the way back along the user's edges, from their destination to their source."""
     end_columns: list[str] = []
     """The columns of the edge table that name the source and the destination."""
+    time_column: str | None = None
+    attributes: list[str] = []
+    """Where time is unrolled, the attributes that its table has."""
     weight: Column | None = None
     """The column of the edges' own weights. They are divided by its `scaling.scale`, which is their mean."""
 
@@ -66,27 +64,47 @@ class Relation(BaseModel, frozen=True):
 
     @property
     def spelt(self) -> str:
-        """As `--edges` and a request name it."""
+        """Its name as `--edges` and a request have it."""
         return f"{self.source_kind}:{self.name}:{self.destination_kind}"
 
     @property
     def way_back(self) -> Self:
         ends = {"source_kind": self.destination_kind, "destination_kind": self.source_kind}
-        return self.model_copy(update={**ends, "is_reversed": not self.is_reversed})
+        return self if self.is_bare else self.model_copy(update={**ends, "is_reversed": not self.is_reversed})
 
     @property
     def mean_weight(self) -> float | None:
         return self.weight.scaling.scale[0] if self.weight and self.weight.scaling.scale else None
 
     def with_mean_weight(self, mean: float) -> Self:
-        column = self.weight or Column(name="weight", kind="numeric")
+        column = self.weight or Column(name="weight", type="numeric")
         scaling = Scaling(shift=[0.0], scale=[mean])
         return self.model_copy(update={"weight": column.model_copy(update={"scaling": scaling})})
 
+    def summary_title(self, name: str) -> str:
+        """Name the column that has one summary of a node's edges."""
+        return name if self.is_bare else f"{self.title} from {self.source_kind}: {name}"
 
-def summary_title(relation: Relation, name: str) -> str:
-    """The name of the column that has one summary of a node's edges."""
-    return f"{relation.title} from {relation.source_kind}: {name}"
+    def __str__(self) -> str:
+        return f"{self.name} ({self.source_kind} → {self.destination_kind})"
+
+
+ROLES_OF_ENDS = {1: ("node",), 2: ("source", "destination")}
+"""What an example calls its nodes, by their number."""
+
+
+class ExampleSchema(BaseModel, frozen=True):
+    """Where the examples of some tables come from."""
+
+    source: Literal["nodes", "examples", "edges"] = "nodes"
+    ends: list[list[str]] = []
+    """The kinds of an example's one or two nodes, in each combination that there is."""
+    id_columns: list[str] = []
+    relations: list[str] = []
+    """The names of those whose rows are examples."""
+    time_column: str | None = None
+    features: FeatureSchema | None = None
+    """The columns of an example's own row."""
 
 
 class Target(BaseModel, frozen=True):
@@ -124,38 +142,36 @@ def is_unbalanced(class_sizes: Sequence[int]) -> bool:
 
 
 class Schema(BaseModel, frozen=True):
-    """A plain graph has one kind and one relation. A typed one has its own sorted by name."""
+    """Kinds and relations are sorted by name. A graph for which the user has named none has one of each."""
 
-    is_typed: bool = False
     kinds: list[NodeKind] = Field(default=[NodeKind()], min_length=1)
     relations: list[Relation] = Field(default=[Relation()], min_length=1)
-    attributes: list[Attribute] = []
+    attributes: list[Column] = []
     labels: LabelSchema = LabelSchema()
     split_cuts: dict[int, list[int]] = {}
     """For a seeded split, the hashes at which the validation and the test nodes of each stratum start."""
+    examples: ExampleSchema = ExampleSchema()
+    times: Literal["dates", "numbers"] | None = None
+    """What the times are, where each example sees only its own past."""
+    tables: "Schema | None" = None
+    """The schema of the user's tables, where the graph also has nodes for examples or for versions."""
 
     @property
-    def kind(self) -> NodeKind:
-        """Of a plain graph."""
-        return self.kinds[0]
-
-    @property
-    def relation(self) -> Relation:
-        """Of a plain graph. In a typed one, all relations have weights if this one has."""
-        return self.relations[0]
+    def of_tables(self) -> "Schema":
+        """The schema by which tables are read."""
+        if self.tables is None:
+            return self
+        return self.tables.model_copy(update={"labels": self.labels, "split_cuts": self.split_cuts})
 
     @property
     def groups(self) -> dict[Group, FeatureSchema]:
-        own = {Group(position, "features"): kind.features for position, kind in enumerate(self.kinds)}
-        summaries = {Group(position, "summaries"): kind.summaries for position, kind in enumerate(self.kinds)}
-        return {group: features for group, features in (own | summaries).items() if features is not None}
+        """In the model's order, which has the summaries last."""
+        found = {Group(at, role): each for at, kind in enumerate(self.kinds) for role, each in kind.groups.items()}
+        return dict(sorted(found.items(), key=lambda item: (item[0].role == SUMMARIES, item[0])))
 
     @property
-    def features(self) -> FeatureSchema | TypedFeatures | None:
-        """What the model takes of a node."""
-        if not self.is_typed:
-            return self.kind.features
-        return TypedFeatures(len(self.kinds), self.groups) if self.groups else None
+    def features(self) -> Inputs | None:
+        return Inputs(sum(kind.is_marked for kind in self.kinds), self.groups) if self.groups else None
 
     @property
     def kind_names(self) -> list[str]:
@@ -163,28 +179,55 @@ class Schema(BaseModel, frozen=True):
 
     @property
     def attribute_names(self) -> list[str]:
-        return [name for attribute in self.attributes for name in attribute.names]
+        return [name for attribute in self.attributes for name in attribute.number_names]
 
     @property
     def edge_width(self) -> int:
-        """The numbers that the model takes of a typed edge: its count, and its attributes with their blanks."""
-        return 1 + sum(len(attribute.names) + (attribute.categories is None) for attribute in self.attributes)
+        """The numbers that the model takes of an edge: its count, and its attributes with their blanks."""
+        of_attributes = sum(len(each.number_names) + (not each.holds_text) for each in self.attributes)
+        return 0 if self.relations[0].is_bare else 1 + of_attributes
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.relations[0].mean_weight is not None
+
+    @property
+    def ways_back(self) -> list[int | None]:
+        """For each relation, the position of its way back, if the graph has that."""
+        position_of = {relation.key: position for position, relation in enumerate(self.relations)}
+        return [position_of.get(relation.way_back.key) for relation in self.relations]
 
     @property
     def most_relations_into_a_kind(self) -> int:
         return max(Counter(relation.destination_kind for relation in self.relations).values())
 
-    def with_groups(self, groups: dict[Group, FeatureSchema]) -> Self:
-        """With these features and no others."""
-        kinds = []
-        for position, kind in enumerate(self.kinds):
-            own = groups.get(Group(position, "features"))
-            summaries = groups.get(Group(position, "summaries"))
-            kinds.append(kind.model_copy(update={"features": own, "summaries": summaries}))
+    def title_of(self, group: Group) -> str:
+        """Give what goes before the name of one of its columns, where that alone would be ambiguous."""
+        role = f"{group.role}: " if group.role in ROLES_OF_ENDS[2] else ""
+        return f"{self.kinds[group.kind].name}: {role}" if len(self.kinds) > 1 else ""
+
+    def with_groups(self, groups: Mapping[Group, FeatureSchema]) -> Self:
+        """Give the schema these features and no others."""
+        kinds = [
+            kind.model_copy(update={"groups": {role: each for (of, role), each in groups.items() if of == at}})
+            for at, kind in enumerate(self.kinds)
+        ]
         return self.model_copy(update={"kinds": kinds})
 
     def with_relations(self, relations: list[Relation]) -> Self:
         return self.model_copy(update={"relations": relations})
+
+    def with_example_kinds(self, *, is_directed: bool) -> "Schema":
+        """Start the schema of a graph with a node for each example. Its first kinds and relations are the tables'."""
+        relations = self.relations
+        if relations[0].is_bare:
+            named = relations[0].model_copy(update={"is_bare": False})
+            relations = [named] if is_directed else [named, named.way_back]
+        kinds = [kind.model_copy(update={"is_marked": True, "has_labels": False, "groups": {}}) for kind in self.kinds]
+        kinds += [
+            NodeKind(name=f"({' and '.join(ends)})", is_marked=True, is_example=True) for ends in self.examples.ends
+        ]
+        return self.model_copy(update={"kinds": kinds, "relations": relations, "tables": self})
 
     def with_labels(self, labels: LabelSchema) -> Self:
         return self.model_copy(update={"labels": labels})

@@ -1,4 +1,4 @@
-"""The nodes that a run has seen, by their keys, so that none which it learned from is ever scored as held out."""
+"""The examples that a run has seen, by their keys, so that none which it learned from is ever scored as held out."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from bronx_gnn.graph.split import NONE, TEST, TRAIN, VAL
 
 
 class SeenNodes(NamedTuple):
-    """Sorted keys. A key depends on a node's id and kind alone, so it finds the node in any later graph."""
+    """Sorted keys. A key depends on ids, kinds and an example's own time alone, so it holds in any later graph."""
 
     train: np.ndarray
     val: np.ndarray
@@ -18,8 +18,8 @@ class SeenNodes(NamedTuple):
     """All nodes of the run's own graph."""
 
     @classmethod
-    def of(cls, keys: np.ndarray, split: np.ndarray) -> "SeenNodes":
-        return cls(np.sort(keys[split == TRAIN]), np.sort(keys[split == VAL]), np.sort(keys))
+    def of(cls, keys: np.ndarray, split: np.ndarray, node_keys: np.ndarray) -> "SeenNodes":
+        return cls(np.sort(keys[split == TRAIN]), np.sort(keys[split == VAL]), np.sort(node_keys))
 
     def after(self, earlier: "SeenNodes | None") -> "SeenNodes":
         if earlier is None:

@@ -28,6 +28,7 @@ _SCHEDULE = r"@\w+|(\S+ +){4}\S+"
 _STAMP_OF_A_SCHEDULED_JOB = "-0123456789"
 _READ = (
     "source",
+    "examples",
     "shards",
     "run",
     "init_from",

@@ -174,7 +174,7 @@ class _Horner:
     state_type: torch.dtype
 
     def states(self, count: int, x: Tensor) -> Scratch:
-        """Room for `count` states of one block, halo rows included."""
+        """Give room for `count` states of one block, halo rows included."""
         shape = (count, self.adjacency.num_columns, *x[:, self.blocks[0]].shape[1:])
         return Scratch(shape, x.new_empty(0, dtype=self.state_type))
 

@@ -1,7 +1,7 @@
-"""Runs of format version 1, read as those of the current version.
+"""Runs of format versions 1 and 2, read as those of the current version.
 
-They have no time of starting, no user, no profile and no measure of novelty, and their checkpoints do not name their
-run. They also lack the mean of the edges' weights, which only their shards kept.
+Those of version 1 have no time of starting, no user, no profile and no measure of novelty, and their checkpoints do
+not name their run. They also lack the mean of the edges' weights, which only their shards kept.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.migrations.schema import upgrade_schema
+from bronx_gnn.migrations.schema import schema_of_version_1, schema_of_version_2
 
 _REPORT_FILES = ["classes.csv", "groups.csv", "reliability.png", "selective.png"]
 
@@ -20,10 +20,16 @@ FindSchema = Callable[[], Schema | None]
 
 def upgrade_run_info(stored: Any) -> Any:
     """`version` stays as it is, until one of the functions below has completed the schema."""
-    if not (isinstance(stored, dict) and stored.get("version") == 1):
+    if (
+        not isinstance(stored, dict)
+        or stored.get("version") not in (1, 2)
+        or isinstance(stored.get("graph_schema"), Schema)
+    ):
         return stored
+    if stored["version"] == 2:
+        return stored | {"version": 3, "graph_schema": schema_of_version_2(stored["graph_schema"])}
     labels = dict(stored["vocabulary"])
-    schema = upgrade_schema(labels.pop("features"), labels, None)
+    schema = schema_of_version_1(labels.pop("features"), labels, None)
     return stored | {"graph_schema": schema, "report_files": _REPORT_FILES}
 
 
@@ -32,7 +38,7 @@ def schema_for_scoring(version: int, schema: Schema, find_own: FindSchema, shard
     if version > 1:
         return schema
     own = find_own()
-    if own is None and scored.relation.mean_weight is not None:
+    if own is None and scored.is_weighted:
         console.warn(
             f"the run is of format version 1 and its shards are gone from {shards}, so edge weights are "
             "divided by this graph's mean and not by the run's. Restore the shards, or train again."

@@ -7,11 +7,13 @@ _BEFORE_VERSION: dict[int, dict[str, Any]] = {
     3: {"model.likeness": False},
     4: {"model.components": 0},
     5: {"train.reconstruction": 0.0},
+    7: {"tables.observe": "all", "model.own_modules": "first_block"},
 }
 """The value that gives the old behaviour, for each new setting whose default or preset may be another."""
 ADDED_LATER = (
     *("tables.encoding", "tables.delimiter", "tables.header", "tables.unlabelled", "tables.classes"),
     *("tables.text", "tables.node_type", "tables.edge_type", "tables.edge_features", "tables.edge_time"),
+    *("tables.examples", "tables.example_ids", "tables.outcomes", "tables.as_of", "tables.neighbours", "tables.hops"),
     *("model.members", "model.block_time", "model.norm", "model.feature_norm", "model.bins"),
     *("train.rate_warmup", "diffusion.states"),
     *("eval.threshold", "eval.drift", "eval.tolerance"),

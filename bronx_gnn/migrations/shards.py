@@ -1,68 +1,139 @@
-"""Tables of shards of format version 1, read as those of the current version. Their files are never changed.
-
-Their nodes have no key and no degree, and hold one-hot codes and filled blanks in place of raw values.
-"""
+"""Tables of shards of format versions 1 and 2, read as those of the current version. Their files are never changed."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from bronx_gnn.graph import arrow
-from bronx_gnn.graph.categories import names_at
+from bronx_gnn.graph.categories import names_at, positions_in
 from bronx_gnn.graph.features import FeatureSchema, Group
+from bronx_gnn.graph.raw import RawColumn, RawFeatures
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.graph.whole import RawColumn, RawFeatures
+from bronx_gnn.migrations.manifest import SNAPSHOTS
 from bronx_gnn.noise.keys import node_keys
 
 ReadStored = Callable[[str, int | None, Sequence[str] | None], pa.Table]
 """Reads columns of one part of a table, as they are in its file."""
 
-_UNCHANGED_COLUMNS = ("index", "node_id", "split", "label", "mass")
+_FIELDS = ("features", "feature_indices", "feature_values", "categories")
 
 
-class TableUpgrade:
-    """Gives a table of shards the columns of the current version. For that version there is nothing to do."""
+class StoredFormat:
+    """Finds and reads a table's part in the current version. Each earlier version has a subclass."""
 
-    def read(self, stored: ReadStored, table: str, part: int | None, columns: Sequence[str] | None) -> pa.Table:
-        return stored(table, part, columns)
+    def __init__(self, stored: ReadStored) -> None:
+        self._stored = stored
+
+    def path(self, table: str, part: int) -> str:
+        return f"{table}/part-{part:05d}.parquet"
+
+    def read(self, table: str, part: int | None, columns: Sequence[str] | None) -> pa.Table:
+        return self._stored(table, part, columns)
 
 
-def table_upgrade(version: int, schema: Schema, parts: int, nodes: int) -> TableUpgrade:
-    return _FromVersion1(schema, parts, nodes) if version == 1 else TableUpgrade()
+def stored_format(
+    version: int, stored: ReadStored, schema: Schema, sizes: Sequence[int], sections: int, made_with: dict[str, str]
+) -> StoredFormat:
+    """`sizes` has the nodes in each part."""
+    if version > 2:
+        return StoredFormat(stored)
+    with_rows = int(made_with["nodes_with_rows"]) if "nodes_with_rows" in made_with else None
+    return (_Version1 if version == 1 else _Version2)(stored, schema, sizes, sections, with_rows)
 
 
-class _FromVersion1(TableUpgrade):
-    def __init__(self, schema: Schema, parts: int, nodes: int) -> None:
-        self._features = schema.groups.get(Group(0, "features"))
-        self._parts = parts
-        self._nodes = nodes
-        self._degrees: np.ndarray | None = None
+class _Version2(StoredFormat):
+    """A node had its label and its split, a plain graph's features were no struct, and each snapshot counted from 0."""
 
-    def read(self, stored: ReadStored, table: str, part: int | None, columns: Sequence[str] | None) -> pa.Table:
-        if table in ("edges", "halo_edges"):
-            return stored(table, part, columns)
-        assert columns is not None, "nodes are read by the names of their columns"
-        content = stored(table, part, [name for name in columns if name in _UNCHANGED_COLUMNS])
+    def __init__(
+        self, stored: ReadStored, schema: Schema, sizes: Sequence[int], sections: int, with_rows: int | None
+    ) -> None:
+        super().__init__(stored)
+        self._schema = schema
+        self._sizes = sizes
+        self._parts = len(sizes) // sections
+        self._snapshots = [*SNAPSHOTS[: sections - 1], None]
+        self._with_rows = with_rows
+
+    def path(self, table: str, part: int) -> str:
+        snapshot = self._snapshots[part // self._parts]
+        table = table.replace("examples", "nodes")
+        return super().path(f"{snapshot}_{table}" if snapshot else table, part % self._parts)
+
+    def read(self, table: str, part: int | None, columns: Sequence[str] | None) -> pa.Table:
+        first_part = (part or 0) // self._parts * self._parts
+        if table.endswith("examples"):
+            content = self._examples(table, part)
+            content = content if columns is None else content.select(list(columns))
+        elif table.endswith("nodes"):
+            assert columns is not None, "nodes are read by the names of their columns"
+            content = self._nodes(table, part, columns)
+        else:
+            content = self._stored(table, part, columns)
+        offsets = dict.fromkeys(
+            ["node" if table.endswith("examples") else "index", "source", "destination"], sum(self._sizes[:first_part])
+        )
+        for name, offset in (offsets | {"source_part": first_part}).items():
+            if offset and name in content.column_names:
+                moved = pc.add(content[name], pa.scalar(offset, content[name].type))
+                content = content.set_column(content.column_names.index(name), name, moved)
+        return content
+
+    def _nodes(self, table: str, part: int | None, columns: Sequence[str]) -> pa.Table:
+        if self._schema.edge_width or Group(0).column not in columns:
+            return self._stored(table, part, columns)
+        fields = [name for name in self._stored(table, None, None).column_names if name in _FIELDS]
+        others = [name for name in columns if name != Group(0).column]
+        content = self._stored(table, part, [*others, *fields])
+        struct = pa.StructArray.from_arrays([content[name].combine_chunks() for name in fields], fields)
+        return content.select(others).append_column(Group(0).column, struct)
+
+    def _examples(self, table: str, part: int | None) -> pa.Table:
+        kinds = [kind for kind in self._schema.kinds if kind.has_labels]
+        has_kinds = len(self._schema.kinds) > 1
+        nodes = self._nodes(
+            table, part, ["index", "key", "split", "label", "node_id", *(["kind"] if has_kinds else [])]
+        )
+        nodes = nodes.append_column("node", nodes["index"])
+        nodes = nodes.append_column("has_row", pc.less(nodes["index"], pa.scalar(self._with_rows, pa.int64())))
+        if len(self._snapshots) > 1 and part is not None:
+            nodes = nodes.filter(positions_in(nodes["split"], SNAPSHOTS) % 3 == part // self._parts)
+        if not has_kinds:
+            return nodes
+        nodes = nodes.filter(positions_in(nodes["kind"], [kind.name for kind in kinds]) >= 0)
+        if all(kind.has_whole_ids for kind in kinds) and not pa.types.is_integer(nodes["node_id"].type):
+            nodes = nodes.set_column(nodes.column_names.index("node_id"), "node_id", nodes["node_id"].cast(pa.int64()))
+        return nodes.rename_columns({"kind": "node_type"})
+
+
+class _Version1(_Version2):
+    """Its nodes also had no key and no degree, and held one-hot codes and filled blanks in place of raw values."""
+
+    def _nodes(self, table: str, part: int | None, columns: Sequence[str]) -> pa.Table:
+        content = self._stored(
+            table, part, [name for name in columns if name not in ("key", "degree", Group(0).column)]
+        )
         found = dict(zip(content.column_names, content.columns, strict=True))
         if "key" in columns:
-            found["key"] = node_keys(stored(table, part, ["node_id"])[0].combine_chunks())
+            found["key"] = node_keys(self._stored(table, part, ["node_id"])[0].combine_chunks())
         if "degree" in columns:
-            found["degree"] = self._counted_degrees(stored)[arrow.array(stored(table, part, ["index"])[0])]
-        if self._features is not None and set(columns) - found.keys():
-            names = ["features"] if self._features.layout == "dense" else list(arrow.SPARSE_COLUMNS)
-            found |= arrow.features_to_arrow(_decode(stored(table, part, names), self._features))
+            found["degree"] = self._degrees[arrow.array(self._stored(table, part, ["index"])[0])]
+        if Group(0).column in columns:
+            features = self._schema.groups[Group(0)]
+            names = _FIELDS[:1] if features.layout == "dense" else _FIELDS[1:3]
+            found[Group(0).column] = arrow.features_to_arrow(_decode(self._stored(table, part, list(names)), features))
         return pa.table({name: found[name] for name in columns})
 
-    def _counted_degrees(self, stored: ReadStored) -> np.ndarray:
-        if self._degrees is None:
-            degrees = np.zeros(self._nodes, np.int32)
-            for part in range(self._parts):
-                nodes, counts = np.unique(stored("edges", part, ["destination"])[0], return_counts=True)
-                degrees[nodes] = counts
-            self._degrees = degrees
-        return self._degrees
+    @cached_property
+    def _degrees(self) -> np.ndarray:
+        degrees = np.zeros(sum(self._sizes), np.int32)
+        for part in range(self._parts):
+            nodes, counts = np.unique(self._stored("edges", part, ["destination"])[0], return_counts=True)
+            degrees[nodes] = counts
+        return degrees
 
 
 def _decode(table: pa.Table, schema: FeatureSchema) -> RawFeatures:

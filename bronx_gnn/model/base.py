@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
 from bronx_gnn.config import dotted
+from bronx_gnn.graph.halo import with_halo
+from bronx_gnn.graph.indexing import take
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.kernels.backends import Backend, choose_backend
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.edge_posterior import EdgeSite
 from bronx_gnn.model.encoder import ComponentEncoder, Encoder, TableEncoder
+from bronx_gnn.model.heads import Dropout, Head
 from bronx_gnn.model.inputs import graph_from_tensors
 from bronx_gnn.noise.addressed import Noise
 
@@ -28,18 +31,19 @@ class Output(NamedTuple):
 class Activations(NamedTuple):
     """What a forward pass gives. The edges' distributions go to the context's sampler instead."""
 
-    logits: Float[Tensor, "owned samples outputs"]
+    logits: Float[Tensor, "wanted samples outputs"]
     kl: Tensor | None = None
-    """Of whatever is uncertain besides the sampled edges."""
+    """The KL of whatever is uncertain besides the sampled edges."""
     without_edges: Callable[[], Float[Tensor, "owned 1 outputs"]] | None = None
     """Gives what each node would be taken for from its own features."""
     without_dropout: Callable[[], Float[Tensor, "nodes samples outputs"]] | None = None
     """Gives the logits of halo nodes too, with no dropout in the readout."""
     state: Float[Tensor, "nodes samples width"] | None = None
-    """What the readout takes."""
+    """What the head takes."""
 
 
 class Model(nn.Module):
+    head: Head
     stochastic: ClassVar[bool] = False
     """Whether samples differ once training is over."""
     samples_in_lanes: ClassVar[bool] = False
@@ -54,8 +58,6 @@ class Model(nn.Module):
         self.heads = self.settings.heads
         self.channels = self.width // self.heads
         label_share = 0.0 if everything.data.label_input == "auto" else everything.data.label_input
-        self.feature_order: list[int] | None = None
-        """Where in `x` each of the encoder's features stands, for a run that sorted its table's columns."""
         sizes = (features, classes, self.width, self.settings.input_dropout, label_share)
         self.encoder: Encoder
         if self.settings.blocks:
@@ -84,9 +86,6 @@ class Model(nn.Module):
             sites.append(site)
             return site.posterior.rsample()
 
-        if self.feature_order is not None:
-            x = x.to_sparse_coo() if x.layout != torch.strided else x
-            x = x.index_select(1, torch.tensor(self.feature_order, device=x.device))
         graph = graph_from_tensors(x, edge_index, edge_weight)
         noise = Noise(int(torch.randint(2**62, ())), 0)
         result = self.run(ForwardContext(graph, None, noise, range(samples), self.training, sample_edges=draw_and_keep))
@@ -95,8 +94,6 @@ class Model(nn.Module):
 
     def adapt_to(self, schema: Schema) -> None:
         """Make what depends on more than the count of features. It comes before any optimiser."""
-        if schema.features is not None:
-            self.feature_order = schema.features.order
         if isinstance(self.encoder, TableEncoder):
             self.encoder.adapt_to(schema.features)
 
@@ -111,6 +108,19 @@ class Model(nn.Module):
     def encode(self, context: ForwardContext) -> Float[Tensor, "nodes width"]:
         encoder = partial(self.encoder, noise=context.dropout, task=context.task, fold=context.fold)
         return context.executor.by_rows(encoder, context.graph.nodes)
+
+    def read_out(self, state: Float[Tensor, "nodes samples width"], context: ForwardContext) -> Tensor:
+        """Give the head the states of the examples that are wanted, or else of each owned node."""
+        graph = context.graph
+        wanted = context.wanted
+        if wanted is None:
+            keys = graph.owned_rows(graph.nodes.keys)
+            states = [graph.owned_rows(state)]
+        else:
+            keys = graph.nodes.keys[wanted[:, 0]]
+            state = with_halo(context.executor.on_device(state), context.halo) if wanted.shape[1] > 1 else state
+            states = [take(state, end.to(state.device)) for end in wanted.unbind(1)]
+        return context.executor.by_rows(lambda keys, *ends: self.head(ends, self.dropout(keys, context)), keys, *states)
 
     @property
     def device(self) -> torch.device:
@@ -136,14 +146,14 @@ class Model(nn.Module):
         mask = context.noise.dropout(context.named("node_dropout"), context.graph.nodes.keys, context.num_samples, rate)
         return state * mask.view(*mask.shape, *[1] * (state.ndim - 2))
 
-    def drop_units(
-        self,
-        hidden: Float[Tensor, "nodes samples width"],
-        keys: Tensor,
-        noise: Noise | None,
-        purpose: str = "output_dropout",
-    ) -> Tensor:
+    def dropout(self, keys: Tensor, context: ForwardContext) -> Dropout:
+        """Give the dropout of the units of these nodes."""
         rate = self.settings.output_dropout
-        if noise is None or not rate:
-            return hidden
-        return hidden * noise.dropout(purpose, keys, hidden.shape[1] * hidden.shape[2], rate).view(hidden.shape)
+
+        def drop(hidden: Float[Tensor, "nodes samples width"]) -> Tensor:
+            if not (context.training and rate):
+                return hidden
+            lanes = hidden.shape[1] * hidden.shape[2]
+            return hidden * context.noise.dropout(context.named("output_dropout"), keys, lanes, rate).view(hidden.shape)
+
+        return drop

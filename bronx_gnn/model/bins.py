@@ -1,15 +1,16 @@
 """A map from numbers to a state: a straight line for each, bent by piecewise-linear bins between its quantiles."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.local import SparseRows
-from bronx_gnn.kernels.sparse import sparse_linear
+from bronx_gnn.kernels.sparse import dropped_linear, sparse_linear
 
 _MOST_SPREADS = 4.0
 """How far from the mean the line reaches."""
@@ -18,16 +19,16 @@ _OUTLIERS = 1e-3
 _PACE_OF_BINS = 0.1
 """Adam moves every weight by the same step. Bins that kept pace with the line would fit noise before it fits at all."""
 _PACE_OF_GAINS = 5.0
+_ENTRIES_AT_ONCE = 1 << 16
 
 
 class Placed(NamedTuple):
     """Numbers as `Bins` reads them. No weight has a part in it, so it holds for as long as the knots do."""
 
-    standard: Float[Tensor, "nodes numbers"]
+    standard: Float[Tensor, "nodes numbers"] | SparseRows
+    """Each number's place on its line, less that of 0."""
     shares: SparseRows
     """Each number as shares of the two knots around it."""
-    present: Float[Tensor, "nodes numbers"] | None
-    """Where there may be gaps."""
 
 
 class Bins(nn.Module):
@@ -35,18 +36,23 @@ class Bins(nn.Module):
 
     The line is bounded too, so no number, however wild, says much more than the largest that was fitted. Each number
     also has a gain, by which training soon turns up the few that matter and turns down the rest, as trees do.
+
+    What 0 gives is added once for each kind of node, and a number adds only its difference from that. So a sparse
+    row costs no more than its entries.
     """
 
+    has_number: Float[Tensor, "kinds numbers"]
     knots: Float[Tensor, "numbers bins+1"]
     means: Float[Tensor, "numbers bins"]
-    """Of each bin. They are taken off, so that the state starts centred."""
+    """The mean of each bin. They are taken off, so that the state starts centred."""
     centres: Float[Tensor, " numbers"]
     spreads: Float[Tensor, " numbers"]
 
-    def __init__(self, numbers: int, bins: int, width: int, *, has_gaps: bool = False) -> None:
-        """With `has_gaps`, a number may be NaN, and then adds nothing."""
+    def __init__(self, has_number: Bool[Tensor, "kinds numbers"], bins: int, width: int) -> None:
+        """A node has 0 for the numbers that its kind lacks, and they add nothing."""
         super().__init__()
-        self._has_gaps = has_gaps
+        numbers = has_number.shape[1]
+        self.register_buffer("has_number", has_number.float(), persistent=False)
         bound = 1 / math.sqrt(numbers)
         self.slopes = nn.Parameter(torch.empty(numbers, width).uniform_(-bound, bound))
         self.weight = nn.Parameter(torch.zeros(numbers, bins, width))
@@ -55,14 +61,16 @@ class Bins(nn.Module):
         self.register_buffer("means", torch.empty(numbers, bins))
         self.register_buffer("centres", torch.empty(numbers))
         self.register_buffer("spreads", torch.empty(numbers))
-        self.fit(torch.special.ndtri(torch.linspace(1e-3, 1 - 1e-3, 1000)).unsqueeze(1).expand(-1, numbers))
+        self.fit([torch.special.ndtri(torch.linspace(1e-3, 1 - 1e-3, 1000))])
+        for buffer in (self.knots, self.means, self.centres, self.spreads):
+            buffer[1:] = buffer[0]
 
     @torch.no_grad()
-    def fit(self, sample: Float[Tensor, "nodes numbers"]) -> None:
-        """Put the knots at the sample's quantiles. Until then they suit standard normal numbers."""
+    def fit(self, samples: Iterable[Float[Tensor, " nodes"]]) -> None:
+        """Put each number's knots at its sample's quantiles. Until then they suit standard normal numbers."""
         bins = self.means.shape[1]
-        for number, values in enumerate(sample.T.cpu().sort().values):
-            values = values[~values.isnan()]
+        for number, values in enumerate(samples):
+            values = values.cpu().sort().values
             if not len(values):
                 continue
             ranks = torch.linspace(0, len(values) - 1, bins + 1).round().long()
@@ -81,36 +89,66 @@ class Bins(nn.Module):
             self.spreads[number] = spread if spread > 0 else 1.0
 
     def place(self, numbers: Float[Tensor, "nodes numbers"]) -> Placed:
-        present = None
-        if self._has_gaps:
-            is_gap = numbers.isnan()
-            present = (~is_gap).to(self.knots.dtype)
-            numbers = numbers.masked_fill(is_gap, -math.inf)  # At its lowest knot a number bends nothing.
-        numbers = numbers.to(self.knots.dtype).clamp(self.knots[:, 0], self.knots[:, -1])
-        standard = ((numbers - self.centres) / self.spreads).clamp(-_MOST_SPREADS, _MOST_SPREADS)
-        return Placed(standard if present is None else standard * present, self._shares(numbers), present)
+        rows, count = numbers.shape
+        numbers = numbers.to(self.knots.dtype)
+        upper = torch.searchsorted(self.knots, numbers.T.contiguous()).T
+        offsets = count * torch.arange(rows + 1, device=numbers.device)
+        standard, shares = self._placed(numbers, torch.arange(count, device=numbers.device), upper, offsets)
+        return Placed(standard, shares)
 
-    def forward(self, placed: Placed, keys: Tensor) -> Float[Tensor, "nodes width"]:
+    def place_sparse(self, numbers: SparseRows, last: Float[Tensor, "nodes 1"]) -> Placed:
+        """`last` is the last number, which every node has."""
+        pattern = numbers.pattern
+        offsets = pattern.offsets + torch.arange(len(pattern.offsets), device=last.device)
+        moved = torch.arange(pattern.num_edges, device=last.device) + pattern.rows
+        columns = pattern.columns.new_full((pattern.num_edges + len(last),), pattern.num_columns).index_put_(
+            (moved,), pattern.columns
+        )
+        values = self.knots.new_empty(len(columns)).index_put_((moved,), numbers.values.to(self.knots.dtype))
+        values[offsets[1:] - 1] = last.squeeze(1).to(values.dtype)
+        chunks = zip(columns.split(_ENTRIES_AT_ONCE), values.split(_ENTRIES_AT_ONCE), strict=True)
+        upper = torch.cat(
+            [(self.knots.index_select(0, own) < some.unsqueeze(1)).sum(1, dtype=torch.int32) for own, some in chunks]
+        )
+        standard, shares = self._placed(values, columns, upper, offsets)
+        return Placed(SparseRows(Adjacency(offsets, columns, len(self.knots)), standard), shares)
+
+    def forward(
+        self, placed: Placed, kinds: Float[Tensor, "nodes kinds"], keys: Tensor
+    ) -> Float[Tensor, "nodes width"]:
         gains = (_PACE_OF_GAINS * self.log_gains).exp()
-        lines = placed.standard @ (gains * self.slopes)
+        slopes = gains * self.slopes
         # The bins are never made. Their map is an interpolation between two rows of the weights' running sum.
         weight = _PACE_OF_BINS * gains.unsqueeze(1) * self.weight
-        at_knots = nn.functional.pad(weight.cumsum(1), (0, 0, 1, 0)).flatten(0, 1)
-        bends = sparse_linear(placed.shares, keys, at_knots, None, 0.0)
-        if placed.present is None:
-            return lines + bends - self.means.flatten() @ weight.flatten(0, 1)
-        return lines + bends - placed.present @ (self.means.unsqueeze(2) * weight).sum(1)
-
-    def _shares(self, numbers: Float[Tensor, "nodes numbers"]) -> SparseRows:
-        count, knots = self.knots.shape
-        values = numbers.T.contiguous()
-        upper = torch.searchsorted(self.knots, values).clamp_(1, knots - 1)
-        low = self.knots.gather(1, upper - 1)
-        width = self.knots.gather(1, upper) - low
-        share = (values - low) / width.where(width > 0, 1.0)
-        upper += knots * torch.arange(count, device=upper.device).unsqueeze(1)
-        columns = torch.stack([upper.T - 1, upper.T], dim=2).flatten().int()
-        offsets = 2 * count * torch.arange(len(numbers) + 1, device=upper.device)
-        return SparseRows(
-            Adjacency(offsets, columns, count * knots), torch.stack([1 - share.T, share.T], dim=2).flatten()
+        bends_at_zero = (self._bins_at_zero().unsqueeze(2) * weight).sum(1)
+        at_knots = nn.functional.pad(weight.cumsum(1), (0, 0, 1, 0)) - bends_at_zero.unsqueeze(1)
+        zeros = torch.zeros_like(self.centres)
+        at_zero = (
+            self._standard(zeros, slice(None)).unsqueeze(1) * slopes
+            + bends_at_zero
+            - (self.means.unsqueeze(2) * weight).sum(1)
         )
+        lines = dropped_linear(placed.standard, keys, slopes, None, 0.0)
+        bends = sparse_linear(placed.shares, keys, at_knots.flatten(0, 1), None, 0.0)
+        return torch.addmm(lines + bends, kinds.to(lines.dtype), self.has_number @ at_zero)
+
+    def _bins_at_zero(self) -> Float[Tensor, "numbers bins"]:
+        widths = self.knots.diff()
+        return (-self.knots[:, :-1] / widths.where(widths > 0, math.inf)).clamp(0, 1)
+
+    def _standard(self, values: Tensor, numbers: Tensor | slice) -> Tensor:
+        values = values.clamp(self.knots[numbers, 0], self.knots[numbers, -1])
+        return ((values - self.centres[numbers]) / self.spreads[numbers]).clamp_(-_MOST_SPREADS, _MOST_SPREADS)
+
+    def _placed(self, values: Tensor, numbers: Tensor, below: Tensor, offsets: Tensor) -> tuple[Tensor, SparseRows]:
+        """Each value is of one of the `numbers`, and has so many of its knots `below` it."""
+        standard = (
+            self._standard(values, numbers) - self._standard(torch.zeros_like(self.centres), slice(None))[numbers]
+        )
+        count, knots = self.knots.shape
+        upper = (below.clamp(1, knots - 1) + knots * numbers).flatten().int()
+        low = self.knots.flatten().index_select(0, upper - 1)
+        width = self.knots.flatten().index_select(0, upper) - low
+        share = ((values.flatten() - low) / width.where(width > 0, math.inf)).clamp_(0, 1)
+        pattern = Adjacency(2 * offsets, torch.stack([upper - 1, upper], dim=1).flatten(), count * knots)
+        return standard, SparseRows(pattern, torch.stack([1 - share, share], dim=1).flatten())

@@ -1,7 +1,6 @@
 """BRONX: the diffusion's edge weights are samples of a learned posterior."""
 
 import math
-from collections.abc import Iterator
 
 from torch import Tensor, nn
 
@@ -9,13 +8,8 @@ from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.kernels.reference import EdgeFactors, NormalParameters, absolute_log_scale
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.diffuser import Diffuser
-from bronx_gnn.model.edge_posterior import (
-    EdgePosterior,
-    EdgePrior,
-    EdgeSite,
-    Posterior,
-    Prior,
-)
+from bronx_gnn.model.edge_posterior import EdgePosterior, EdgePrior, EdgeSite, Posterior, Prior
+from bronx_gnn.model.networks import Layer
 
 
 class Bronx(Diffuser):
@@ -35,15 +29,9 @@ class Bronx(Diffuser):
     learns_edges = True
     samples_in_lanes = True
 
-    def add_edge_modules(self, owner: nn.Module) -> None:
-        owner.posterior = Posterior(self.width, self.heads, self.settings.edge_channels)
-        owner.prior = Prior(self.width, self.heads)
-
-    def edge_parameters(self) -> Iterator[nn.Parameter]:
-        yield from super().edge_parameters()
-        for owner in self.edge_owners():
-            yield from owner.posterior.parameters()
-            yield from owner.prior.parameters()
+    def add_edge_modules(self, layer: Layer) -> None:
+        layer.posterior = Posterior(self.width, self.heads, self.settings.edge_channels)
+        layer.prior = Prior(self.width, self.heads)
 
     def edge_weights(self, hidden: Tensor, heads: range, context: ForwardContext) -> Tensor:
         factors = self.edge_posterior(hidden, heads, context)
@@ -58,13 +46,13 @@ class Bronx(Diffuser):
 
     def edge_posterior(self, hidden: Tensor, heads: range, context: ForwardContext) -> EdgeFactors:
         """The keys, the halo's too, and the queries that give the mean and the log scale of each edge's logit."""
-        of_nodes = self.for_edges(self.edge_owner(context).posterior, hidden, heads, context)
+        of_nodes = self.for_edges(self.layer_of(context).posterior, hidden, heads, context)
         keys, mean_queries, scale_queries = (each.flatten(1, 2).contiguous() for each in of_nodes)
         base = math.log(self.settings.edge_scale)
         return EdgeFactors(with_halo(keys, context.halo), mean_queries, scale_queries, base)
 
     def edge_prior(self, hidden: Tensor, heads: range, context: ForwardContext) -> NormalParameters:
         """The mean and the log scale of the logits of the edges out of each node, the halo's too."""
-        of_nodes = self.for_edges(self.edge_owner(context).prior, hidden, heads, context)
+        of_nodes = self.for_edges(self.layer_of(context).prior, hidden, heads, context)
         mean, log_scale = (with_halo(each.flatten(1), context.halo) for each in of_nodes)
         return NormalParameters(mean, absolute_log_scale(log_scale, math.log(self.settings.edge_scale)))

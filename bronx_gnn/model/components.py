@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bronx_gnn.graph.features import FeatureSchema, TypedFeatures
+from bronx_gnn.graph.features import Inputs
 from bronx_gnn.graph.indexing import add_at, take
 from bronx_gnn.graph.local import Nodes, SparseRows
 from bronx_gnn.kernels.sparse import dropped_linear, sparse_linear
@@ -30,7 +30,7 @@ class Components(nn.Module):
         self.register_buffer("centre", torch.zeros(count))
         self.register_buffer("rarity", torch.ones(features))
 
-    def adapt_to(self, features: FeatureSchema) -> None:
+    def adapt_to(self, features: Inputs) -> None:
         self._is_words = features.is_bag_of_words
 
     def fit(self, sample: Nodes) -> None:
@@ -47,7 +47,7 @@ class Components(nn.Module):
         return nn.functional.normalize(dropped_linear(rows, nodes.keys, self.basis, noise, rate) - self.centre)
 
 
-def sample_size(features: FeatureSchema | TypedFeatures, nodes: int) -> float:
+def sample_size(features: Inputs, nodes: int) -> float:
     return min(_MOST_NODES, _MOST_ENTRIES * nodes / max(nodes, features.entries))
 
 

@@ -41,8 +41,8 @@ class ForwardContext:
     """The owned nodes over those of the whole graph. A KL of weights is shared out by it, to count once."""
     block: int | None = None
     """The number of the block that the pass is in."""
-    wanted: Int64[Tensor, " wanted"] | None = None
-    """The owned rows whose logits will be read, if not all. A model may give zeros for the others."""
+    wanted: Int64[Tensor, "wanted ends"] | None = None
+    """The nodes of the examples to predict. Otherwise each owned node is predicted."""
 
     def named(self, purpose: str) -> str:
         """A name for noise or for a site that is this block's own."""

@@ -1,35 +1,31 @@
 """The forward pass of BRONX and of its ablations, which differ only in where the edges' weights come from."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, ClassVar, cast
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bronx_gnn.diffusion.series import coefficients, from_others
-from bronx_gnn.diffusion.solvers import Diffusion
-from bronx_gnn.graph.features import FeatureSchema
-from bronx_gnn.graph.indexing import add_at, take
+from bronx_gnn.config import dotted
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.kernels.reference import EdgeOffsets
 from bronx_gnn.model.base import Activations, Model
-from bronx_gnn.model.batch_norm import BatchNorm
-from bronx_gnn.model.block import Block
 from bronx_gnn.model.context import ForwardContext, of_heads
-from bronx_gnn.model.encoder import TableEncoder
 from bronx_gnn.model.likeness import Likeness
+from bronx_gnn.model.networks import Blocks, Layer, OneDiffusion
 from bronx_gnn.model.relations import RelationTerms
-from bronx_gnn.noise.addressed import Noise
+
+_EDGE_MODULES = ("posterior", "prior")
 
 
 class Diffuser(Model):
-    """Encode, diffuse once or in each of `model.blocks`, and read out.
+    """Encodes the nodes, takes them through a network of stochastic diffusions, and gives them to a head.
 
-    Each of these steps is a method that a subclass may override.
+    A subclass may override any of these steps. `posterior` and `prior` are the first layer's. A module that is assigned
+    to either goes to the first layer, and a copy of it to each of the others.
     """
 
     learns_edges: ClassVar[bool] = False
@@ -37,120 +33,87 @@ class Diffuser(Model):
 
     def __init__(self, features: int, classes: int, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__(features, classes, settings)
-        self.blocks = nn.ModuleList(Block(self.width, self.settings.norm) for _ in range(self.settings.blocks))
-        for owner in self.edge_owners():
-            self.add_edge_modules(owner)
-        self.relation_terms = nn.ModuleList()
+        self.blocks = (Blocks if self.settings.blocks else OneDiffusion)(dotted.build(settings or {}))
+        for layer in self.layers:
+            self.add_edge_modules(layer)
         self.likeness: Likeness | None = None
         if self.settings.likeness and self.learns_edges and features:
-            self.likeness = Likeness(features, len(self.edge_owners()), self.heads)
-        self.hidden: nn.Module = nn.ReLU()
-        if self.blocks:
-            self.hidden = nn.LayerNorm(self.width)
-        elif self.settings.readout == "mlp":
-            self.hidden = nn.Sequential(nn.LayerNorm(self.width), nn.Linear(self.width, self.width), nn.ReLU())
-        self.output = nn.Linear(self.width, classes)
+            self.likeness = Likeness(features, len(self.blocks), self.heads)
+        self.head = self.blocks.head(classes)
 
-    def edge_owners(self) -> list[Any]:
-        """The module that holds each block's edge modules. The first block's are the network's own attributes."""
-        return [self, *self.blocks[1:]]
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layers[0], name) if name in _EDGE_MODULES else super().__getattr__(name)
 
-    def edge_owner(self, context: ForwardContext) -> Any:
-        return self.blocks[context.block] if context.block else self
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _EDGE_MODULES:
+            super().__setattr__(name, value)
+            return
+        first, *others = self.layers
+        setattr(first, name, value)
+        for layer in others if self.settings.own_modules == "every_block" else ():
+            setattr(layer, name, copy.deepcopy(value))
 
-    def add_edge_modules(self, owner: nn.Module) -> None:
-        """Give `owner` whatever `edge_weights` needs."""
+    @property
+    def layers(self) -> list[Layer]:
+        return cast(list[Layer], list(self.blocks))
+
+    def layer_of(self, context: ForwardContext) -> Layer:
+        return self.layers[context.block or 0]
+
+    def add_edge_modules(self, layer: Layer) -> None:
+        """Give a layer whatever `edge_weights` needs."""
 
     def adapt_to(self, schema: Schema) -> None:
         super().adapt_to(schema)
-        if schema.is_typed and self.learns_edges:
-            self.relation_terms.extend(RelationTerms(schema, self.heads) for _ in self.edge_owners())
-        if self.likeness is not None and isinstance(schema.features, FeatureSchema):
+        for layer in self.layers if schema.edge_width and self.learns_edges else ():
+            layer.relation_terms = RelationTerms(schema, self.heads)
+        if self.likeness is not None and schema.features is not None:
             self.likeness.components.adapt_to(schema.features)
 
     def edge_parameters(self) -> Iterator[nn.Parameter]:
-        yield from self.relation_terms.parameters()
+        for layer in self.layers:
+            for name, module in layer.named_children():
+                if name in (*_EDGE_MODULES, "relation_terms"):
+                    yield from module.parameters()
         if self.likeness is not None:
             yield self.likeness.gain
 
     def edge_offsets(self, heads: range, samples: int, context: ForwardContext) -> EdgeOffsets | None:
         if self.likeness is not None:
             return self.likeness(context, self.backend_for(context), heads, samples)
-        if not self.relation_terms:
+        terms = self.layer_of(context).relation_terms
+        if terms is None:
             return None
-        terms = partial(self.relation_terms[context.block or 0], heads=heads, samples=samples)
-        return EdgeOffsets(*context.executor.by_edges(terms, context.graph.edges))
+        return EdgeOffsets(
+            *context.executor.by_edges(partial(terms, heads=heads, samples=samples), context.graph.edges)
+        )
 
     def edge_weights(
         self, hidden: Float[Tensor, "nodes samples_or_1 width"], heads: range, context: ForwardContext
     ) -> Float[Tensor, "edges samples_or_1 heads"]:
-        """A positive weight for each edge and each of `heads`."""
+        """Give a positive weight for each edge and each of `heads`."""
         raise NotImplementedError
 
     def run(self, context: ForwardContext) -> Activations:
-        keys = context.graph.nodes.keys
-        owned = context.graph.owned_rows
         encoded = self.encode(context)
-        start = self.start(encoded, context)
-        state = self.through_blocks(start, context) if self.blocks else self.smooth(start, context)
-        return Activations(
-            logits=self._logits(state, context),
-            without_edges=None if self.blocks else lambda: self.read_out(owned(encoded).unsqueeze(1), owned(keys)),
-            without_dropout=lambda: self.read_out(state, keys),
-            state=state,
+        state = self.blocks(self, self.start(encoded, context), context)
+        activations = Activations(self.read_out(state, context), state=state)
+        if context.graph.examples.are_pairs:
+            return activations
+        own = context.graph.owned_rows(encoded).unsqueeze(1)
+        return activations._replace(
+            without_edges=partial(self.head, [own], nn.Identity()) if self.blocks.smooths else None,
+            without_dropout=partial(self.head, [state], nn.Identity()),
         )
 
-    def _logits(self, state: Tensor, context: ForwardContext) -> Float[Tensor, "owned samples outputs"]:
-        graph = context.graph
-        wanted = context.wanted
-        read_out = partial(self.read_out, noise=context.dropout)
-        if wanted is None:
-            return context.executor.by_rows(read_out, graph.owned_rows(state), graph.owned_rows(graph.nodes.keys))
-        logits = read_out(take(state, wanted), graph.nodes.keys[wanted])
-        return add_at(logits.new_zeros(graph.num_owned, *logits.shape[1:]), wanted, logits)
-
     def reach(self) -> Sequence[float]:
-        chosen = self.diffusion
-        terms = np.array(coefficients(chosen.time, chosen.source, chosen.tolerance))
-        if self.blocks:
-            terms = reduce(
-                np.convolve, [np.array(from_others(self.settings.block_time, chosen.tolerance))] * len(self.blocks)
-            )
+        terms = self.blocks.terms()
         shares = (np.cumsum(terms[:0:-1])[::-1] / np.sum(terms)).tolist()
         return shares if self.likeness is None else [shares[0], *shares]  # Likeness looks one hop further.
 
     def start(self, encoded: Tensor, context: ForwardContext) -> Float[Tensor, "nodes samples_or_1 width"]:
-        """The state before any edge is used."""
+        """Give the state before any edge is used."""
         return encoded.unsqueeze(1)
-
-    def smooth(self, start: Tensor, context: ForwardContext) -> Float[Tensor, "nodes samples width"]:
-        """The paper's model: one diffusion of the encoded features."""
-        state = self.propagate(start, start, context)
-        if not self.diffusion.source:
-            return state
-        return context.executor.divided(state, 1 + self.diffusion.source * self.diffusion.time)
-
-    def through_blocks(self, start: Tensor, context: ForwardContext) -> Float[Tensor, "nodes samples width"]:
-        # A node's own state stays apart from its neighbours', so it sends no message to itself.
-        between = context.graph.without_loops()
-        state = context.executor.by_rows(nn.functional.gelu, start)
-        for number, block in enumerate(self.blocks):
-            state = self.through_block(block, state, replace(context, graph=between, block=number))
-        return state
-
-    def through_block(self, block: Any, state: Tensor, context: ForwardContext) -> Tensor:
-        nodes = context.graph.nodes
-        if context.training and isinstance(block.norm, BatchNorm):
-            normalised = block.norm.fit_and_apply(state, context.halo)
-        else:
-            normalised = context.executor.by_rows(block.norm, state)
-        message = self.propagate(normalised, context.executor.by_rows(block.value, normalised), context)
-
-        def update(state: Tensor, normalised: Tensor, message: Tensor, keys: Tensor, degrees: Tensor) -> Tensor:
-            mask = partial(self.drop_units, keys=keys, noise=context.dropout, purpose=context.named("output_dropout"))
-            return state + block(normalised, message, cast(TableEncoder, self.encoder).relative_degree(degrees), mask)
-
-        return context.executor.by_rows(update, state, normalised, message, nodes.keys, nodes.degrees)
 
     def propagate(
         self, hidden: Float[Tensor, "nodes samples_or_1 width"], values: Tensor, context: ForwardContext
@@ -166,8 +129,8 @@ class Diffuser(Model):
         return context.executor.by_heads(for_heads, self.heads).flatten(2)
 
     def normalise(self, hidden: Float[Tensor, "nodes width"]) -> Float[Tensor, "nodes width"]:
-        """Layer norm, of each node by itself, before it decides its edges' weights. A block has its own."""
-        return hidden if self.blocks else nn.functional.layer_norm(hidden, hidden.shape[1:])
+        """Normalise each node by itself, before it decides its edges' weights."""
+        return self.blocks.normalise(hidden)
 
     def _normalised(self, hidden: Float[Tensor, "nodes samples_or_1 width"]) -> Tensor:
         return self.normalise(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
@@ -179,7 +142,7 @@ class Diffuser(Model):
         heads: range,
         context: ForwardContext,
     ) -> tuple[Float[Tensor, "nodes samples_or_1 heads ..."], ...]:
-        """What a module that gives tensors by node and head makes of the normalised state, on the device."""
+        """Apply a module that gives tensors by node and head to the normalised state. They come on the device."""
 
         def for_rows(rows: Tensor) -> list[Tensor]:
             results = module(rows.flatten(0, 1))
@@ -188,7 +151,7 @@ class Diffuser(Model):
         return tuple(context.executor.project(for_rows, self._normalised, hidden))
 
     def edge_scores(self, keys: Tensor, queries: Tensor, context: ForwardContext) -> Float[Tensor, "edges ... heads"]:
-        """Each source's key dotted with the destination's query. `keys` has the halo's rows too."""
+        """Dot each source's key with the destination's query. `keys` has the halo's rows too."""
         scores = self.backend_for(context).edge_scores(
             context.graph.edges.adjacency, keys.flatten(1, 2), queries.flatten(1, 2)
         )
@@ -201,29 +164,7 @@ class Diffuser(Model):
         context: ForwardContext,
     ) -> Float[Tensor, "nodes samples heads channels"]:
         """One sample of the weights serves the whole diffusion, as the paper's Theorem 1 needs."""
-        edges = context.graph.edges
-        chosen = self.diffusion
-        state_type = torch.bfloat16 if chosen.states == "bfloat16" and context.training else None
-        diffusion = Diffusion(
-            self.backend_for(context), chosen.time, chosen.source, chosen.tolerance, chosen.solver, state_type
-        )
-        weights = edges.weigh(weights.expand(-1, context.num_samples, -1).flatten(1))
+        weights = context.graph.edges.weigh(weights.expand(-1, context.num_samples, -1).flatten(1))
         lanes = values.expand(-1, context.num_samples, -1, -1).flatten(1, 2)
-        if self.blocks:
-            terms = from_others(self.settings.block_time, chosen.tolerance)
-            sharing = len(self.blocks)
-            result = self.backend_for(context).series(
-                edges.adjacency, weights, lanes, terms, context.halo, sharing, state_type
-            )
-        elif chosen.symmetric:  # Any series in `D^½ P D^−½` is that series in `P`, with `D^±½` on the outside alone.
-            root = edges.adjacency.offsets.diff().to(lanes.dtype).sqrt().view(-1, 1, 1)
-            result = root * diffusion(edges.adjacency, weights, lanes / root, context.halo)
-        else:
-            result = diffusion(edges.adjacency, weights, lanes, context.halo)
+        result = self.blocks.series(self.backend_for(context), weights, lanes, context)
         return result.unflatten(1, (context.num_samples, values.shape[2]))
-
-    def read_out(
-        self, state: Float[Tensor, "nodes samples width"], keys: Tensor, noise: Noise | None = None
-    ) -> Float[Tensor, "nodes samples outputs"]:
-        hidden = self.hidden(state)
-        return self.output(hidden if self.blocks else self.drop_units(hidden, keys, noise))

@@ -1,7 +1,9 @@
 """From a node's features, and perhaps its training label, to the state that diffuses."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -9,7 +11,9 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
-from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, FeatureSchema, TypedFeatures
+from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, Inputs
+from bronx_gnn.graph.indexing import take
 from bronx_gnn.graph.local import Nodes, SparseRows
 from bronx_gnn.kernels.sparse import dropped_linear
 from bronx_gnn.model.bins import Bins, Placed
@@ -18,6 +22,7 @@ from bronx_gnn.model.folds import FOLDS, in_fold
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.tasks.base import Task
 
+_AMOUNTS_AT_ONCE = 64
 _LABEL_SPREAD = 0.4
 _STEPS_TO_ONE_WITHOUT_LABELS = 5
 
@@ -40,14 +45,14 @@ class Encoder(nn.Module):
         state = self.bias.expand(len(nodes), -1)
         if self.weight is not None and nodes.features is not None:
             state = state + self._from_features(nodes, self.weight, noise)
-        if self.label_weight is not None and task is not None:
+        if self.label_weight is not None and task is not None and nodes.labels is not None:
             is_shown = self.shows_label(nodes, noise)
             share = 1.0 if noise is None else self.label_share
             if fold is not None:
                 is_shown = is_shown & ~in_fold(nodes, fold)
                 share *= 1 - 1 / FOLDS
             table = self._label_table(self.label_weight, share)
-            shown = task.as_input(nodes.train_labels) * is_shown.unsqueeze(1)
+            shown = task.as_input(nodes.labels) * is_shown.unsqueeze(1)
             state = torch.addmm(state, shown.to(table.dtype), table)
         return state
 
@@ -60,11 +65,11 @@ class Encoder(nn.Module):
         return self.label_share
 
     def shows_label(self, nodes: Nodes, noise: Noise | None) -> Bool[Tensor, " nodes"]:
-        if not self.label_share:
-            return torch.zeros_like(nodes.trains)
+        if nodes.has_label is None:
+            return torch.zeros_like(nodes.keys, dtype=torch.bool)
         if noise is None:
-            return nodes.trains
-        return nodes.trains & (noise.uniform("label_input", nodes.keys).squeeze(1) < self.share_shown(noise))
+            return nodes.has_label
+        return nodes.has_label & (noise.uniform("label_input", nodes.keys).squeeze(1) < self.share_shown(noise))
 
     def _from_features(self, nodes: Nodes, weight: Tensor, noise: Noise | None) -> Tensor:
         assert nodes.features is not None
@@ -86,9 +91,8 @@ class TableEncoder(Encoder):
     """The encoder of blocks. Amounts and the degree go through bins, and other features have an embedding each."""
 
     amounts: Int64[Tensor, " amounts"]
-    flags: Int64[Tensor, " kinds"]
-    flags_of_amounts: Int64[Tensor, " amounts"]
-    """In a typed graph, the features that say of which kind a node is, and the one that goes with each amount."""
+    others: Int64[Tensor, " others"]
+    """The features that are neither amounts nor flags of kinds."""
     mean_log_degree: Float[Tensor, ""]
 
     def __init__(self, features: int, classes: int, width: int, dropout: float, label_share: float, bins: int) -> None:
@@ -100,42 +104,53 @@ class TableEncoder(Encoder):
                 self.label_weight.mul_(_LABEL_SPREAD)
         self._num_bins = bins
         self.register_buffer("mean_log_degree", torch.tensor(2.0))
-        self._choose(range(features) if features <= MOST_UNNAMED_AMOUNTS else (), (), 0)
+        self._choose(dict.fromkeys(range(features) if features <= MOST_UNNAMED_AMOUNTS else (), 0), 0)
 
-    def adapt_to(self, features: FeatureSchema | TypedFeatures | None) -> None:
+    def adapt_to(self, features: Inputs | None) -> None:
         """Learn which features go through bins. It makes new parameters, so it comes before any optimiser."""
-        if isinstance(features, TypedFeatures):
-            self._choose(features.amounts, features.flags_of_amounts, features.kinds)
-        else:
-            self._choose(features.amounts if features else (), (), 0)
+        self._choose(features.amounts if features else {}, features.flags if features else 0)
 
-    def _choose(self, amounts: Sequence[int], flags_of_amounts: Sequence[int], kinds: int) -> None:
-        positions = {"amounts": amounts, "flags_of_amounts": flags_of_amounts, "flags": range(kinds)}
-        for name, values in positions.items():
-            self.register_buffer(name, torch.tensor(values, dtype=torch.int64), persistent=False)
-        self.bins = Bins(len(amounts) + 1, self._num_bins, len(self.bias), has_gaps=kinds > 0)
+    def _choose(self, amounts: Mapping[int, int], flags: int) -> None:
+        """`amounts` has the kind of node that has each."""
+        self._flags = flags
+        self._kinds = list(amounts.values())
+        others = [at for at in range(flags, 0 if self.weight is None else len(self.weight)) if at not in amounts]
+        for name, positions in {"amounts": list(amounts), "others": others}.items():
+            self.register_buffer(name, torch.tensor(positions, dtype=torch.int64), persistent=False)
+        has_number = torch.tensor([[*(kind == own for own in self._kinds), True] for kind in range(max(1, flags))])
+        self.bins = Bins(has_number, self._num_bins, len(self.bias))
 
-    def numbers(self, nodes: Nodes) -> Float[Tensor, "nodes amounts+1"]:
-        """What goes through bins: the amounts, with NaN for another kind's, and last the log of the degree."""
-        return self._numbers_and_flags(nodes)[0]
+    def fit(self, sample: Nodes) -> None:
+        """Fit the bins to a sample of the graph's nodes, in any order."""
+        log_degrees = sample.degrees.log1p()
+        self.bins.fit(itertools.chain(self._amounts_of(sample), [log_degrees]))
+        self.mean_log_degree.copy_(log_degrees.sort().values.mean().clamp_min(1.0))
 
-    def _numbers_and_flags(self, nodes: Nodes) -> tuple[Tensor, Float[Tensor, "nodes kinds"] | None]:
-        log_degree = nodes.degrees.log1p().unsqueeze(1)
-        if nodes.features is None:
-            return log_degree, None
-        chosen = torch.cat([self.amounts, self.flags]).to(log_degree.device)
+    def _amounts_of(self, sample: Nodes) -> Iterator[Tensor]:
+        """Yield each amount of the nodes that have it."""
+        if sample.features is None:
+            return
+        kinds = self._kinds_of(sample)
+        own_kinds = iter(self._kinds)
+        for some in self.amounts.to(kinds.device).split(_AMOUNTS_AT_ONCE):
+            yield from (column[kinds == next(own_kinds)] for column in _dense_columns(sample.features, some).T)
+
+    def only_amounts(self, nodes: Nodes) -> Nodes:
+        """Drop the features that `fit` has no use for, where that saves memory."""
         features = nodes.features
-        columns = features.dense_columns(chosen) if isinstance(features, SparseRows) else features[:, chosen]
-        if not len(self.flags):
-            return torch.cat([columns, log_degree], dim=1), None
-        amounts, flags = columns.split([len(self.amounts), len(self.flags)], dim=1)
-        amounts = amounts.where(flags[:, self.flags_of_amounts.to(flags.device)] > 0, math.nan)
-        return torch.cat([amounts, log_degree], dim=1), flags
+        if not len(self.amounts):
+            return replace(nodes, features=None)
+        if not isinstance(features, SparseRows):
+            return nodes
+        kept = torch.cat([torch.arange(self._flags), self.amounts.cpu()])
+        own = features.columns(kept)
+        pattern = Adjacency(own.pattern.offsets, kept.int()[own.pattern.columns], features.pattern.num_columns)
+        return replace(nodes, features=SparseRows(pattern, own.values))
 
-    def fit(self, numbers: Float[Tensor, "nodes amounts+1"]) -> None:
-        """Fit the bins to the `numbers` of a sample of the graph's nodes, in any order."""
-        self.bins.fit(numbers)
-        self.mean_log_degree.copy_(numbers[:, -1].sort().values.mean().clamp_min(1.0))
+    def _kinds_of(self, nodes: Nodes) -> Int64[Tensor, " nodes"]:
+        if self._flags < 2 or nodes.features is None:
+            return torch.zeros_like(nodes.keys)
+        return _dense_columns(nodes.features, torch.arange(self._flags, device=nodes.keys.device)).argmax(1)
 
     def relative_degree(self, degrees: Tensor) -> Float[Tensor, " nodes"]:
         """−1 for a node with no edge, and about 0 for a typical one."""
@@ -144,15 +159,27 @@ class TableEncoder(Encoder):
     def forward(
         self, nodes: Nodes, noise: Noise | None = None, task: Task | None = None, fold: int | None = None
     ) -> Tensor:
-        _, placed, flags = self._read(nodes) if noise is None else self._read_once(nodes)
-        state = super().forward(nodes, noise, task, fold) + self.bins(placed, nodes.keys)
-        if flags is None or self.weight is None:
+        _, placed, kinds, others = self._read(nodes) if noise is None else self._read_once(nodes)
+        state = super().forward(replace(nodes, features=others), noise, task, fold) + self.bins(
+            placed, kinds, nodes.keys
+        )
+        if not self._flags or self.weight is None:
             return state
-        return state + flags.to(state.dtype) @ self.weight[: len(self.flags)]  # A node's kind never drops out.
+        return state + kinds.to(state.dtype) @ self.weight[: self._flags]  # A node's kind never drops out.
 
     def _read(self, nodes: Nodes) -> "_Reading":
-        numbers, flags = self._numbers_and_flags(nodes)
-        return _Reading(ref(self), self.bins.place(numbers), flags)
+        features = nodes.features
+        log_degrees = nodes.degrees.log1p().unsqueeze(1)
+        kinds = (
+            self._kinds_of(nodes).unsqueeze(1) == torch.arange(max(1, self._flags), device=log_degrees.device)
+        ).float()
+        if isinstance(features, SparseRows):
+            placed = self.bins.place_sparse(features.columns(self.amounts), log_degrees)
+            return _Reading(ref(self), placed, kinds, features.columns(self.others))
+        numbers = log_degrees if features is None else torch.cat([features[:, self.amounts], log_degrees], dim=1)
+        if features is not None and len(self.others) < features.shape[1]:
+            features = features[:, self.others]
+        return _Reading(ref(self), self.bins.place(numbers), kinds, features)
 
     def _read_once(self, nodes: Nodes) -> "_Reading":
         """With exact halos every step has the same nodes, and to find their bins would be a large part of it."""
@@ -168,13 +195,18 @@ class TableEncoder(Encoder):
         return weight  # Blocks are not linear, so a louder label would be another label.
 
     def _from_features(self, nodes: Nodes, weight: Tensor, noise: Noise | None) -> Tensor:
-        return super()._from_features(nodes, weight.index_fill(0, torch.cat([self.amounts, self.flags]), 0.0), noise)
+        return super()._from_features(nodes, take(weight, self.others), noise)
+
+
+def _dense_columns(features: Tensor | SparseRows, chosen: Tensor) -> Tensor:
+    return features.dense_columns(chosen) if isinstance(features, SparseRows) else features[:, chosen]
 
 
 class _Reading(NamedTuple):
     reader: "ref[TableEncoder]"
     placed: Placed
-    flags: Float[Tensor, "nodes kinds"] | None
+    kinds: Float[Tensor, "nodes kinds"]
+    others: Tensor | SparseRows | None
 
 
 _readings: WeakKeyDictionary[Nodes, _Reading] = WeakKeyDictionary()

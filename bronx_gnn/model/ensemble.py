@@ -23,7 +23,6 @@ class Ensemble(Model):
         self.width = first.width
         self.heads = first.heads
         self.channels = first.channels
-        self.feature_order = first.feature_order
 
     def members(self) -> Sequence[Model]:
         return cast(list[Model], list(self.member))

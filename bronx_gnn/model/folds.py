@@ -11,8 +11,9 @@ FOLDS = 4
 
 def in_fold(nodes: Nodes, fold: int) -> Bool[Tensor, " nodes"]:
     """A node's fold follows from its key, so it is the same in any graph and on any workers."""
-    return nodes.trains & ((node_hash("folds", nodes.keys) * FOLDS).floor() == fold)
+    assert nodes.has_label is not None
+    return nodes.has_label & ((node_hash("folds", nodes.keys) * FOLDS).floor() == fold)
 
 
 def folds_of(nodes: Nodes) -> list[int]:
-    return [fold for fold in range(FOLDS) if in_fold(nodes, fold).any()]
+    return [] if nodes.has_label is None else [fold for fold in range(FOLDS) if in_fold(nodes, fold).any()]

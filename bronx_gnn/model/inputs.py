@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bronx_gnn.graph.adjacency import Adjacency
-from bronx_gnn.graph.local import EdgeData, Edges, LocalGraph, Nodes, SparseRows
+from bronx_gnn.graph.local import EdgeData, Edges, Examples, LocalGraph, Nodes, SparseRows
 from bronx_gnn.graph.split import NONE
 from bronx_gnn.noise.keys import pair_keys
 
@@ -16,9 +16,8 @@ def graph_from_tensors(x: Tensor, edge_index: Tensor, edge_weight: Tensor | None
     rows = torch.arange(x.shape[0], device=x.device)
     degrees = (edges.adjacency.offsets.diff() - 1).int()
     blank = torch.full_like(rows, NONE)
-    return LocalGraph(
-        Nodes(rows, rows, degrees, features, blank, blank.to(torch.int8)), edges, len(rows), len(edges.keys)
-    )
+    examples = Examples(rows.unsqueeze(1), rows, rows, blank, blank.to(torch.int8), blank * torch.nan)
+    return LocalGraph(Nodes(rows, rows, degrees, features), edges, examples, len(rows), len(edges.keys))
 
 
 def features_from_tensor(x: Tensor) -> Tensor | SparseRows:

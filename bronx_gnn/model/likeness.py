@@ -40,7 +40,7 @@ class Likeness(nn.Module):
     def forward(self, context: ForwardContext, backend: Backend, heads: range, samples: int) -> EdgeOffsets:
         gain = _PACE * self.gain[context.block or 0, heads.start : heads.stop].repeat(samples)
         likeness = self.of_edges(context, backend)
-        term = context.graph.edges.by_stretches(lambda _, own: (own - _NEUTRAL).outer(gain), likeness)
+        term = context.graph.edges.by_chunks(lambda _, own: (own - _NEUTRAL).outer(gain), likeness)
         return EdgeOffsets(term, term)
 
     def of_edges(self, context: ForwardContext, backend: Backend) -> Float[Tensor, " edges"]:
@@ -56,7 +56,7 @@ class Likeness(nn.Module):
         edges = context.graph.edges
         adjacency = edges.adjacency
         places = context.executor.on_device(context.executor.by_rows(self.components, context.graph.nodes))
-        ones = edges.by_stretches(lambda own: torch.ones_like(own.keys, dtype=places.dtype).unsqueeze(1))
+        ones = edges.by_chunks(lambda own: torch.ones_like(own.keys, dtype=places.dtype).unsqueeze(1))
         means = backend.series(adjacency, ones, places.unsqueeze(1), ONE_HOP, context.halo).squeeze(1)
         of_neighbours = means * adjacency.offsets.diff().unsqueeze(1)
         if context.block is None:  # Blocks go without the self-loops.
@@ -71,7 +71,7 @@ class Likeness(nn.Module):
 
         pieces = (
             cosines(sources, rows.start + destinations)
-            for rows, _, own in adjacency.stretches()
+            for rows, _, own in adjacency.chunks()
             for sources, destinations in zip(
                 own.columns.split(_EDGES_AT_ONCE), own.rows.split(_EDGES_AT_ONCE), strict=True
             )

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
-from jaxtyping import Int64
 from pyro import poutine
 from pyro.infer import TraceMeanField_ELBO
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from bronx_gnn.config.schema import Train
 from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.indexing import take
-from bronx_gnn.graph.local import LocalGraph
+from bronx_gnn.graph.local import Examples, LocalGraph
 from bronx_gnn.model.base import Activations, Model
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.edge_posterior import EdgeSite
@@ -39,8 +38,8 @@ class Terms(NamedTuple):
 class _Handoff:
     """What the guide's forward pass leaves for the model."""
 
-    observed: Int64[Tensor, " observed"]
-    """The rows whose labels are in the loss."""
+    observed: Examples
+    """Those whose labels are in the loss."""
     sites: list[EdgeSite] = field(default_factory=list)
     activations: Activations | None = None
 
@@ -59,8 +58,8 @@ class Objective(nn.Module):
     def forward(self, graph: LocalGraph, halo: Halo | None, noise: Noise) -> Terms:
         share = graph.num_owned / self.totals.nodes
         samples = range(self.settings.samples)
-        handoff = _Handoff(self._observed_rows(graph, noise))
-        wanted = None if self.settings.consistency else handoff.observed
+        handoff = _Handoff(self._observed(graph, noise))
+        wanted = None if self.settings.consistency and not graph.examples.are_pairs else handoff.observed.nodes
         context = ForwardContext(graph, halo, noise, samples, training=True, task=self.task, share=share, wanted=wanted)
         elbo = _Elbo()
         with pyro.validation_enabled(False):  # Its checks read the densities that `_Elbo` leaves out.
@@ -102,19 +101,18 @@ class Objective(nn.Module):
         """The labels that are not fed in stand for all of them."""
         return 1 / (self.settings.samples * (1 - self.network.encoder.share_shown(noise)))
 
-    def _observed_rows(self, graph: LocalGraph, noise: Noise) -> Tensor:
+    def _observed(self, graph: LocalGraph, noise: Noise) -> Examples:
         """Counting them waits for the device, so it comes first in a step, when there is nothing to wait for."""
         encoder = self.network.encoder
+        training = graph.examples.training
         if self.network.settings.blocks or not encoder.label_share:
-            return graph.train_rows
-        is_hidden = graph.nodes.trains & ~encoder.shows_label(graph.nodes, noise)
-        return graph.owned_rows(is_hidden).nonzero().squeeze(1)
+            return training
+        return training[~encoder.shows_label(graph.nodes, noise)[training.rows]]
 
-    def _observe(self, logits: Tensor, rows: Tensor, context: ForwardContext) -> None:
-        nodes = context.graph.nodes
-        labels = nodes.train_labels[rows].unsqueeze(1)
-        shown = self.network.encoder.shows_label(nodes, context.noise)[rows].unsqueeze(1)
-        of_all = self.task.likelihood(take(logits, rows))
+    def _observe(self, logits: Tensor, examples: Examples, context: ForwardContext) -> None:
+        labels = examples.labels.unsqueeze(1)
+        shown = self.network.encoder.shows_label(context.graph.nodes, context.noise)[examples.rows].unsqueeze(1)
+        of_all = self.task.likelihood(take(logits, examples.rows) if context.wanted is None else logits)
         likelihood = of_all.mask(~shown)
         weights = self.task.loss_weights(labels)
         with _weighted(self._label_weight(context.noise)):

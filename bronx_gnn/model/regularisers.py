@@ -41,9 +41,9 @@ class Regularisers:
     ) -> dict[str, Tensor]:
         """This graph's share of each term. A term is a mean that is made to weigh as much as the labels' own."""
         means = {}
-        if self.settings.consistency:
+        if self.settings.consistency and context.wanted is None:
             means["consistency"] = self.settings.consistency * self._inconsistency(activations) / self.totals.nodes
-        if self.settings.agreement and self.task.has_agreement and sites:
+        if self.settings.agreement and self.task.has_agreement and sites and activations.without_dropout:
             disagreement = self._disagreement(activations, sites, context)
             means["agreement"] = self.settings.agreement * disagreement / self.totals.edges
         if self.settings.reconstruction and activations.state is not None:

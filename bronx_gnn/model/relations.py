@@ -27,7 +27,7 @@ class RelationTerms(nn.Module):
 
     def forward(self, edges: Edges, heads: range, samples: int) -> EdgeOffsets:
         if edges.data.relations is None:
-            raise ValueError("This network was trained on a typed graph, and needs its relations. Use Run.predict.")
+            raise ValueError("This network was trained on edges with relations, and needs them. Use Run.predict.")
         relations = edges.data.relations.long()  # With 32 bits, torch's backward pass is four times as slow.
         typical = take(self.typical[:, heads.start : heads.stop], relations)
         own = sparse_linear(edges.data.by_relation, edges.keys, self.weight[:, heads.start : heads.stop], None, 0.0)

@@ -1,31 +1,23 @@
 """`manifest.json`: what a folder of shards holds. It is written last, so shards that have one are whole."""
 
-import hashlib
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from bronx_gnn.graph.schema import Schema
-from bronx_gnn.migrations.manifest import upgrade_manifest
+from bronx_gnn.migrations.manifest import EARLIER_FOLDERS, upgrade_manifest
 from bronx_gnn.storage.layout import Layout
 from bronx_gnn.storage.location import Location
 
-TABLES = ("nodes", "edges", "halo_nodes", "halo_edges")
-SNAPSHOTS = ("train", "val")
-"""The splits that see a graph with edge times as it was at their cut-offs."""
-_FOLDERS = (*TABLES, *(f"{snapshot}_{table}" for snapshot in SNAPSHOTS for table in TABLES))
+OWN_TABLES = ("nodes", "edges", "examples")
+TABLES = (*OWN_TABLES, *(f"halo_{table}" for table in OWN_TABLES))
 SHARDS = Layout(
     "shards",
     format="bronx-shards",
-    version=2,
+    version=3,
     marker="manifest.json",
-    entries=tuple(f"{folder}/part-{'[0-9]' * 5}*.parquet" for folder in _FOLDERS),
+    entries=tuple(f"{folder}/part-{'[0-9]' * 5}*.parquet" for folder in (*TABLES, *EARLIER_FOLDERS)),
 )
-
-
-def table_path(table: str, part: int, snapshot: str | None = None) -> str:
-    folder = table if snapshot is None else f"{snapshot}_{table}"
-    return f"{folder}/part-{part:05d}.parquet"
 
 
 class FileInfo(BaseModel, frozen=True):
@@ -36,14 +28,21 @@ class FileInfo(BaseModel, frozen=True):
 
 class PartInfo(BaseModel, frozen=True):
     train_nodes: NonNegativeInt
+    """Its training examples."""
     cut_edges: NonNegativeInt
     """Edges into this part from another."""
     neighbours: NonNegativeInt
     """The nodes that those edges come from."""
     nodes: FileInfo
     edges: FileInfo
+    examples: FileInfo
     halo_nodes: FileInfo
     halo_edges: FileInfo
+    halo_examples: FileInfo
+
+    @property
+    def files(self) -> list[FileInfo]:
+        return list(dict.fromkeys(getattr(self, table) for table in TABLES))
 
 
 class NeighbourLabels(BaseModel, frozen=True):
@@ -63,19 +62,24 @@ class Contents(BaseModel, frozen=True):
     """Fitted to this graph. It also says which columns are stored, and in what order."""
     neighbour_labels: NeighbourLabels = NeighbourLabels()
     splits: dict[str, NonNegativeInt]
-    """The nodes in each split."""
+    """The examples in each split."""
     source_digest: str | None = None
-    """Of the graph as it was read, so that a resumed run notices a change. None where it is not known."""
-    added_nodes: NonNegativeInt | None = None
-    """The last nodes, which only the edges name. None where that is not known."""
+    """A digest of the graph as it was read, so that a resumed run notices a change. None where it is not known."""
+    labelled_until: float | None = None
+    """The time of the latest label, by which a later run moves its cut-offs on."""
     kind_sizes: list[NonNegativeInt] = []
     relation_sizes: list[NonNegativeInt] = []
-    """In a typed graph, the nodes of each kind and the edges of each relation."""
+    """The nodes of each kind and, unless they are bare, the edges of each relation."""
+    sections: Literal[1, 3] = 1
+    """With 3, the first third of the parts has what the training examples reach, the second what the validation
+    examples do, and the last what the others do. No edge joins two sections."""
 
 
 class Manifest(Contents, frozen=True):
     format: str = SHARDS.format
     version: int = SHARDS.version
+    fingerprint: str
+    """Equal for shards with the same contents, wherever they lie."""
     columns: dict[str, dict[str, str]]
     """Each table's columns and their Arrow types."""
     settings: dict[str, Any]
@@ -83,27 +87,22 @@ class Manifest(Contents, frozen=True):
     made_with: dict[str, str]
     """The method that cut the graph, and the versions of what ran."""
     parts: list[PartInfo] = Field(min_length=1)
-    snapshots: dict[str, list[PartInfo]] = {}
-    """Where edges have times, the same parts as each of `SNAPSHOTS` sees them."""
 
     @model_validator(mode="before")
     @classmethod
     def _upgrade(cls, stored: Any) -> Any:
         return upgrade_manifest(stored)
 
-    def seen_by(self, split: str) -> "Manifest":
-        """Of the graph that this split's nodes are trained on or predicted from."""
-        if split not in self.snapshots:
-            return self
-        return self.model_copy(update={"parts": self.snapshots[split], "snapshots": {}})
+    def section(self, split: int | None) -> range:
+        """Give the parts that hold all that a split's examples reach, or for None all parts."""
+        if split is None or self.sections == 1:
+            return range(len(self.parts))
+        count = len(self.parts) // self.sections
+        return range(split * count, (split + 1) * count)
 
-    @property
-    def all_parts(self) -> list[PartInfo]:
-        return [*self.parts, *(part for parts in self.snapshots.values() for part in parts)]
-
-    @property
-    def weighted(self) -> bool:
-        return self.graph_schema.relation.mean_weight is not None
+    def size_of(self, parts: range) -> tuple[int, int]:
+        """Count their nodes and their edges."""
+        return sum(self.parts[at].nodes.rows for at in parts), sum(self.parts[at].edges.rows for at in parts)
 
     @property
     def num_nodes(self) -> int:
@@ -113,13 +112,7 @@ class Manifest(Contents, frozen=True):
     def num_edges(self) -> int:
         return sum(part.edges.rows for part in self.parts)
 
-    @property
-    def fingerprint(self) -> str:
-        """Equal for shards with the same contents, wherever they lie."""
-        checksums = (getattr(part, table).sha256 for part in self.all_parts for table in TABLES)
-        return hashlib.sha256("".join(checksums).encode()).hexdigest()[:16]
-
 
 def shard_files(folder: Location) -> list[str]:
-    """Ours, with the manifest last."""
+    """List our files, with the manifest last."""
     return sorted(SHARDS.files_in(folder), key=lambda name: name == SHARDS.marker)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from bronx_gnn import console
-from bronx_gnn.partition.manifest import TABLES, Manifest
+from bronx_gnn.graph.split import SPLITS
+from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.tasks.base import format_of
 
 _PARTS_SHOWN = 16
@@ -44,7 +45,7 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
         "features": schema.features.width if schema.features else 0,
         "classes": len(schema.labels.classes),
         "splits": manifest.splits,
-        "bytes": sum(getattr(part, table).bytes for part in manifest.all_parts for table in TABLES),
+        "bytes": sum(file.bytes for part in manifest.parts for file in part.files),
         "edge_cut": total("cut_edges") / max(manifest.num_edges, 1),
         "node_balance": balance("nodes"),
         "edge_balance": balance("edges"),
@@ -58,7 +59,7 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
 
 def _types(manifest: Manifest) -> dict[str, Any]:
     schema = manifest.graph_schema
-    if not schema.is_typed:
+    if not schema.edge_width:
         return {}
     ends = {"name", "source_kind", "destination_kind", "is_reversed"}
     relations = zip(schema.relations, manifest.relation_sizes, strict=True)
@@ -66,7 +67,9 @@ def _types(manifest: Manifest) -> dict[str, Any]:
         "kinds": dict(zip(schema.kind_names, manifest.kind_sizes, strict=True)),
         "relations": [relation.model_dump(include=ends) | {"edges": edges} for relation, edges in relations],
         "attributes": [attribute.name for attribute in schema.attributes],
-        "edges_seen_by": {split: manifest.seen_by(split).num_edges for split in manifest.snapshots},
+        "edges_seen_by": {
+            name: manifest.size_of(manifest.section(at))[1] for at, name in enumerate(SPLITS[: manifest.sections - 1])
+        },
     }
 
 
@@ -80,7 +83,9 @@ def _describe_types(report: dict[str, Any]) -> list[str]:
     lines = [f"kinds    {console.listing(kinds, 20)}", f"edges    {console.listing(relations, 20)}"]
     seen = report["edges_seen_by"]
     if seen:
-        lines.append(f"time     training sees {seen['train']:,} directed edges, and validation {seen['val']:,}")
+        lines.append(
+            f"time     training examples reach {seen['train']:,} edges, and validation examples {seen['val']:,}"
+        )
     return lines
 
 
@@ -92,7 +97,7 @@ def describe(manifest: Manifest, *, each_part: bool) -> str:
     lines = [
         f"graph    {manifest.name}: {manifest.num_nodes:,} nodes, {manifest.num_edges:,} directed edges, "
         f"{schema.features or 'no features'}, {format_of(schema).describe(schema.labels)}",
-        *(_describe_types(report) if schema.is_typed else ()),
+        *(_describe_types(report) if "kinds" in report else ()),
         "split    " + ", ".join(f"{count:,} {name}" for name, count in manifest.splits.items()),
         f"shards   {console.count(len(parts), 'part')}{f' ({empty} empty)' if empty else ''}, "
         f"{console.size(report['bytes'])}, fingerprint {manifest.fingerprint}",

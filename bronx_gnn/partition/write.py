@@ -1,11 +1,8 @@
 """Writing a graph as Parquet shards, one part at a time. `docs/formats.md` describes them."""
 
-import contextlib
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,94 +10,145 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 from scipy.sparse import csr_array
 
-from bronx_gnn import console
 from bronx_gnn.distributed import replacement
+from bronx_gnn.graph.arrow import rows_as_lists
 from bronx_gnn.graph.categories import positions_in
-from bronx_gnn.graph.rows import Incoming, run_starts
+from bronx_gnn.graph.rows import MappedRows, run_starts, spans
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.split import SPLITS, TRAIN
-from bronx_gnn.graph.typed import TypedEdges
-from bronx_gnn.graph.whole import Graph
 from bronx_gnn.kernels.ordering import neighbours_together
 from bronx_gnn.partition.cut.candidates import CandidateFinder
-from bronx_gnn.partition.manifest import (
-    SHARDS,
-    SNAPSHOTS,
-    Contents,
-    FileInfo,
-    Manifest,
-    PartInfo,
-    shard_files,
-    table_path,
-)
-from bronx_gnn.partition.statistics import measure_contents
-from bronx_gnn.partition.tables import edge_table, node_table
-from bronx_gnn.storage import files
+from bronx_gnn.partition.manifest import SHARDS, Contents, FileInfo, Manifest, PartInfo, shard_files
+from bronx_gnn.partition.section import Section
+from bronx_gnn.storage import files, mapped
 from bronx_gnn.storage.location import Location
-from bronx_gnn.storage.s3 import S3Path
 
-
-class Snapshot(NamedTuple):
-    """What parts are written from, of the graph at one cut-off. It may be in memory or on disk."""
-
-    incoming: Incoming
-    typed_edges: TypedEdges | None
-    node_table: Callable[[np.ndarray], pa.Table]
-
-
-def snapshots_of(graph: Graph) -> list[Snapshot]:
-    """The whole graph comes last."""
-    graphs = (*graph.earlier, graph)
-    return [Snapshot(each.incoming, each.types and each.types.edges, partial(node_table, each)) for each in graphs]
+_REPETITIVE = ("split", "label", "source_part", "partner_part", "kind", "node_type", "relation")
+_INDICES = ("index", "node", "source", "destination", "degree")
 
 
 class WrittenPart(BaseModel, frozen=True):
-    snapshots: list[PartInfo]
+    info: PartInfo
     columns: dict[str, dict[str, str]]
 
 
 class PartWriter:
-    """Writes any part by itself. `settings` are those that the shards fix."""
+    """Writes any part of one section by itself. Its nodes and parts are numbered on from the sections before."""
 
     def __init__(
-        self, snapshots: Sequence[Snapshot], assignment: np.ndarray, schema: Schema, settings: Mapping[str, Any]
+        self,
+        section: Section,
+        assignment: np.ndarray,
+        schema: Schema,
+        candidates: float,
+        first_node: int,
+        first_part: int,
     ) -> None:
-        self._snapshots = snapshots
+        self._section = section
         self._assignment = assignment
+        self._first_node = first_node
+        self._first_part = first_part
         self._members = np.argsort(assignment, kind="stable")
-        self._firsts = np.pad(np.bincount(assignment, minlength=settings["partition.parts"]).cumsum(), (1, 0))
-        loop_weight = 1.0 if schema.is_typed else schema.relation.mean_weight or 1.0
-        self._finders = [CandidateFinder(each.incoming, loop_weight, settings["halo.candidates"]) for each in snapshots]
+        self._firsts = np.pad(np.bincount(assignment).cumsum(), (1, 0))
+        self._first_of_examples = np.ascontiguousarray(section.example_nodes[:, 0])
+        self._values = dict(section.edge_values)
+        ranked = section.incoming
+        loop_weight = schema.relations[0].mean_weight or 1.0
+        if len(schema.relations) > 1 and schema.is_weighted:  # The weights of two relations do not compare.
+            self._values["weight"] = ranked.data
+            ranked = MappedRows(ranked.indptr, ranked.indices, None)
+            loop_weight = 1.0
+        self._incoming = ranked
+        self._finder = CandidateFinder(ranked, loop_weight, candidates)
 
     def write(self, part: int, folder: Location) -> WrittenPart:
-        members = self._members[self._firsts[part] : self._firsts[part + 1]]
-        edges = [each.incoming[members[members < each.incoming.shape[0]]] for each in self._snapshots]
-        # In the order that the training edges suggest, so that no later edge changes how any sum is rounded.
-        order = _kernel_order(members, edges[0])
-        names = [*SNAPSHOTS[: len(self._snapshots) - 1], None]
-        written = []
-        for name, snapshot, finder, rows in zip(names, self._snapshots, self._finders, edges, strict=True):
-            present = order[order < rows.shape[0]]
-            tables = _tables(snapshot, members[present], rows[present], finder, self._assignment)
-            written.append(_write_part(tables, folder, part, name))
+        start, stop = self._firsts.take([part - self._first_part, part - self._first_part + 1], mode="clip")
+        members = self._members[start:stop]
+        rows = self._incoming[members]
+        inside = rows[:, members]
+        order = neighbours_together(inside.indptr, inside.indices)
+        tables = self._tables(members[order], rows[order])
+        edges = tables["edges"]
+        outside = edges["source"].to_numpy()[edges["source_part"].to_numpy() != part]
+        info = PartInfo(
+            train_nodes=int(np.sum(positions_in(tables["examples"]["split"], SPLITS) == TRAIN)),
+            cut_edges=len(outside),
+            neighbours=len(run_starts(np.sort(outside))),
+            **{name: _write(table, folder / name / f"part-{part:05d}.parquet") for name, table in tables.items()},
+        )
         columns = {name: {field.name: str(field.type) for field in table.schema} for name, table in tables.items()}
-        return WrittenPart(snapshots=written, columns=columns)
+        return WrittenPart(info=info, columns=columns)
+
+    def _tables(self, owned: np.ndarray, rows: csr_array) -> dict[str, pa.Table]:
+        own_examples = self._examples_of(owned)
+        partners = np.setdiff1d(self._section.example_nodes[own_examples, 1:], owned) if self._has_pairs else owned[:0]
+        halo = self._finder.find(owned, rows, partners)
+        # Taken together, since each call goes through all of a table that is on disk.
+        both = np.concatenate([owned, halo.nodes])
+        nodes = self._section.nodes(both).add_column(0, "index", self._indices(both))
+        examples = self._example_table(np.concatenate([own_examples, self._examples_of(halo.nodes)]))
+        of_halo = examples[len(own_examples) :].select(["node", "key", "split", "label"])
+        edges = self._edge_table(rows, owned, slice(None))
+        return {
+            "nodes": nodes[: len(owned)],
+            "edges": edges.append_column("source_part", self._parts_of(rows.indices)),
+            "examples": examples[: len(own_examples)],
+            "halo_nodes": nodes[len(owned) :].append_column("mass", pa.array(halo.mass)),
+            "halo_edges": self._edge_table(halo.incoming, halo.nodes, halo.kept),
+            "halo_examples": of_halo.filter(positions_in(of_halo["split"], SPLITS) == TRAIN),
+        }
+
+    @property
+    def _has_pairs(self) -> bool:
+        return self._section.example_nodes.shape[1] > 1
+
+    def _examples_of(self, nodes: np.ndarray) -> np.ndarray:
+        firsts = self._first_of_examples
+        starts, stops = (np.searchsorted(firsts, nodes.astype(firsts.dtype), side) for side in ("left", "right"))
+        return spans(starts, stops - starts)
+
+    def _example_table(self, rows: np.ndarray) -> pa.Table:
+        ends = self._section.example_nodes[rows]
+        table = self._section.examples(rows).add_column(0, "node", self._indices(ends[:, 0]))
+        if not self._has_pairs:
+            return table
+        return table.append_column("partner", self._indices(ends[:, 1])).append_column(
+            "partner_part", self._parts_of(ends[:, 1])
+        )
+
+    def _edge_table(self, rows: csr_array, destinations: np.ndarray, kept: np.ndarray | slice) -> pa.Table:
+        """Row `i` of `rows` has the edges into `destinations[i]`, or those that are `kept` among all of theirs."""
+        columns = {
+            "source": self._indices(rows.indices),
+            "destination": self._indices(np.repeat(destinations, np.diff(rows.indptr))),
+        }
+        if rows.dtype != bool:
+            columns["weight"] = pa.array(rows.data, pa.float32())
+        if self._values:
+            offsets = self._incoming.indptr
+            positions = spans(offsets[destinations], offsets[destinations + 1] - offsets[destinations])[kept]
+            order = positions.argsort()
+            for name, values in sorted(self._values.items()):
+                own = np.empty((len(order), *values.shape[1:]), values.dtype)
+                own[order] = mapped.take(values, positions[order])
+                columns[name] = rows_as_lists(own) if own.ndim == 2 else pa.array(own)
+        return pa.table(columns)
+
+    def _indices(self, nodes: np.ndarray) -> pa.Array:
+        return pa.array(np.add(nodes, self._first_node, dtype=np.int64))
+
+    def _parts_of(self, nodes: np.ndarray) -> pa.Array:
+        return pa.array(self._assignment[nodes] + self._first_part, pa.int32())
 
 
-def write_shards(
-    graph: Graph,
-    assignment: np.ndarray,
-    folder: Path,
-    settings: Mapping[str, Any],
-    made_with: Mapping[str, str],
-    contents: Contents | None = None,
-) -> Manifest:
-    """Write every part, and then the manifest. `contents` are the graph's, if those have been measured already."""
-    contents = contents or measure_contents(graph)
-    writer = PartWriter(snapshots_of(graph), assignment, contents.graph_schema, settings)
-    numbers = range(settings["partition.parts"])
-    parts = [writer.write(part, folder) for part in console.counting("Writing part", numbers, total=len(numbers))]
-    return write_manifest(folder, contents, parts, settings, made_with)
+def _write(table: pa.Table, target: Location) -> FileInfo:
+    repetitive = [name for name in _REPETITIVE if name in table.column_names]
+    for group in (each for each in table.schema if pa.types.is_struct(each.type) and "categories" in each.type.names):
+        repetitive += [f"{group.name}.categories.{name}" for name in group.type["categories"].type.names]
+    deltas = {name: "DELTA_BINARY_PACKED" for name in _INDICES if name in table.column_names}
+    with files.atomic_file(target) as path:
+        pq.write_table(table, path, use_dictionary=repetitive, column_encoding=deltas, write_page_checksum=True)
+        return FileInfo(rows=len(table), bytes=path.stat().st_size, sha256=files.sha256(path))
 
 
 def write_manifest(
@@ -110,79 +158,17 @@ def write_manifest(
     settings: Mapping[str, Any],
     made_with: Mapping[str, str],
 ) -> Manifest:
-    *earlier, whole = map(list, zip(*(part.snapshots for part in parts), strict=True))
+    checksums = "".join(file.sha256 for part in parts for file in part.info.files)
     manifest = Manifest(
         **dict(contents),
-        columns=parts[-1].columns,
+        fingerprint=hashlib.sha256(checksums.encode()).hexdigest()[:16],
+        columns=parts[0].columns,
         settings=dict(settings),
         made_with=dict(made_with),
-        parts=whole,
-        snapshots=dict(zip(SNAPSHOTS, earlier, strict=False)),
+        parts=[part.info for part in parts],
     )
     files.write(folder / SHARDS.marker, manifest.model_dump_json(indent=1) + "\n")
     return manifest
-
-
-def _kernel_order(nodes: np.ndarray, rows: csr_array) -> np.ndarray:
-    """`rows` has the edges into the first of `nodes`. The others do not exist yet, and stay last."""
-    early = rows.shape[0]
-    inside = rows[:, nodes[:early]]
-    return np.concatenate([neighbours_together(inside.indptr, inside.indices), np.arange(early, len(nodes))])
-
-
-def _tables(
-    graph: Snapshot, owned: np.ndarray, rows: csr_array, finder: CandidateFinder, assignment: np.ndarray
-) -> dict[str, pa.Table]:
-    halo = finder.find(owned, rows)
-    edges = edge_table(graph.typed_edges, rows, owned)
-    source_parts = pa.array(assignment[edges["source"].to_numpy()], pa.int32())
-    # Taken together, since each call goes through all of a node table that is on disk.
-    nodes = graph.node_table(np.concatenate([owned, halo.nodes]))
-    return {
-        "nodes": nodes[: len(owned)],
-        "edges": edges.append_column("source_part", source_parts),
-        "halo_nodes": nodes[len(owned) :].append_column("mass", pa.array(halo.mass)),
-        "halo_edges": edge_table(graph.typed_edges, halo.incoming, halo.nodes),
-    }
-
-
-def _write_part(tables: Mapping[str, pa.Table], folder: Location, part: int, snapshot: str | None) -> PartInfo:
-    edges = tables["edges"]
-    outside = edges["source"].to_numpy()[edges["source_part"].to_numpy() != part]
-    return PartInfo(
-        train_nodes=int(np.sum(positions_in(tables["nodes"]["split"], SPLITS) == TRAIN)),
-        cut_edges=len(outside),
-        neighbours=len(run_starts(np.sort(outside))),
-        **{name: _write(table, folder / table_path(name, part, snapshot)) for name, table in tables.items()},
-    )
-
-
-def _write(table: pa.Table, target: Location) -> FileInfo:
-    repetitive = [name for name in ("split", "label", "source_part", "kind", "relation") if name in table.column_names]
-    if "categories" in table.column_names:
-        repetitive += [f"categories.{each.name}" for each in table["categories"].type]
-    deltas = {name: "DELTA_BINARY_PACKED" for name in ("index", "source", "destination") if name in table.column_names}
-    with files.atomic_file(target) as path:
-        pq.write_table(table, path, use_dictionary=repetitive, column_encoding=deltas, write_page_checksum=True)
-        return FileInfo(rows=len(table), bytes=path.stat().st_size, sha256=files.sha256(path))
-
-
-@contextlib.contextmanager
-def replacing_shards(folder: Location) -> Iterator[Path]:
-    """A local folder to write shards in. If the block ends well, they take the place of those in `folder`."""
-    staging = folder / files.NEXT
-    replacement.finish(folder)
-    files.remove(staging)
-    with files.provisional_folder(folder), files.reporting_full_disk(folder):
-        # Inside and not beside, since `folder` may be a mount point, and a rename cannot cross one.
-        with tempfile.TemporaryDirectory(
-            prefix=files.PARTIAL, dir=folder if isinstance(folder, Path) else None
-        ) as scratch:
-            made = Path(scratch, "shards")
-            made.mkdir()
-            yield made
-            staging.upload(made) if isinstance(staging, S3Path) else made.rename(staging)
-        put_in_place(folder)
 
 
 def put_in_place(folder: Location) -> None:

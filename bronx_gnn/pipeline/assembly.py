@@ -1,49 +1,37 @@
-"""Putting together what a worker computes with: its decoder, the network, the trainer and the predictor."""
+"""Putting together what a worker computes with: its decoder and its trainer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from bronx_gnn import console
-from bronx_gnn.config import dotted
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
-from bronx_gnn.errors import BadInput
-from bronx_gnn.eval.predictor import Predictor
+from bronx_gnn.eval.network import build_network
 from bronx_gnn.graph.local import Nodes
-from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.seen import SeenNodes
+from bronx_gnn.graph.split import TRAIN, VAL
 from bronx_gnn.kernels.backends import choose_backend
 from bronx_gnn.model.base import Model
 from bronx_gnn.model.components import Components, sample_size
 from bronx_gnn.model.encoder import TableEncoder
-from bronx_gnn.model.ensemble import Ensemble
-from bronx_gnn.model.kinds import model_class
 from bronx_gnn.model.objective import Objective
 from bronx_gnn.model.regularisers import Totals
 from bronx_gnn.noise.addressed import node_hash
+from bronx_gnn.partition.manifest import OWN_TABLES
 from bronx_gnn.partition.read import merged
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline.jobs import Resources
 from bronx_gnn.pipeline.plan import sizing
 from bronx_gnn.pipeline.plan.checks import schema_for_run
-from bronx_gnn.runs import checkpoint
-from bronx_gnn.runs.checkpoint import Checkpoint
-from bronx_gnn.runs.folder import RunFolder
-from bronx_gnn.storage import files, scratch
-from bronx_gnn.tasks.base import task_for
+from bronx_gnn.storage import scratch
 from bronx_gnn.train.feeds import ExactFeed, Feed, SampledFeed
 from bronx_gnn.train.schedule import Schedule
 from bronx_gnn.train.trainer import Trainer
 
 _NODES_FOR_QUANTILES = 100_000
-
-Piece = TypeVar("Piece")
 
 
 def training_decoder(shards: Shards, settings: Settings) -> Decoder:
@@ -54,26 +42,28 @@ def training_decoder(shards: Shards, settings: Settings) -> Decoder:
 
 def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -> None:
     """Check, and so fetch, the files that this worker will read, to train with `settings` or only to predict."""
-    shards.verify(range(world.rank, shards.num_parts, world.size), contents=False)
-    shards.verify(merged.parts_of(world.rank, shards.num_parts, world.size), ("nodes", "edges"))
+    shards.verify(shards.parts[world.rank :: world.size], contents=False)
+    shards.verify(shards.own_parts(world), OWN_TABLES)
     if settings is not None and settings.halo.mode == "sampled":
-        schedule = Schedule(shards.num_parts, settings.train.parts_per_step, settings.seed)
-        shards.verify(schedule.all_parts_of(world.rank, world.size))
+        for parts in {shards.section(split).parts for split in (TRAIN, VAL)}:
+            shards.verify(
+                Schedule(parts, settings.train.parts_per_step, settings.seed).all_parts_of(world.rank, world.size)
+            )
 
 
-def keys_and_splits(shards: Shards, world: World) -> tuple[np.ndarray, np.ndarray]:
-    """Of all nodes. Each worker reads its own parts, which in S3 are all that it fetches. A collective call."""
+def seen_in(shards: Shards, world: World) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As `Shards.seen_in`, of all parts. In S3, each worker fetches only its own. A collective call."""
     with world.checking():
-        local = shards.keys_and_splits(merged.parts_of(world.rank, shards.num_parts, world.size))
-    keys, splits = map(np.concatenate, zip(*world.gather(local), strict=True))
-    return keys, splits
+        local = shards.seen_in(shards.own_parts(world))
+    keys, splits, node_keys = map(np.concatenate, zip(*world.gather(local), strict=True))
+    return keys, splits, node_keys
 
 
 def without_spent_nodes(shards: Shards, seen: SeenNodes | None, world: World) -> Shards:
-    """Give the shards with no node held out that the weights have learned from. A collective call."""
+    """Give the shards with no example held out that the weights have learned from. A collective call."""
     if seen is None:
         return shards
-    spent = int(seen.is_spent(*keys_and_splits(shards, world)).sum())
+    spent = int(seen.is_spent(*seen_in(shards, world)[:2]).sum())
     if spent and world.leads:
         console.say(
             f"The weights have learned from, or were chosen by, {spent:,} of the validation and test nodes, so those "
@@ -82,38 +72,17 @@ def without_spent_nodes(shards: Shards, seen: SeenNodes | None, world: World) ->
     return replace(shards, seen=seen) if spent else shards
 
 
-def build_network(settings: Settings, schema: Schema, world: World, *, may_import: bool = False) -> Model:
-    """A collective call. The first weights are drawn on the host, so they are the same for every device."""
-    with world.checking():
-        backend = choose_backend(settings.diffusion.backend, world.device)
-        kind = model_class(settings.model.kind, may_import=may_import)
-    options = dotted.flatten(settings)
-    # Backends exchange halos in different pieces, so all workers need the same one.
-    if len(set(world.gather(backend.name))) > 1:
-        options["diffusion.backend"] = "torch"
-        if world.leads:
-            console.warn("a worker's backend has failed its self-check, so all of them take diffusion.backend=torch.")
-    features = schema.features.width if schema.features else 0
-    members = []
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
-        for _ in range(settings.model.members):
-            members.append(kind(features, task_for(schema, settings).outputs, options))
-            members[-1].adapt_to(schema)
-    network = Ensemble(members) if len(members) > 1 else members[0]
-    return network.to(world.device)
-
-
 def build_trainer(decoder: Decoder, world: World, *, may_import: bool = False) -> Trainer:
     """A collective call."""
     settings = decoder.settings
-    training = decoder.seen_by("train")
+    training = decoder.section(TRAIN)
+    manifest = decoder.shards.manifest
     feed = _feed(training, world)
-    validation = _feed(decoder.seen_by("val"), world) if decoder.shards.manifest.snapshots else feed
+    validation = feed if manifest.sections == 1 else _feed(decoder.section(VAL), world)
     network = build_network(settings, decoder.schema, world, may_import=may_import)
-    _fit_to_sample(network, training, world)
-    manifest = training.shards.manifest
-    totals = Totals(manifest.num_nodes, manifest.num_edges + manifest.num_nodes, manifest.splits["train"])
+    nodes, edges = manifest.size_of(training.shards.parts)
+    _fit_to_sample(network, training, nodes, world)
+    totals = Totals(nodes, edges + nodes, manifest.splits["train"])
     objectives = [Objective(member, decoder.task, settings.train, totals) for member in network.members()]
     return Trainer(network, objectives, feed, validation, settings, world)
 
@@ -125,31 +94,29 @@ def _feed(decoder: Decoder, world: World) -> Feed:
     return ExactFeed(graph.to(world.device), halo)
 
 
-def _fit_to_sample(network: Model, decoder: Decoder, world: World) -> None:
+def _fit_to_sample(network: Model, decoder: Decoder, nodes: int, world: World) -> None:
     """Fit the bins and the principal components. A collective call."""
-    members = network.members()
-    nodes = decoder.shards.manifest.num_nodes
-    encoders = [member.encoder for member in members if isinstance(member.encoder, TableEncoder)]
+    encoders = [member.encoder for member in network.members() if isinstance(member.encoder, TableEncoder)]
     if encoders:
-        pieces = _sample(encoders[0].numbers, "quantiles", _NODES_FOR_QUANTILES / nodes, decoder, world)
+        sample = _sample(encoders[0].only_amounts, "quantiles", _NODES_FOR_QUANTILES / nodes, decoder, world)
         for encoder in encoders:
-            encoder.fit(torch.cat(pieces))
+            encoder.fit(sample)
     fitted = [module for module in network.modules() if isinstance(module, Components)]
     if fitted and decoder.schema.features is not None:
         share = sample_size(decoder.schema.features, nodes) / nodes
-        sample = Nodes.joined(_sample(lambda chosen: chosen, "components", share, decoder, world))
+        sample = _sample(lambda chosen: chosen, "components", share, decoder, world)
         for components in fitted:
             components.fit(sample[sample.keys.argsort()])
 
 
-def _sample(of: Callable[[Nodes], Piece], purpose: str, share: float, decoder: Decoder, world: World) -> list[Piece]:
-    """A piece for each part, of the same nodes on every worker, whatever the cut."""
+def _sample(kept_of: Callable[[Nodes], Nodes], purpose: str, share: float, decoder: Decoder, world: World) -> Nodes:
+    """Gather the same nodes on every worker, whatever the cut."""
     local = []
     with world.checking():
-        for part in merged.parts_of(world.rank, decoder.shards.num_parts, world.size):
+        for part in decoder.shards.own_parts(world):
             nodes = decoder.nodes([("nodes", part)])
-            local.append(of(nodes[(node_hash(purpose, nodes.keys) < share).nonzero().squeeze(1)]))
-    return [piece for pieces in world.gather(local) for piece in pieces]
+            local.append(kept_of(nodes[(node_hash(purpose, nodes.keys) < share).nonzero().squeeze(1)]))
+    return Nodes.joined([piece for pieces in world.gather(local) for piece in pieces])
 
 
 def evaluates_from_disk(decoder: Decoder, resources: Resources, world: World) -> bool:
@@ -164,38 +131,3 @@ def evaluates_from_disk(decoder: Decoder, resources: Resources, world: World) ->
     if from_disk and world.leads:
         console.say(f"Evaluating from disk, in {scratch.folder()}")
     return from_disk
-
-
-def build_predictor(
-    weights: Mapping[str, Tensor],
-    schema: Schema,
-    settings: Settings,
-    world: World,
-    *,
-    may_import: bool = False,
-    from_disk: bool = False,
-) -> Predictor:
-    """One without a calibration, for a graph that is shared among the workers. A collective call.
-
-    One that works `from_disk` runs on the CPU.
-    """
-    if from_disk:
-        settings = dotted.changed(settings, {"diffusion.backend": "auto"})
-    if settings.diffusion.solver == "dopri5" and world.size > 1:
-        settings = dotted.changed(settings, {"diffusion.solver": "series"})
-        if world.leads:
-            console.say("dopri5 cannot span workers, so the whole graph is evaluated with diffusion.solver=series.")
-    network = build_network(settings, schema, world, may_import=may_import)
-    try:
-        network.load_state_dict(weights)
-    except RuntimeError:
-        raise BadInput("The run's config.yaml does not describe its weights. Undo any edit.") from None
-    return Predictor(network.eval(), schema, settings, from_disk=from_disk)
-
-
-def write_calibration(folder: RunFolder, predictor: Predictor, key: str) -> None:
-    """What a predictor has been given besides its weights, for the run with this key."""
-    assert predictor.calibration is not None
-    if predictor.novelty is not None:
-        checkpoint.save(folder.novelty, Checkpoint(predictor.novelty.tensors, {"run": key}))
-    files.write(folder.calibration, predictor.calibration.model_dump_json() + "\n")

@@ -1,4 +1,4 @@
-"""`bronx eval` with labels that have come later: the report, its MLflow run, and a run that is calibrated anew."""
+"""`bronx eval`, perhaps with labels that have come later: the report, its MLflow run, and a new calibration."""
 
 import uuid
 from dataclasses import replace
@@ -10,19 +10,19 @@ import torch
 
 from bronx_gnn import console
 from bronx_gnn.analysis.report import make_report
-from bronx_gnn.datasets.id_files import read_late_labels
+from bronx_gnn.database.id_files import read_late_labels
 from bronx_gnn.distributed import replacement
+from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.evaluation import Evaluation
-from bronx_gnn.eval.known import KnownNodes
+from bronx_gnn.eval.known import KnownExamples
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.categories import as_text, positions_in
-from bronx_gnn.graph.local import Nodes
+from bronx_gnn.graph.local import Examples
 from bronx_gnn.graph.split import NONE, SPLITS, TEST, VAL
-from bronx_gnn.partition.read.decode import Decoder
-from bronx_gnn.pipeline.assembly import write_calibration
-from bronx_gnn.pipeline.jobs import Assessment, Metrics
-from bronx_gnn.pipeline.scorer import Scorer
+from bronx_gnn.pipeline.jobs import EvalJob, Metrics
+from bronx_gnn.pipeline.plan.scoring import check_metrics_are_held_out
+from bronx_gnn.pipeline.scorer import Scorer, scoring
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.runs.folder import History, RunFolder, RunInfo
@@ -37,22 +37,26 @@ from bronx_gnn.tracking.recorder import identity
 
 class _Late(NamedTuple):
     indices: torch.Tensor
-    """Of the nodes, rising."""
+    """The examples' rows in their source, rising."""
     targets: torch.Tensor
     keys: np.ndarray
 
 
-def assess(job: Assessment, scorer: Scorer, decoder: Decoder) -> Metrics:
-    """The late labels are the test nodes, and are scored under the run's own calibration. A collective call."""
+def run_evaluation(job: EvalJob, world: World) -> Metrics:
+    with scoring(job, world) as scorer:
+        world.on_leader(lambda: check_metrics_are_held_out(scorer.run, scorer.shards, has_late_labels=bool(job.labels)))
+        return scorer.evaluate().metrics() if job.out is None else _assess(job, job.out, scorer)
+
+
+def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
+    """The late labels are the test examples, and are scored under the run's own calibration."""
     started_at = now()
-    scorer.check_metrics_are_held_out(decoder, has_late_labels=job.labels is not None)
-    late = scorer.world.from_leader(lambda: _late_labels(job.labels, scorer, decoder) if job.labels else None)
-    evaluation = scorer.evaluate(decoder)
+    late = scorer.world.from_leader(lambda: _late_labels(job.labels, scorer) if job.labels else None)
+    evaluation = scorer.evaluate(job.drift_out)
     world = evaluation.world
-    folder = RunFolder(job.out)
-    scorer.check_drift(decoder, evaluation, job.drift_out)
+    folder = RunFolder(out)
     if late:
-        evaluation = evaluation.with_nodes(_with_late_labels(evaluation.graph.nodes, late))
+        evaluation = evaluation.with_examples(_with_late_labels(evaluation.examples, late))
     metrics = evaluation.metrics()
     if not metrics:
         raise BadInput("The graph has no validation or test nodes. Give their labels with --labels.")
@@ -61,15 +65,15 @@ def assess(job: Assessment, scorer: Scorer, decoder: Decoder) -> Metrics:
 
     def write() -> None:
         names = sorted([*report, *(entry.name for entry in files.entries(folder.report))])
-        info = _info(job, scorer, decoder).model_copy(update={"started_at": started_at, "report_files": names})
+        info = _info(job, out, scorer).model_copy(update={"started_at": started_at, "report_files": names})
         points = [(name, 0, value, now()) for name, value in metrics.items()]
-        with replacement.staging(job.out, folder.metrics_file.name) as path:
+        with replacement.staging(out, folder.metrics_file.name) as path:
             staged = RunFolder(path)
             for name, content in report.items():
                 files.write(staged.report / name, content)
             if recalibrated is not None:
                 _write_run(staged, info, scorer, recalibrated)
-                _write_seen(staged, info, scorer, decoder, late)
+                _write_seen(staged, info, scorer, late)
                 staged.write_history(History(status="FINISHED", points=points))
             staged.write_metrics(metrics)
         if job.tracking.enabled:
@@ -77,73 +81,77 @@ def assess(job: Assessment, scorer: Scorer, decoder: Decoder) -> Metrics:
                 folder.artifacts() if recalibrated else [folder.metrics_file.name, *(f"report/{n}" for n in names)]
             )
             update = RunUpdate(points=points, artifacts=artifacts, status="FINISHED", has_model=job.recalibrate)
-            _track(folder, info, scorer, decoder, update)
+            _track(folder, info, scorer, update)
 
     world.on_leader(write)
     return metrics
 
 
-def _late_labels(file: Location, scorer: Scorer, decoder: Decoder) -> _Late:
-    late = read_late_labels(file, scorer.settings, decoder.schema)
-    known = KnownNodes(decoder.shards)
-    asked, rows = known.find(late.ids, late.kinds)
+def _late_labels(file: Location, scorer: Scorer) -> _Late:
+    late = read_late_labels(file, scorer.settings, scorer.decoder.schema)
+    known = KnownExamples(scorer.shards)
+    asked, rows = known.rows_of(late.ids, late.kinds)
     if np.any(np.diff(asked) == 0):
         name = as_text(late.ids)[asked[np.argmin(np.diff(asked))]]
-        raise BadInput(f'{late.name}: "{name}" is an id among several kinds. Add a column node_type.')
+        raise BadInput(
+            f'{late.name}: "{name}" has several examples. Add a column node_type, or give the labels in --examples.'
+        )
     nodes = known.table.take(rows)
     is_new = positions_in(nodes["split"], SPLITS[:TEST]) < 0
     keys = nodes["key"].to_numpy()
-    if scorer.trained.seen is not None:
-        is_new &= scorer.trained.seen.split_of(keys) == NONE
+    if scorer.run.seen is not None:
+        is_new &= scorer.run.seen.split_of(keys) == NONE
     left_out = {"not in the graph": len(late.ids) - len(asked), "training or validation nodes": int(np.sum(~is_new))}
     reasons = ", and ".join(f"{count:,} are {reason}" for reason, count in left_out.items() if count)
     if not is_new.any():
-        hint = known.hint(as_text(late.ids)[0].as_py()) if len(late.ids) and not len(asked) else ""
+        hint = known.lookup.hint(as_text(late.ids)[0].as_py()) if len(late.ids) and not len(asked) else ""
         raise BadInput(f"{late.name} has no label to score: {reasons or 'all are blank'}.{hint} Check the graph given.")
     console.say(
         f"The test nodes are the {is_new.sum():,} of {late.name}." + (f" Of its others, {reasons}." if reasons else "")
     )
     indices, order = torch.from_numpy(nodes["index"].to_numpy()[is_new]).sort()
     return _Late(
-        indices, decoder.task.targets(pa.chunked_array([late.labels.take(asked[is_new])]))[order], keys[is_new]
+        indices, scorer.decoder.task.targets(pa.chunked_array([late.labels.take(asked[is_new])]))[order], keys[is_new]
     )
 
 
-def _with_late_labels(nodes: Nodes, late: _Late) -> Nodes:
-    is_late = torch.isin(nodes.ids, late.indices)
-    labels = nodes.labels.clone()
-    labels[is_late] = late.targets[torch.searchsorted(late.indices, nodes.ids[is_late])]
-    return replace(nodes, labels=labels, split=nodes.split.where(nodes.split != TEST, NONE).where(~is_late, TEST))
+def _with_late_labels(examples: Examples, late: _Late) -> Examples:
+    is_late = torch.isin(examples.ids, late.indices)
+    labels = examples.labels.clone()
+    labels[is_late] = late.targets[torch.searchsorted(late.indices, examples.ids[is_late])]
+    return replace(
+        examples, labels=labels, split=examples.split.where(examples.split != TEST, NONE).where(~is_late, TEST)
+    )
 
 
 def _calibrated_anew(evaluation: Evaluation, split: int) -> Predictor:
-    nodes = evaluation.graph.nodes
-    if not evaluation.world.count(nodes.split == split):
+    examples = evaluation.examples
+    if not evaluation.world.count(examples.split == split):
         raise BadInput("The graph has no validation nodes to calibrate on. Give labels with --labels.")
-    skew = evaluation.predictor.task.skewed_label(evaluation.scored(nodes.split == split).pooled(evaluation.world))
+    skew = evaluation.predictor.task.skewed_label(evaluation.scored(examples.split == split).pooled(evaluation.world))
     if skew is not None:
         raise BadInput(
             f"These labels are no sample of the nodes: {skew}. To calibrate on them would spoil every probability. "
             "Label a random sample, whatever its classes, or if the classes have changed so much, use --init-from."
         )
-    nodes = replace(nodes, split=torch.where(nodes.split == split, VAL, NONE).to(nodes.split))
-    predictor = evaluation.predictor.calibrated_on(evaluation.predictive, nodes, evaluation.world)
+    examples = replace(examples, split=torch.where(examples.split == split, VAL, NONE).to(examples.split))
+    predictor = evaluation.predictor.calibrated_on(evaluation.predictive, examples, evaluation.world)
     if evaluation.world.leads:
         predictor.warn_of_calibration()
     return predictor
 
 
-def _info(job: Assessment, scorer: Scorer, decoder: Decoder) -> RunInfo:
-    trained = scorer.trained
+def _info(job: EvalJob, out: Location, scorer: Scorer) -> RunInfo:
+    trained = scorer.run
     own = {
         "version": RunInfo.model_fields["version"].default,
         "key": uuid.uuid4().hex,
-        "name": job.tracking.run_name or job.out.resolve().name,
+        "name": job.tracking.run_name or out.resolve().name,
         "experiment": job.tracking.experiment or trained.info.experiment,
         "tags": job.tracking.tags | {"evaluates": trained.info.key},
         "user": current_user(),
         "shards": str(trained.shards.resolve()),
-        "graph_schema": decoder.schema,
+        "graph_schema": scorer.decoder.schema,
         "started_from": f"{RUN_URI}{trained.info.key}",
         "folder": None,
     }
@@ -152,30 +160,30 @@ def _info(job: Assessment, scorer: Scorer, decoder: Decoder) -> RunInfo:
 
 def _write_run(folder: RunFolder, info: RunInfo, scorer: Scorer, predictor: Predictor) -> None:
     """A run of its own, so that the one which may be registered or in use stays as it is."""
-    trained = scorer.trained
+    trained = scorer.run
     folder.begin(info, scorer.settings)
     checkpoint.save(folder.best_checkpoint, Checkpoint(trained.weights, checkpoint.origin(info.key, scorer.settings)))
-    write_calibration(folder, predictor, info.key)
+    predictor.save_calibration(folder, info.key)
     if trained.profile is not None:
         files.write(folder.profile, trained.profile.model_dump_json() + "\n")
 
 
-def _write_seen(folder: RunFolder, info: RunInfo, scorer: Scorer, decoder: Decoder, late: _Late | None) -> None:
+def _write_seen(folder: RunFolder, info: RunInfo, scorer: Scorer, late: _Late | None) -> None:
     """The nodes that have calibrated the run are held out no longer."""
-    if scorer.trained.seen is None:
+    if scorer.run.seen is None:
         return
     if late is None:
-        keys, splits = decoder.shards.keys_and_splits()
+        keys, splits, _ = scorer.shards.seen_in(scorer.shards.parts)
         keys = keys[splits == VAL]
     else:
         keys = late.keys
-    write_seen(folder, scorer.trained.seen.with_validation(keys), info.key)
+    write_seen(folder, scorer.run.seen.with_validation(keys), info.key)
 
 
-def _track(folder: RunFolder, info: RunInfo, scorer: Scorer, decoder: Decoder, update: RunUpdate) -> None:
-    manifest = decoder.shards.manifest
+def _track(folder: RunFolder, info: RunInfo, scorer: Scorer, update: RunUpdate) -> None:
+    manifest = scorer.shards.manifest
     scored = info.model_copy(update={"dataset": manifest.name, "fingerprint": manifest.fingerprint})
-    own = {"parent_key": scorer.trained.info.key, "context": "evaluation"}
+    own = {"parent_key": scorer.run.info.key, "context": "evaluation"}
     mirror = Mirror(identity(folder, scored, scorer.settings).model_copy(update=own))
     mirror.add(update)
     try:

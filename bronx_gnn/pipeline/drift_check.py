@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 
 from bronx_gnn import console
 from bronx_gnn.analysis import drift, graph_sample
@@ -14,7 +13,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.eval import table_files
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.partition.read.decode import Decoder
-from bronx_gnn.pipeline.assembly import keys_and_splits
+from bronx_gnn.pipeline.assembly import seen_in
 from bronx_gnn.runs.profile import Profile
 from bronx_gnn.runs.trained import Trained
 from bronx_gnn.storage.location import Location
@@ -37,7 +36,7 @@ class DriftCheck:
     ) -> None:
         """Warn of each column that has drifted, or refuse the graph. The report goes to `out` either way.
 
-        `mode` is `eval.drift`, and `asked` has the keys of the nodes to be predicted, if not all are.
+        `mode` is `eval.drift`, and `asked` has the indices of the nodes to be predicted, if not all are.
         """
         shards = self.decoder.shards
         if mode == "off" or shards.manifest.fingerprint == self.trained.info.fingerprint:
@@ -48,7 +47,7 @@ class DriftCheck:
         whole = self._of_all | (graph_sample.of_predictions(evaluation) if evaluation else {})
         findings = drift.compare(self._profile, whole) + drift.compare(self._profile, self._of_new, drift.NEW)
         if asked is not None:
-            sample = graph_sample.of_some_nodes(shards, self.decoder.schema, self.world, asked)
+            sample = graph_sample.of_some_nodes(shards, self.decoder.schema, self.world, "index", asked)
             findings += drift.compare(self._profile, sample, drift.ASKED)
         self.world.on_leader(lambda: _report(findings, mode, out))
 
@@ -59,20 +58,20 @@ class DriftCheck:
     @cached_property
     def _of_new(self) -> graph_sample.Sample:
         """A broken feed spoils the new rows alone, and in a large graph those hardly move the whole."""
-        keys, _ = keys_and_splits(self.decoder.shards, self.world)
+        keys = seen_in(self.decoder.shards, self.world)[2]
         new = self.world.from_leader(lambda: self._new_among(keys))
         if len(new) == len(keys):
             return {}
-        return graph_sample.of_some_nodes(self.decoder.shards, self.decoder.schema, self.world, new)
+        return graph_sample.of_some_nodes(self.decoder.shards, self.decoder.schema, self.world, "key", new)
 
     def _new_among(self, keys: np.ndarray) -> np.ndarray:
         if self.trained.seen is not None:
             return keys[self.trained.seen.is_new(keys)]
         shards = self.decoder.shards
-        columns = ["index", *(["kind"] if self.decoder.schema.is_typed else [])]
-        nodes = pa.concat_tables(shards.read("nodes", part, columns) for part in range(shards.num_parts)).to_pandas()
+        columns = ["index", "key", *(["kind"] if len(self.decoder.schema.kinds) > 1 else [])]
+        nodes = shards.read_all("nodes", shards.parts, columns).to_pandas()
         places = nodes.groupby(nodes.get("kind", np.zeros(len(nodes))))["index"].rank(pct=True)
-        return keys[places > 1 - _LAST_ROWS]
+        return nodes["key"].to_numpy()[places > 1 - _LAST_ROWS]
 
     @cached_property
     def _profile(self) -> Profile | None:
@@ -82,7 +81,7 @@ class DriftCheck:
         """What the run has not stored comes from its own shards, while those are there."""
         stored = self.trained.profile
         columns = stored.columns if stored else {}
-        lacks_weights = self.decoder.shards.manifest.weighted and not any(graph_sample.WEIGHTS in n for n in columns)
+        lacks_weights = self.decoder.schema.is_weighted and not any(graph_sample.WEIGHTS in n for n in columns)
         shards = self.trained.own_shards() if stored is None or lacks_weights else None
         if shards is None:
             return stored

@@ -1,5 +1,6 @@
 """`bronx explain`: one node's explanation in the user's own ids and names, as two tables and a picture."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,18 +9,20 @@ import networkx as nx
 import numpy as np
 import pyarrow as pa
 
+from bronx_gnn import console
 from bronx_gnn.analysis.explanation import Effect, Explanation
 from bronx_gnn.distributed import replacement
+from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
-from bronx_gnn.eval.few_nodes import FewNodes
-from bronx_gnn.eval.outputs import relation_columns
+from bronx_gnn.eval.known import KnownExamples
+from bronx_gnn.eval.outputs import end_columns, name_columns, relation_columns
 from bronx_gnn.eval.table_files import table_writer
 from bronx_gnn.graph.categories import as_text
 from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.deletion import EdgeDeleter
-from bronx_gnn.pipeline.jobs import EXPLANATION_FILES, Explaining
-from bronx_gnn.pipeline.scorer import Scorer
+from bronx_gnn.pipeline.jobs import EXPLANATION_FILES, ExplainJob, Metrics
+from bronx_gnn.pipeline.scorer import Scorer, scoring
 from bronx_gnn.storage import files
 from bronx_gnn.tasks import plots
 from bronx_gnn.tasks.calibration import Calibration
@@ -35,17 +38,22 @@ class _Line(NamedTuple):
     effect: Effect
 
 
-def explain(job: Explaining, scorer: Scorer, decoder: Decoder) -> str:
+def run_explanation(job: ExplainJob, world: World) -> Metrics:
+    with scoring(job, world) as scorer:
+        print(_explain(job, scorer))
+    return {}
+
+
+def _explain(job: ExplainJob, scorer: Scorer) -> str:
     """Write the files, and give a line on what they explain."""
-    few = FewNodes(decoder)
-    known = _find(few, job.node)
-    predictor = scorer.predictor(decoder, scorer.world)
-    neighbourhood = few.around(predictor, known)
-    graph, rows = neighbourhood
-    calibration = predictor.calibration or Calibration()
-    output, subject = predictor.task.subject(neighbourhood.predictive(predictor), calibration)
-    deleter = EdgeDeleter(decoder.seen_by(known["split"][0].as_py() or "test"))
-    explanation = Explanation(predictor, graph, deleter, int(rows), output)
+    decoder = scorer.decoder
+    few = scorer.few(_find(scorer.known, job.node))
+    predictor = few.predictor
+    graph = few.settled(math.inf)
+    assert graph is not None
+    rows = graph.examples.rows
+    output, subject = predictor.task.subject(predictor.predict(graph), predictor.calibration or Calibration())
+    explanation = Explanation(predictor, graph, EdgeDeleter(decoder), int(rows), output)
     effects = explanation.edges()
     adjacency = graph.edges.adjacency
     ends = np.stack([each.numpy()[list(effects)] for each in (adjacency.columns, adjacency.rows)], axis=1)
@@ -56,10 +64,7 @@ def explain(job: Explaining, scorer: Scorer, decoder: Decoder) -> str:
         **_effect_columns([each.everywhere for each in of_columns], ""),
         **_effect_columns([each.own for each in of_columns], "own_"),
     }
-    of_edges = {
-        side: pa.array([names[row] for row in own], pa.string())
-        for side, own in zip(("source", "destination"), ends.T, strict=True)
-    }
+    of_edges = end_columns(*(names.take(np.arange(side, ends.size, 2)) for side in range(2)))
     if graph.edges.data.relations is not None:
         of_edges |= relation_columns(decoder.schema, pa.array(graph.edges.data.relations.numpy()[list(effects)] - 1))
     of_edges |= _effect_columns(list(effects.values()), "")
@@ -74,33 +79,35 @@ def explain(job: Explaining, scorer: Scorer, decoder: Decoder) -> str:
     return f"Effects are on {subject}."
 
 
-def _find(few: FewNodes, node: str) -> pa.Table:
-    """`node` is an id, or `KIND=ID` where that id is in several kinds."""
+def _find(known: KnownExamples, node: str) -> pa.Table:
+    """`node` is an id, or `KIND=ID` where that id is in several kinds. Of a node's examples, the last is taken."""
     kind, _, name = node.partition("=")
-    if name and not few.known.has(pa.array([node]))[0]:
-        _, rows = few.known.find(pa.array([name]), pa.array([kind]))
-        if len(rows):
-            return few.known.table.take(rows)
-    known = few.find(pa.array([node]))
-    if len(known) > 1:
-        raise BadInput(f'"{node}" is an id among several kinds. Give one, as in --node {known["node_type"][0]}={node}.')
-    return known
+    found = known.table[:0]
+    if name and not known.lookup.has(pa.array([node]))[0]:
+        found = known.table.take(known.rows_of(pa.array([name]), pa.array([kind]))[1])
+    found = found if len(found) else known.find(pa.array([node]))
+    if "node_type" in found.column_names and len(found["node_type"].unique()) > 1:
+        raise BadInput(f'"{node}" is an id among several kinds. Give one, as in --node {found["node_type"][0]}={node}.')
+    if len(found) > 1:
+        console.say(
+            f"{node} has {len(found):,} examples, and this is of the last. For another, give it alone in --examples."
+        )
+    return found[-1:]
 
 
-def _names_of(graph: LocalGraph, rows: np.ndarray, decoder: Decoder) -> tuple[dict[int, str], dict[int, str]]:
-    """Give each row's id, and its caption in the picture, which also has its kind where there are several."""
-    row_of = {int(graph.nodes.ids[row]): int(row) for row in rows}
-    has_kinds = len(decoder.schema.kinds) > 1
-    names = {}
-    captions = {}
-    for part in range(decoder.shards.num_parts):
-        table = decoder.shards.read("nodes", part, ["index", "node_id", *(["kind"] if has_kinds else [])])
-        table = table.filter(np.isin(table["index"].to_numpy(), list(row_of)))
-        for node, name in zip(table.to_pylist(), as_text(table["node_id"].combine_chunks()).to_pylist(), strict=True):
-            row = row_of[node["index"]]
-            names[row] = name
-            captions[row] = f"{node['kind'][:_LONGEST]}\n{name[:_LONGEST]}" if has_kinds else name[:_LONGEST]
-    return names, captions
+def _names_of(graph: LocalGraph, rows: np.ndarray, decoder: Decoder) -> tuple[pa.Table, dict[int, str]]:
+    """Name each of these rows. Also give its caption in the picture, which has its kind where there are several."""
+    shards = decoder.shards
+    indices = graph.nodes.ids.numpy()[rows]
+    columns = [*name_columns(decoder.schema), *(["kind"] if len(decoder.schema.kinds) > 1 else [])]
+    tables = (shards.read("nodes", part, columns) for part in shards.parts)
+    names = pa.concat_tables(each.filter(np.isin(each["index"].to_numpy(), indices)) for each in tables).sort_by(
+        "index"
+    )
+    names = names.take(np.searchsorted(names["index"].to_numpy(), indices))
+    names = names.set_column(1, "node_id", as_text(names["node_id"].combine_chunks()))
+    lines = ([node[name][:_LONGEST] for name in ("kind", "node_id") if name in node] for node in names.to_pylist())
+    return names, dict(zip(rows.tolist(), map("\n".join, lines), strict=True))
 
 
 def _effect_columns(effects: list[Effect], prefix: str) -> dict[str, pa.Array]:

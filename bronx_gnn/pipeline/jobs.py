@@ -1,7 +1,7 @@
 """What workers are asked to do. A job is plain data, so that it can be handed to other processes."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
@@ -78,34 +78,20 @@ class RunJob(BaseModel, frozen=True):
     resources: Resources
 
 
-class Assessment(BaseModel, frozen=True):
-    """What `eval` does besides printing the metrics."""
-
-    out: Location
-    labels: Location | None = None
-    recalibrate: bool = False
-    tracking: TrackingOptions = TrackingOptions()
-
-    @property
-    def drift_out(self) -> Location:
-        return self.out / "report" / "drift.csv"
-
-
-class Explaining(BaseModel, frozen=True):
-    node: str
-    out: Location
-
-
-class EvalJob(BaseModel, frozen=True):
-    """`eval`, `predict`, `explain` or `suggest`."""
-
-    kind: Literal["eval"] = "eval"
+class ScoringJob(BaseModel, frozen=True):
     run: str
     shards: Location | None = None
     graph: SettingsSources | None = None
     """Tables to score, in place of shards."""
     changes: dict[str, str | float | None] = {}
-    """To the run's settings."""
+    """The settings that differ from the run's."""
+    overwrite: bool = False
+    allow_import: bool = False
+    resources: Resources = Resources()
+
+
+class PredictJob(ScoringJob, frozen=True):
+    kind: Literal["predict"] = "predict"
     out: Location | None = None
     is_folder: bool = False
     """Whether `out` is to have a file for each part, written by its owner."""
@@ -113,14 +99,32 @@ class EvalJob(BaseModel, frozen=True):
     drift_out: Location | None = None
     only: Location | None = None
     embeddings: bool = False
-    assessment: Assessment | None = None
-    explaining: Explaining | None = None
-    suggestions: int | None = None
-    """How many nodes to write to `out` as the next to label, in place of all."""
-    overwrite: bool = False
-    allow_import: bool = False
-    resources: Resources = Resources()
 
 
-Job = Annotated[PartitionJob | RunJob | TrainJob | EvalJob, Field(discriminator="kind")]
+class EvalJob(ScoringJob, frozen=True):
+    kind: Literal["eval"] = "eval"
+    out: Location | None = None
+    """The folder for a report, if there is to be one."""
+    labels: Location | None = None
+    recalibrate: bool = False
+    tracking: TrackingOptions = TrackingOptions()
+
+    @property
+    def drift_out(self) -> Location | None:
+        return self.out and self.out / "report" / "drift.csv"
+
+
+class ExplainJob(ScoringJob, frozen=True):
+    kind: Literal["explain"] = "explain"
+    node: str
+    out: Location
+
+
+class SuggestJob(ScoringJob, frozen=True):
+    kind: Literal["suggest"] = "suggest"
+    count: int
+    out: Location
+
+
+Job = PartitionJob | RunJob | TrainJob | PredictJob | EvalJob | ExplainJob | SuggestJob
 Metrics = dict[str, float]

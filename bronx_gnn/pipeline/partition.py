@@ -13,15 +13,13 @@ from bronx_gnn.distributed import replacement
 from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.room import IN_MEMORY
+from bronx_gnn.graph.whole import digest_of
 from bronx_gnn.partition import report
-from bronx_gnn.partition.cut import clusters, metis
 from bronx_gnn.partition.manifest import SHARDS, Manifest
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.write import replacing_shards, write_shards
 from bronx_gnn.pipeline.jobs import Metrics, PartitionJob, Resources
 from bronx_gnn.pipeline.plan import sizing
-from bronx_gnn.pipeline.source import Inputs, Loaded, Plan, Source, files_read
+from bronx_gnn.pipeline.source import Inputs, Plan, Source, files_read
 from bronx_gnn.pipeline.stages import Stages, scratch_for
 from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import check_spares_inputs, check_writable
@@ -84,23 +82,7 @@ def cut(
     """The leader calls `check` before anything is written to `out`. A collective call."""
     source = functools.cache(lambda: replace(Source.find(choices, inputs), from_disk=resources.from_disk))
     stages = Stages(out, scratch_for(out, resources.scratch), world.on_hosts())
-    if world.size > 1 or source().room() is not IN_MEMORY:
-        return stages.run(lambda: _stamp(source()), lambda: source().load(out, source().room()), check)
-    loaded = [source().load(out)]
-    if loaded[0].plan.method == clusters.METHOD:
-        return stages.run(lambda: None, loaded.pop, check)
-    check(loaded[0].plan)
-    files.remove(stages.folder)
-    return _cut_in_memory(loaded.pop(), out)
-
-
-def _cut_in_memory(loaded: Loaded, out: Location) -> Manifest:
-    graph, plan, assignment = loaded
-    console.say(f"Cutting {graph.name} into {console.count(plan.parts, 'part')}")
-    with replacing_shards(out) as staging:
-        if assignment is None:
-            assignment = metis.assign(graph, plan.parts, plan.method, staging)
-        return write_shards(graph, assignment, staging, plan.fixed, plan.made_with, plan.contents)
+    return stages.run(lambda: _stamp(source()), lambda: source().load(out, source().workspace()), check)
 
 
 def _stamp(source: Source) -> str | None:
@@ -130,14 +112,14 @@ def check_made_from(choices: SettingsSources, inputs: Inputs, manifest: Manifest
         return
     if manifest.source_digest is None:
         console.warn("the shards have no digest of their source, so a change to it would go unnoticed.")
-    elif source.graph(source.room()).digest() != manifest.source_digest:
+    elif digest_of(source.graphs(source.workspace()).sections) != manifest.source_digest:
         raise BadInput(f"{manifest.name} has changed since it was partitioned. {cure}")
 
 
 def estimate(choices: SettingsSources, inputs: Inputs, out: Location, resources: Resources) -> str:
     """What partitioning, and then training, would need. Nothing is written."""
     source = replace(Source.find(choices, inputs), from_disk=resources.from_disk)
-    size = source.size or source.graph().size
+    size = source.size or source.graphs().sections[0].size
     settings, needs = source.needs(size)
     parts = int(settings.partition.parts)
     where = "from disk" if needs.is_from_disk else "in memory"

@@ -31,7 +31,14 @@ def whole_job(
 
 
 def _default_out(choices: SettingsSources) -> Path:
-    source = next((file for _, file in named_files(choices.given.get("tables.nodes"))), choices.source)
+    source = next(
+        (
+            file
+            for role in ("examples", "nodes", "edges")
+            for _, file in named_files(choices.given.get(f"tables.{role}"))
+        ),
+        choices.source,
+    )
     stem = f"{Path(locate(source).resolve().name).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
     return next(Path("runs", name) for name in names if not Path("runs", name).exists())

@@ -12,23 +12,19 @@ from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.datasets import sources
-from bronx_gnn.datasets.from_tables import read_tables
-from bronx_gnn.datasets.table_inputs import InMemory, TableInputs
-from bronx_gnn.datasets.table_sizes import size_of_tables
-from bronx_gnn.datasets.typed import ogb
+from bronx_gnn.database.reader import Graphs, Start, read_tables
+from bronx_gnn.database.rows import Reading
+from bronx_gnn.database.sizes import size_of_tables
+from bronx_gnn.datasets import ogb_typed, sources
 from bronx_gnn.distributed import replacement
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.room import IN_MEMORY, DiskRoom, Room
-from bronx_gnn.graph.seen import SeenNodes
-from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.graph.whole import Graph, Size
+from bronx_gnn.graph.workspace import IN_MEMORY, DiskWorkspace, Workspace
 from bronx_gnn.partition.cut.assignment import read_assignment
 from bronx_gnn.partition.manifest import SHARDS, Contents
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.whole import read_whole
+from bronx_gnn.partition.read.whole import read_sections
 from bronx_gnn.partition.statistics import measure_contents
-from bronx_gnn.partition.tables import keys_of
 from bronx_gnn.pipeline.plan import cutting, sizing
 from bronx_gnn.pipeline.plan.checks import check_trainable
 from bronx_gnn.pipeline.plan.cutting import GIVEN
@@ -36,6 +32,7 @@ from bronx_gnn.pipeline.plan.defaults import GraphFacts
 from bronx_gnn.pipeline.plan.settings import resolve_settings
 from bronx_gnn.runs.trained import Trained
 from bronx_gnn.storage.location import Downloads, Location, locate
+from bronx_gnn.tables.inputs import InMemory, TableInputs
 from bronx_gnn.tracking.artifacts import open_run
 
 _FIXED_BY_THE_GRAPH = ("data.source", "data.split_seed", "data.task", "data.unknown_nodes", "tables.")
@@ -87,6 +84,12 @@ class Source:
         like = inputs.run
         downloads = Downloads()
         paths = sources.absolute_paths(choices.given | {"data.source": choices.source})
+        if (
+            like is not None
+            and choices.source == resolve.TABLES
+            and not (paths["tables.edges"] or "edges" in inputs.in_memory)
+        ):
+            paths = _paths_of_the_run(like, paths, inputs.in_memory)
         return cls(sources.name_of(paths, downloads), choices.without_source(), paths, inputs, None, like, downloads)
 
     def settings(self, facts: GraphFacts | None = None) -> Settings:
@@ -110,90 +113,105 @@ class Source:
         """The settings that a graph of this size would get, and what partitioning it would take here."""
         has_features = size.feature_values or self.inputs.in_memory or self.like
         settings = self.settings(GraphFacts(size.edges, "numbers" if has_features else None))
-        is_typed = sources.typed_ogb_folder(settings.data, self.downloads) is not None
-        if settings.data.source == resolve.TABLES and self.shards is None:
-            is_typed = TableInputs(settings.tables, self.downloads, self.inputs.in_memory).is_typed
+        options = settings.tables
+        bytes_per_edge = 0
+        if self.shards is None and (options.time or options.edge_time):
+            bytes_per_edge = cutting.BYTES_PER_TIMED_EDGE
+        elif self.shards is None and self._names_relations(settings):
+            bytes_per_edge = cutting.BYTES_PER_RELATED_EDGE
         reading = cutting.Reading(
-            is_typed,
+            bytes_per_edge,
             can_stream=self.shards is None,
             is_assigned=self.inputs.assignment is not None,
             is_forced=self.from_disk,
         )
         return settings, cutting.needs(size, settings, reading)
 
-    def room(self) -> Room:
-        """Where the graph is to be read."""
-        return DiskRoom() if self.from_disk or (self.size and self.needs(self.size)[1].is_from_disk) else IN_MEMORY
-
-    def graph(self, room: Room = IN_MEMORY) -> Graph:
-        settings = self.settings()
-        like = None if self.like is None else self.like.schema
-        if self.shards is not None:
-            return read_whole(self.shards, with_features=settings.data.features != "none")
+    def _names_relations(self, settings: Settings) -> bool:
         if settings.data.source == resolve.TABLES:
-            return self._from_tables(settings, self.inputs.in_memory, room)
-        typed_folder = sources.typed_ogb_folder(settings.data, self.downloads)
-        if typed_folder is not None:
-            return self._from_tables(dotted.changed(settings, ogb.OPTIONS), ogb.as_tables(typed_folder, room), room)
-        graph = sources.load(settings.data, self.downloads, room)
-        return graph if like is None or graph.classes else replace(graph, classes=like.labels.classes)
+            return TableInputs(settings.tables, self.downloads, self.inputs.in_memory).names_relations
+        return sources.typed_ogb_folder(settings.data, self.downloads) is not None
 
-    def _from_tables(self, settings: Settings, in_memory: InMemory, room: Room) -> Graph:
-        inputs = TableInputs(settings.tables, self.downloads, in_memory, room)
-        like = self.like.schema if self.like else None
-        is_trained_on = self.inputs.is_trained_on
-        seen = self.like.seen if self.like and is_trained_on else None
-        options = {"takes_new_classes": is_trained_on, "may_cut_again": seen is not None}
-        graph = read_tables(self.name, settings, inputs, like, self._optional(), **options)
-        is_seeded = not (settings.tables.split or settings.tables.time)
-        return _with_places_kept(graph, seen) if seen is not None and is_seeded else graph
+    def workspace(self) -> Workspace:
+        """Choose where the graph is to be read."""
+        return DiskWorkspace() if self.from_disk or (self.size and self.needs(self.size)[1].is_from_disk) else IN_MEMORY
 
-    def _optional(self) -> set[str]:
-        """The columns that a graph to be scored may lack: those that had the same role in the run."""
-        if self.like is None or self.inputs.is_trained_on:
-            return set()
-        of_run = self.like.settings.tables
-        return {name for name in (of_run.label, of_run.split, of_run.time) if name}
+    def graphs(self, workspace: Workspace = IN_MEMORY) -> Graphs:
+        settings = self.settings()
+        if self.shards is not None:
+            sections = read_sections(self.shards, with_features=settings.data.features != "none")
+            return Graphs(sections, {}, self.shards.manifest.labelled_until)
+        if settings.data.source == resolve.TABLES:
+            return self._from_tables(settings, self.inputs.in_memory, workspace)
+        folder = sources.typed_ogb_folder(settings.data, self.downloads)
+        if folder is not None:
+            return self._from_tables(
+                dotted.changed(settings, ogb_typed.OPTIONS), ogb_typed.as_tables(folder, workspace), workspace
+            )
+        dataset = sources.load(settings.data, self.downloads, workspace)
+        if self.like is not None and not dataset.classes:
+            dataset = replace(dataset, classes=self.like.schema.labels.classes)
+        return Graphs([dataset.as_graph()])
 
-    def load(self, out: Location, room: Room = IN_MEMORY) -> "Loaded":
+    def _from_tables(self, settings: Settings, in_memory: InMemory, workspace: Workspace) -> Graphs:
+        inputs = TableInputs(settings.tables, self.downloads, in_memory, workspace)
+        run = self.like
+        if run is None:
+            return read_tables(self.name, Reading(settings, inputs), None, None, in_sections=True)
+        options = run.settings.tables
+        start = None
+        optional = frozenset(filter(None, (options.label, options.split)))
+        if self.inputs.is_trained_on:
+            start = Start(run.seen, run.info.labelled_until, "tables.val_from" not in self.choices.given | self.fixed)
+            optional = frozenset()
+        reading = Reading(settings, inputs, run.schema.of_tables, optional)
+        return read_tables(self.name, reading, run.schema, start, in_sections=not self.inputs.workers)
+
+    def load(self, out: Location, workspace: Workspace = IN_MEMORY) -> "Loaded":
         """Read the graph, and check that it can be cut and stored in `out`."""
         size = self.size
         if size is not None:
             # A file that already has every edge both ways has half the bound, so only that much is certain.
             least = size if self.shards else size._replace(edges=size.edges // 2)
             cutting.check(self.name, self.needs(least)[1], out)
-        graph = self.graph(room)
-        contents = measure_contents(graph)
+
+        sections, settled, labelled_until = self.graphs(workspace)
+        contents = measure_contents(sections, labelled_until)
+        schema = contents.graph_schema
         train_nodes = contents.splits["train"]
         if (self.like is None or self.inputs.is_trained_on) and self.shards is None:
-            check_trainable(graph.name, contents.graph_schema, train_nodes)
-        seen = graph.as_trained
-        facts = GraphFacts.of(
-            contents.graph_schema, seen.num_nodes, seen.num_edges, train_nodes, contents.neighbour_labels
-        )
-        if self.inputs.workers == 1 and not room.is_on_disk and seen.num_edges <= _MOST_EDGES_SCORED_IN_ONE_PART:
+            check_trainable(self.name, schema, train_nodes)
+        seen = sections[0].size
+        facts = GraphFacts.of(schema, seen.nodes, seen.edges, train_nodes, contents.neighbour_labels)
+        if self.inputs.workers == 1 and not workspace.is_on_disk and seen.edges <= _MOST_EDGES_SCORED_IN_ONE_PART:
             facts = replace(facts, assigned_parts=1)
         assignment = None
         if self.inputs.assignment is not None:
-            assignment = read_assignment(self.downloads.local(self.inputs.assignment), graph.num_nodes)
+            if schema.tables is not None:
+                raise BadInput("This graph has nodes for examples, which --assignment cannot name. Leave that out.")
+            assignment = read_assignment(self.downloads.local(self.inputs.assignment), seen.nodes)
             facts = replace(facts, assigned_parts=int(assignment.max()) + 1)
-        settings = self.settings(facts)
+        settings = dotted.changed(self.settings(facts), settled)
+
         parts = int(settings.partition.parts)
         if assignment is not None and assignment.max() >= parts:
             raise BadInput(f"{self.inputs.assignment} names part {assignment.max()}, past --parts. Leave that out.")
-        if parts > seen.num_nodes:
+        if parts > max(1, seen.nodes):
             raise BadInput(
-                f"{graph.name} has {seen.num_nodes:,} nodes, so it cannot be cut into {parts:,} parts. Lower --parts."
+                f"{self.name} has {seen.nodes:,} nodes, so it cannot be cut into {parts:,} parts. Lower --parts."
             )
-        method = (
-            GIVEN
-            if assignment is not None
-            else cutting.method_for(seen.size, parts, is_held=not room.is_on_disk, is_forced=self.from_disk)
-        )
-        cutting.check_room_for_shards(cutting.shard_bytes(graph.size, settings), out)
+        method = GIVEN
+        if assignment is None:
+            method = cutting.method_for(seen, parts, is_held=not workspace.is_on_disk, is_forced=self.from_disk)
+        whole = Size(*map(sum, zip(*(graph.size for graph in sections), strict=True)))
+        cutting.check_room_for_shards(cutting.shard_bytes(whole, settings), out)
         like = self.like.info.key if self.like else None
-        plan = Plan(contents=contents, size=graph.size, settings=settings, method=method, like=like)
-        return Loaded(graph, plan, assignment)
+        return Loaded(
+            sections,
+            Plan(contents=contents, size=seen, settings=settings, method=method, like=like),
+            assignment,
+            workspace.is_on_disk,
+        )
 
 
 class Plan(BaseModel, frozen=True):
@@ -201,6 +219,7 @@ class Plan(BaseModel, frozen=True):
 
     contents: Contents
     size: Size
+    """That of what training sees."""
     settings: Settings
     method: str
     like: str | None
@@ -209,6 +228,10 @@ class Plan(BaseModel, frozen=True):
     @property
     def parts(self) -> int:
         return int(self.settings.partition.parts)
+
+    @property
+    def is_two_way(self) -> bool:
+        return not self.settings.tables.directed and self.contents.graph_schema.tables is None
 
     @property
     def fixed(self) -> Flat:
@@ -223,20 +246,23 @@ class Plan(BaseModel, frozen=True):
 
 
 class Loaded(NamedTuple):
-    graph: Graph
+    sections: list[Graph]
     plan: Plan
     assignment: np.ndarray | None
     """The user's."""
+    is_on_disk: bool
 
 
-def _with_places_kept(graph: Graph, seen: SeenNodes) -> Graph:
-    """Put back the nodes that a new cut, or a changed label, has moved to a split which they may not be in."""
-    split = graph.split.copy()
-    held_out = np.flatnonzero(split > TRAIN)
-    keys = keys_of(graph, held_out)
-    is_spent = seen.is_spent(keys, split[held_out])
-    split[held_out[is_spent]] = seen.split_of(keys[is_spent])
-    return replace(graph, split=split, earlier=[replace(each, split=split[: each.num_nodes]) for each in graph.earlier])
+def _paths_of_the_run(run: Trained, paths: Flat, in_memory: InMemory) -> Flat:
+    """Other examples, or another time, are asked of the run's own tables."""
+    own = {key: value for key, value in dotted.flatten(run.settings).items() if key in resolve.PATHS}
+    if paths["tables.nodes"] or "nodes" in in_memory:
+        return paths
+    if not own["tables.edges"]:
+        raise BadInput("The run was not trained on files of tables, so it cannot read them again. Give the tables too.")
+    return own | (
+        {"tables.examples": paths["tables.examples"]} if paths["tables.examples"] or "examples" in in_memory else {}
+    )
 
 
 def files_read(choices: SettingsSources, inputs: Inputs) -> list[Location]:

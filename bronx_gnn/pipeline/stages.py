@@ -1,7 +1,8 @@
 """Partitioning in stages that workers share, and that a job which is run again does not repeat.
 
-One worker for each scratch folder reads the graph into it. What all workers make from there on goes to the `.next/` of
-the shards: the clusters, the cut and each part. A stage has finished once its last file is there.
+One worker for each scratch folder reads the graph into it, unless it is alone and has the memory. What the workers
+make from there on goes to the `.next/` of the shards: the clusters, the cut and each part. A stage has finished once
+its last file is there.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -21,10 +23,11 @@ from bronx_gnn import console, machine
 from bronx_gnn.distributed import replacement
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
-from bronx_gnn.partition import staged
+from bronx_gnn.graph.rows import MappedRows
 from bronx_gnn.partition.cut import clusters, metis
 from bronx_gnn.partition.manifest import SHARDS, TABLES, Manifest
-from bronx_gnn.partition.write import PartWriter, Snapshot, WrittenPart, put_in_place, write_manifest
+from bronx_gnn.partition.section import Section, open_sections, save_sections, section_in_memory
+from bronx_gnn.partition.write import PartWriter, WrittenPart, put_in_place, write_manifest
 from bronx_gnn.pipeline.plan.cutting import GIVEN
 from bronx_gnn.pipeline.source import Loaded, Plan
 from bronx_gnn.storage import files, scratch
@@ -38,6 +41,13 @@ class _Read(BaseModel, frozen=True):
     stamp: str
     """Of the command and its files."""
     plan: Plan
+
+
+class _Graph(NamedTuple):
+    plan: Plan
+    sections: list[Section]
+    assignment: np.ndarray | None
+    """The user's."""
 
 
 def scratch_for(out: Location, chosen: Path | None) -> Path:
@@ -61,15 +71,13 @@ class Stages:
         self._check_shared()
         with files.provisional_folder(self.folder), self._reading_for_others() as reads:
             with self.world.checking():
-                if reads:
-                    self._read(stamp(), load)
-            own = _Read.model_validate_json(self._record.read_bytes()).plan
+                held = self._read(stamp(), load) if reads else None
+            own, sections, given = held or self._stored()
             self.world.agree({"the graph": own.contents.source_digest})
             plan = self.world.from_leader(lambda: own)
             self.world.on_leader(lambda: check(plan))
-            self.world.on_leader(lambda: self._begin(plan))
-            snapshots = staged.open_snapshots(self._graph)
-            parts = self._write(plan, snapshots, self._assignment(plan, snapshots))
+            self.world.on_leader(lambda: self._begin(plan, given))
+            parts = self._write(plan, sections, given)
             return self.world.from_leader(lambda: self._finish(plan, parts))
 
     @property
@@ -130,26 +138,36 @@ class Stages:
             with contextlib.suppress(OSError):
                 self.folder.rmdir()
 
-    def _read(self, stamp: str | None, load: Callable[[], Loaded]) -> None:
+    def _read(self, stamp: str | None, load: Callable[[], Loaded]) -> _Graph | None:
+        """Give the graph if it can stay in memory, where no other worker needs it. Otherwise store it."""
         stamp = _hash(f"{__version__} {stamp or uuid.uuid4()}")
         if self._record.exists() and json.loads(self._record.read_bytes()).get("stamp") == stamp:
             console.say(f"The graph has been read into {self.folder} already")
-            return
+            return None
         files.remove(self._record)
         files.remove(self._graph)
-        graph, plan, assignment = load()
+        graphs, plan, given, is_on_disk = load()
+        if self.world.size == 1 and not is_on_disk and plan.method != clusters.METHOD:
+            return _Graph(plan, [section_in_memory(graph, is_two_way=plan.is_two_way) for graph in graphs], given)
         with scratch.reporting_full():
-            staged.stage(graph, self._graph, directed=plan.settings.tables.directed)
-            if assignment is not None:
-                files.write(self._graph / "given", _as_bytes(assignment))
+            save_sections(graphs, self._graph, is_two_way=plan.is_two_way)
+            if given is not None:
+                files.write(self._graph / "given", _as_bytes(given))
         files.write(self._record, _Read(stamp=stamp, plan=plan).model_dump_json())
-        del graph
+        del graphs
         machine.release_freed_memory()
+        return None
 
-    def _begin(self, plan: Plan) -> None:
+    def _stored(self) -> _Graph:
+        plan = _Read.model_validate_json(self._record.read_bytes()).plan
+        return _Graph(
+            plan, open_sections(self._graph), np.load(self._graph / "given") if plan.method == GIVEN else None
+        )
+
+    def _begin(self, plan: Plan, assignment: np.ndarray | None) -> None:
         """Keep what an earlier job has left, if it was making the same shards."""
         mark = self._progress / "job"
-        given = files.sha256(self._graph / "given") if plan.method == GIVEN else None
+        given = None if assignment is None else hashlib.sha256(assignment.data).hexdigest()
         key = _hash(json.dumps([__version__, plan.contents.model_dump_json(), plan.fixed, plan.method, given]))
         replacement.finish(self.out)
         if not (mark.exists() and mark.read_bytes().decode() == key):
@@ -158,20 +176,18 @@ class Stages:
             files.write(mark, key)
         console.say(f"Cutting {plan.contents.name} into {console.count(plan.parts, 'part')}")
 
-    def _assignment(self, plan: Plan, snapshots: list[Snapshot]) -> np.ndarray:
-        if plan.method == GIVEN:
-            return np.load(self._graph / "given")
-        structure = staged.open_structure(self._graph)
-
+    def _cut(self, plan: Plan, section: Section, suffix: str) -> np.ndarray:
         def cut() -> np.ndarray:
-            if plan.method != clusters.METHOD or not structure.nnz:
+            structure = section.structure() if plan.parts > 1 else section.incoming
+            if plan.method != clusters.METHOD or not structure.nnz or structure.shape[0] < plan.parts:
                 return self.world.from_leader(
                     lambda: metis.cut_whole(structure, plan.parts, plan.method, self._temporary)
                 )
-            found = self._once("clusters", lambda: clusters.cluster(structure, plan.parts, self.world))
+            structure = MappedRows(structure.indptr, structure.indices, None)
+            found = self._once(f"clusters{suffix}", lambda: clusters.cluster(structure, plan.parts, self.world))
             return clusters.cut(structure, found, plan.parts, self.world, self._temporary)
 
-        return metis.with_later_nodes(self._once("cut", cut), snapshots[-1].incoming.shape[0], plan.parts)
+        return self._once(f"cut{suffix}", cut) if plan.parts > 1 else cut()
 
     def _once(self, name: str, make: Callable[[], np.ndarray]) -> np.ndarray:
         file = self._progress / f"{name}.npy"
@@ -184,24 +200,36 @@ class Stages:
         self.world.on_leader(lambda: files.write(file, _as_bytes(made)))
         return made
 
-    def _write(self, plan: Plan, snapshots: list[Snapshot], assignment: np.ndarray) -> list[WrittenPart]:
-        parts = self.world.from_leader(lambda: self._finished_parts(len(snapshots)))
-        own = [part for part in range(plan.parts) if part not in parts][self.world.rank :: self.world.size]
+    def _write(self, plan: Plan, sections: list[Section], given: np.ndarray | None) -> list[WrittenPart]:
+        parts = self.world.from_leader(self._finished_parts)
         written = {}
-        with self.world.checking():
-            writer = PartWriter(snapshots, assignment, plan.contents.graph_schema, plan.fixed)
-            title = "Writing part" if self.world.size == 1 else "Worker 0 is writing part"
-            for part in console.counting(title, own, total=len(own), show=self.world.leads):
-                written[part] = writer.write(part, self.out / files.NEXT)
-                files.write(self._progress / f"part-{part:05d}.json", written[part].model_dump_json())
+        first_node = 0
+        for number, section in enumerate(sections):
+            assignment = self._cut(plan, section, f" {number}" if number else "") if given is None else given
+            numbers = range(number * plan.parts, (number + 1) * plan.parts)
+            own = [part for part in numbers if part not in parts][self.world.rank :: self.world.size]
+            with self.world.checking():
+                writer = PartWriter(
+                    section,
+                    assignment,
+                    plan.contents.graph_schema,
+                    plan.settings.halo.candidates,
+                    first_node,
+                    numbers.start,
+                )
+                title = "Writing part" if self.world.size == 1 else "Worker 0 is writing part"
+                for part in console.counting(title, own, total=len(own), show=self.world.leads and plan.parts > 1):
+                    written[part] = writer.write(part, self.out / files.NEXT)
+                    files.write(self._progress / f"part-{part:05d}.json", written[part].model_dump_json())
+            first_node += len(assignment)
         for theirs in self.world.gather(written):
             parts |= theirs
-        return [parts[part] for part in range(plan.parts)]
+        return [parts[part] for part in sorted(parts)]
 
-    def _finished_parts(self, snapshots: int) -> dict[int, WrittenPart]:
-        """Those that have a record and all of their files, of which a kill during the last tidying may take some."""
+    def _finished_parts(self) -> dict[int, WrittenPart]:
+        """Find the parts that have a record and all of their files. A kill during the last tidying may take some."""
         present = Counter(Path(name).stem for name in SHARDS.files_in(self.out / files.NEXT))
-        whole = {f"{name}.json" for name, count in present.items() if count == snapshots * len(TABLES)}
+        whole = {f"{name}.json" for name, count in present.items() if count == len(TABLES)}
         records = [file for file in files.entries(self._progress) if file.name in whole]
         if records:
             console.say(f"Keeping {console.count(len(records), 'part')} from before")

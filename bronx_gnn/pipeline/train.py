@@ -18,8 +18,10 @@ from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval import outputs
 from bronx_gnn.eval.evaluation import Evaluation
+from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.seen import SeenNodes
+from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.kernels import scratch
 from bronx_gnn.kernels.backends import choose_backend
 from bronx_gnn.model.encoder import ComponentEncoder
@@ -27,14 +29,12 @@ from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline import warm_start
 from bronx_gnn.pipeline.assembly import (
-    build_predictor,
     build_trainer,
     evaluates_from_disk,
-    keys_and_splits,
+    seen_in,
     training_decoder,
     verify_own_shards,
     without_spent_nodes,
-    write_calibration,
 )
 from bronx_gnn.pipeline.jobs import Metrics, TrainJob
 from bronx_gnn.pipeline.plan import sizing
@@ -105,7 +105,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
         progress = loop.progress
         weights = loop.best_weights
         feed = loop.trainer.feed
-        is_whole = not plan.decoder.shards.manifest.snapshots and not job.resources.from_disk
+        is_whole = plan.decoder.shards.manifest.sections == 1 and not job.resources.from_disk
         exact = (feed.graph, feed.halo) if isinstance(feed, ExactFeed) and is_whole else None
         del loop, feed  # The optimiser and the cache of parts go before the merged graph comes.
         scratch.release()
@@ -115,7 +115,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
         from_disk = exact is None and evaluates_from_disk(plan.decoder, job.resources, world)
         evaluating = world.on_hosts() if from_disk else world
         options = {"may_import": job.may_import, "from_disk": from_disk}
-        predictor = build_predictor(weights, plan.decoder.schema, plan.settings, evaluating, **options)
+        predictor = Predictor.of_weights(weights, plan.decoder.schema, plan.settings, evaluating, **options)
         evaluation = Evaluation.make(replace(predictor, key=plan.key), plan.decoder, evaluating, exact)
         return progress.train_metrics | _conclude(evaluation, progress, plan.folder, recorder)
 
@@ -138,6 +138,8 @@ def _conclude(evaluation: Evaluation, progress: Progress, folder: RunFolder, rec
     results = {"train/best_epoch": progress.best_epoch, "train/temperature": calibration.temperature}
     results |= evaluation.metrics()
     report = make_report(evaluation)
+    if world.leads and evaluation.shards.manifest.graph_schema.split_cuts:
+        console.say("These figures are of a random split." + _advice_on_time(evaluation.predictor.schema))
     inputs = graph_sample.of_inputs(evaluation.shards, evaluation.predictor.schema, world)
     profile = drift.profile_of(inputs | graph_sample.of_predictions(evaluation))
     world.on_leader(lambda: None if recorder is None else recorder.confirm_folder())
@@ -149,12 +151,19 @@ def _conclude(evaluation: Evaluation, progress: Progress, folder: RunFolder, rec
             # One past the last epoch, so that MLflow's tables, which show a last value, agree with the file.
             recorder.metrics(results | peaks, progress.epochs + 1)
             folder.write_info(folder.info().model_copy(update={"report_files": sorted(report)}))
-            write_calibration(folder, evaluation.predictor, evaluation.predictor.key)
+            evaluation.predictor.save_calibration(folder, evaluation.predictor.key)
             files.write(folder.profile, profile.model_dump_json() + "\n")
             for name, content in report.items():
                 files.write(folder.report / name, content)
             recorder.finish(progress.train_metrics | results)
     return results
+
+
+def _advice_on_time(schema: Schema) -> str:
+    tables = schema.of_tables
+    groups = [tables.examples.features, *(kind.features for kind in tables.kinds if kind.has_labels)]
+    dates = [column.name for features in groups if features for column in features.columns if column.type == "date"]
+    return f" To see how the run does on later rows, give --time {dates[0]}." if dates else ""
 
 
 def check_spares_start(job: TrainJob) -> None:
@@ -198,12 +207,12 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
             decoder = Decoder(shards, _grown_schema(start, shards, settings), settings)
         else:
             decoder = training_decoder(shards, settings)
-        size = sizing.size_of_shards(shards.manifest, settings)
+        size = sizing.size_of_shards(shards.manifest, settings, TRAIN)
         backend = choose_backend(settings.diffusion.backend, world.device).name
         check_training(size, decoder.schema, settings, world.device, backend, local_workers(), world.size)
         verify_own_shards(shards, settings, world)
-    keys, splits = keys_and_splits(shards, world)
-    seen = SeenNodes.of(keys, splits).after(inherited) if world.leads else None
+    own = seen_in(shards, world)
+    seen = SeenNodes.of(*own).after(inherited) if world.leads else None
     if world.leads:
         warn_of_overridden(job.choices, shards.manifest)
         announce(settings, world.size, world.device.type, torch.get_num_threads())
@@ -225,8 +234,9 @@ def _seen_before(earlier: ResumeState | None, start: Trained | None, shards: Sha
 
 
 def _run_to_start_from(job: TrainJob, earlier: ResumeState | None) -> Trained | None:
-    """None once the job has a checkpoint of its own."""
-    name = job.init_from if earlier is None else None if earlier.state else earlier.info.started_from
+    if earlier is not None and earlier.state is not None:
+        return None  # Its own checkpoint has the weights.
+    name = job.init_from if earlier is None else earlier.info.started_from
     return None if name is None else open_run(name)
 
 
@@ -255,6 +265,7 @@ def _begin(job: TrainJob, plan: _Plan, lease: Lease, world: World, backend: str)
         started_with=resources | devices.describe(world.device),
         versions=machine.versions(),
         report_files=[],
+        labelled_until=manifest.labelled_until,
         started_at=earlier.info.started_at if earlier else job.started_at,
         user=earlier.info.user if earlier else current_user(),
         started_from=earlier.info.started_from if earlier else job.init_from and absolute_run(job.init_from),

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.feature_names import FeatureName, feature_names
-from bronx_gnn.graph.features import Column, FeatureSchema
+from bronx_gnn.graph.features import Column, FeatureName, FeatureSchema
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.tasks.classes import grown_labels
 
@@ -54,14 +53,18 @@ def describe(earlier: Schema, grown: Schema) -> str:
 
 
 def new_categories(earlier: Schema, grown: Schema) -> int:
-    return len(feature_names(grown)) - len(feature_names(earlier))
+    return len(_names(grown)) - len(_names(earlier))
+
+
+def _names(schema: Schema) -> list[FeatureName]:
+    return schema.features.names if schema.features else []
 
 
 def grown_weights(
     weights: Mapping[str, Tensor], fresh: Mapping[str, Tensor], earlier: Schema, grown: Schema
 ) -> dict[str, Tensor]:
     """`fresh` are those of a new network. A new class keeps its own, and a new category starts as an unseen one did."""
-    features = (feature_names(earlier), feature_names(grown))
+    features = (_names(earlier), _names(grown))
     classes = (earlier.labels.classes, grown.labels.classes)
     found = {}
     for name in sorted(weights.keys() | fresh.keys()):

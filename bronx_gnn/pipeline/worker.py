@@ -1,14 +1,25 @@
 """What each worker does with a job."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from bronx_gnn import machine, signals
 from bronx_gnn.distributed import world
 from bronx_gnn.errors import JobFailed
-from bronx_gnn.pipeline.jobs import EvalJob, Job, Metrics, PartitionJob, TrainJob
+from bronx_gnn.pipeline.jobs import Job, Metrics
 from bronx_gnn.storage import scratch
 from bronx_gnn.version import __version__
+
+_STAGES = {
+    "partition": ("partition", "run_partitioning"),
+    "run": ("cut_and_train", "run_together"),
+    "train": ("train", "run_training"),
+    "predict": ("predict", "run_prediction"),
+    "suggest": ("predict", "run_suggestion"),
+    "eval": ("assessment", "run_evaluation"),
+    "explain": ("explain", "run_explanation"),
+}
 
 
 def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
@@ -27,15 +38,5 @@ def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
 
 def stage_of(job: Job) -> Callable[[Any, world.World], Metrics]:
     """It imports only what the job needs, since a small prediction's time is mostly that of the imports."""
-    if isinstance(job, EvalJob):
-        from bronx_gnn.pipeline.predict import run_prediction
-
-        return run_prediction
-    if isinstance(job, PartitionJob):
-        from bronx_gnn.pipeline.partition import run_partitioning
-
-        return run_partitioning
-    from bronx_gnn.pipeline.cut_and_train import run_together
-    from bronx_gnn.pipeline.train import run_training
-
-    return run_training if isinstance(job, TrainJob) else run_together
+    module, function = _STAGES[job.kind]
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)

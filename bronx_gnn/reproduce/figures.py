@@ -8,8 +8,8 @@ import scipy.sparse.csgraph
 import torch
 from scipy.sparse import csr_array
 
+from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.diffusion.public import diffuse
-from bronx_gnn.graph.whole import Graph
 from bronx_gnn.reproduce import theory
 from bronx_gnn.reproduce.pages import THEORY_PICTURES, THEORY_START
 from bronx_gnn.storage import files
@@ -21,7 +21,7 @@ _SCALES = (0.0, 0.5, 1.0, 3.0)
 _SAMPLES = 400_000
 
 
-def write_theory(out: Location, graph: Graph) -> str:
+def write_theory(out: Location, graph: Dataset) -> str:
     """`graph` is for Figure 2. Gives the page."""
     club = networkx.karate_club_graph()
     incoming = csr_array(networkx.to_scipy_sparse_array(club, weight=None))
@@ -78,7 +78,7 @@ def _one_panel(**labels: Any) -> tuple[Any, Any]:
     return figure, figure.subplots(subplot_kw=labels)
 
 
-def _energy(graph: Graph) -> Any:
+def _energy(graph: Dataset) -> Any:
     assert graph.features is not None
     # A random projection keeps distances, and so the energy, at a fraction of the cost.
     x = graph.features @ np.random.default_rng(0).standard_normal((graph.features.shape[1], 32)) / np.sqrt(32)

@@ -11,11 +11,12 @@ from torch import Tensor
 from bronx_gnn.config import dotted
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
+from bronx_gnn.migrations.weights import upgrade_weights
 from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import check_version
 from bronx_gnn.storage.location import Downloads, Location
 
-VERSION = 1
+VERSION = 2
 _SHAPING = ("model.", "diffusion.", "data.scaling", "data.label_input", "data.noise_keys")
 
 
@@ -53,7 +54,7 @@ def load(path: Location) -> Checkpoint:
     check_version(path, int(version), VERSION)
     if metadata.get("sha256") != _checksum(tensors, metadata.get("facts", "")):
         raise Damaged(path, "its checksum is wrong")
-    return Checkpoint(tensors, json.loads(metadata["facts"]))
+    return Checkpoint(upgrade_weights(int(version), tensors), json.loads(metadata["facts"]))
 
 
 def origin(run_key: str, settings: Settings) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from bronx_gnn.storage.location import Location, locate
 RUN = Layout(
     "a run",
     format="bronx-run",
-    version=2,
+    version=3,
     marker="run.json",
     entries=(
         "config.yaml",
@@ -74,6 +74,8 @@ class RunInfo(BaseModel, frozen=True):
     user: str | None = None
     started_from: str | None = None
     """The run whose weights it began with, as it was named."""
+    labelled_until: float | None = None
+    """The time of its latest label."""
     folder: str | None = None
     """In a logged model, the run's own folder. That has `seen.safetensors`, which is never uploaded."""
     report_files: list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]] = []

@@ -77,7 +77,7 @@ class Trained:
         with contextlib.suppress(PermissionError, NotAllowed):
             stored = read_seen(self.folder, self.info.key)
             shards = None if stored else self.own_shards()
-            return stored if shards is None else SeenNodes.of(*shards.keys_and_splits())
+            return stored if shards is None else SeenNodes.of(*shards.seen_in(shards.parts))
         return None
 
     def own_shards(self) -> Shards | None:

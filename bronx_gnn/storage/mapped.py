@@ -1,7 +1,7 @@
 """Arrays and tables that lie in files and are mapped into memory, for those that do not fit there.
 
-They are plain NumPy arrays and Arrow tables, so any code can use them. Code that goes through one a stretch at a time
-keeps no more than that stretch resident. The files of those made here have no name, so even a kill leaves none behind.
+They are plain NumPy arrays and Arrow tables, so any code can use them. Code that goes through one a chunk at a time
+keeps no more than that chunk resident. The files of those made here have no name, so even a kill leaves none behind.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from numpy.typing import DTypeLike
 
 from bronx_gnn.storage import scratch
 
-STRETCH_BYTES = 32 << 20
+CHUNK_BYTES = 32 << 20
 _WINDOW_BYTES = 256 << 20
 """Scattered reads go through this much of a file at a time. The system maps many pages around each one."""
 
@@ -40,7 +40,7 @@ def release() -> None:
         each.madvise(mmap.MADV_DONTNEED)
 
 
-def stretches(length: int, step: int) -> Iterator[slice]:
+def chunks(length: int, step: int) -> Iterator[slice]:
     """At least one, with a `release` after each."""
     for start in range(0, max(length, 1), step):
         yield slice(start, min(start + step, length))
@@ -49,11 +49,11 @@ def stretches(length: int, step: int) -> Iterator[slice]:
 
 def blocks(values: np.ndarray) -> Iterator[np.ndarray]:
     """At least one. They are views."""
-    return (values[rows] for rows in stretches(len(values), max(1, STRETCH_BYTES // _row_bytes(values))))
+    return (values[rows] for rows in chunks(len(values), max(1, CHUNK_BYTES // _row_bytes(values))))
 
 
 def windows(positions: np.ndarray, row_bytes: int) -> Iterator[slice]:
-    """Stretches of rising positions that lie close together in their file. At least one."""
+    """Chunks of rising positions that lie close together in their file. At least one."""
     step = max(1, _WINDOW_BYTES // row_bytes)
     inner = (
         np.searchsorted(positions, np.arange(positions[0] + step, positions[-1] + 1, step)) if len(positions) else ()
@@ -70,6 +70,9 @@ def take(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 def take_spans(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """`values[start:stop]` for each of some rising spans, joined."""
+    if not holds(values.ctypes.data):
+        lengths = stops - starts
+        return values[np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())]
     taken = []
     for window in windows(starts, _row_bytes(values)):
         spans = map(slice, starts[window].tolist(), stops[window].tolist())
@@ -87,12 +90,12 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.ndarray(shape, dtype, _map(file, mmap.ACCESS_WRITE))
 
 
-class Pile:
+class SpillFile:
     """An array that is written a block of rows at a time. It takes one block at least."""
 
     def __init__(self) -> None:
         with scratch.reporting_full():
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as the pile)
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as this object)
         weakref.finalize(self, self._file.close)
         self._rows = 0
         self._no_rows: np.ndarray | None = None
@@ -162,7 +165,7 @@ def open_array(path: Path) -> np.ndarray:
 def copy_of_array(stream: IO[bytes]) -> np.ndarray:
     """An `.npy` file that cannot be mapped where it is, as inside an archive."""
     with scratch.reporting_full(), tempfile.NamedTemporaryFile() as file:
-        shutil.copyfileobj(stream, file, STRETCH_BYTES)
+        shutil.copyfileobj(stream, file, CHUNK_BYTES)
         file.flush()
         return open_array(Path(file.name))
 

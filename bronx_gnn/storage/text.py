@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,8 @@ from bronx_gnn.errors import BadInput
 
 MAX_LINE_CHARACTERS = 1 << 24
 _BLOCK = 1 << 22
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_SAMPLE_BYTES = 1 << 22
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 class TextFile:
@@ -39,15 +39,11 @@ class TextFile:
         import chardet
 
         with self._bytes() as file:
-            first = file.read(1 << 22) + file.readline(1 << 10)
-            later = iter(lambda: file.read(1 << 22) + file.readline(1 << 10), b"")
-            # Plain ASCII fits most encodings, so the sample is the first block that has something else.
-            telling = (block for block in itertools.chain([first], later) if b"\0" in block or not block.isascii())
-            sample = next(telling, first[:100]).rstrip(b"\x1a")
-        found = chardet.detect(sample, max_bytes=1 << 23, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-        if found is None:
+            sample = file.read(_SAMPLE_BYTES) + file.readline(1 << 10)
+        found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False)
+        if found["encoding"] is None:
             raise BadInput(f"{self.name} is not text. Save a spreadsheet as CSV or Parquet, or set tables.encoding.")
-        return found
+        return found["encoding"]
 
     @contextlib.contextmanager
     def _bytes(self) -> Iterator[IO[bytes]]:

@@ -25,10 +25,11 @@ from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
 from bronx_gnn.tasks.workers import Workers
 
 T = TypeVar("T")
+_COVERAGE_SLACK = 0.1
 
 
 class LabelCells(Protocol):
-    """A column of a table, as `datasets.tables.cells` reads it."""
+    """A column of a table, as `tables.cells` reads it."""
 
     @property
     def name(self) -> str: ...
@@ -255,8 +256,16 @@ class Task(abc.ABC):
         return None
 
     def coverage_warning(self, scored: Scored, calibration: Calibration, workers: Workers) -> str | None:
-        """Where the sets hold some labels far less often than all."""
-        return None
+        """Say where the sets or intervals hold the label far less often than they should."""
+        count = int(workers.sum(torch.tensor([len(scored.keys)])))
+        wanted = self.settings.coverage
+        covered = self.conformal_metrics(scored, calibration, workers).get("coverage", 1.0)
+        if covered >= wanted - _COVERAGE_SLACK - 3 * math.sqrt(wanted * (1 - wanted) / max(1, count)):
+            return None
+        return (
+            f"the sets or intervals cover {covered:.2f} of the test examples, and not {wanted:g}. Those differ from "
+            "the validation examples: see report/groups.csv, and `bronx eval --recalibrate`."
+        )
 
     def metadata(self) -> dict[str, str]:
         """What a file of predictions needs to be understood."""

@@ -10,8 +10,7 @@ from jaxtyping import Float
 from pydantic import BaseModel, PositiveFloat
 from torch import Tensor
 
-from bronx_gnn.graph import on_disk
-from bronx_gnn.graph.local import Nodes
+from bronx_gnn.graph.local import Examples
 from bronx_gnn.graph.split import VAL
 from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.tasks.workers import Workers
@@ -52,7 +51,7 @@ class Calibration(BaseModel, frozen=True):
 
 
 class Predictive(NamedTuple):
-    """The posterior predictive of some nodes: means over samples."""
+    """The posterior predictive of some examples: means over samples."""
 
     moments: Float[Tensor, "nodes moments"]
     """What the task keeps of each sample, such as its class probabilities."""
@@ -62,29 +61,27 @@ class Predictive(NamedTuple):
     """Higher where the network has found less evidence for anything."""
 
     def take(self, rows: Tensor | slice) -> "Predictive":
-        return Predictive(*(each[rows] if isinstance(rows, slice) else on_disk.take(each, rows) for each in self))
+        return type(self)(*(each[rows] for each in self))
 
-    def stretches(self) -> Iterator["Predictive"]:
-        """At least one."""
-        return map(self.take, on_disk.stretches(self.moments))
+    def chunks(self) -> Iterator["Predictive"]:
+        """Yield one chunk or more, each small enough to work on."""
+        yield self
 
     def to(self, device: torch.device | str) -> "Predictive":
-        return Predictive(*(each.to(device) for each in self))
+        return type(self)(*(each.to(device) for each in self))
 
 
 class Scored(NamedTuple):
-    """Some labelled nodes, on the host."""
+    """Some labelled examples, on the host."""
 
     predictive: Predictive
     labels: Tensor
     keys: Tensor
 
     @classmethod
-    def among(cls, predictive: Predictive, nodes: Nodes, chosen: Tensor) -> "Scored":
-        """The `chosen` nodes among the owned ones, which `predictive` is for and which come first in `nodes`."""
-        rows = chosen[: len(predictive.energy)].nonzero().squeeze(1)
-        of_rows = predictive.take(rows).to("cpu")
-        return cls(of_rows, nodes.labels[rows].cpu(), nodes.keys[rows].cpu())
+    def among(cls, predictive: Predictive, examples: Examples, chosen: Tensor) -> "Scored":
+        rows = chosen.nonzero().squeeze(1)
+        return cls(predictive.take(rows).to("cpu"), examples.labels[rows].cpu(), examples.keys[rows].cpu())
 
     @classmethod
     def join(cls, pieces: "list[Scored]") -> "Scored":
@@ -95,18 +92,18 @@ class Scored(NamedTuple):
         return Scored(self.predictive.take(rows), self.labels[rows], self.keys[rows])
 
     def pooled(self, workers: Workers) -> "Scored":
-        """All workers' nodes, or a random sample of them, in an order that does not depend on the workers."""
+        """Gather all workers' examples, or a random sample of them, in an order that does not depend on the workers."""
         total = int(workers.sum(torch.tensor([len(self.keys)])))
         share = _MOST_VALUES / max(10, self.predictive.moments.shape[1]) / max(1, total)
         everyone = Scored.join(workers.gather(self.take(node_hash("calibration", self.keys) < share)))
-        return everyone.take(everyone.keys.argsort())
+        return everyone.take(everyone.keys.argsort(stable=True))
 
 
-def validation_roles(nodes: Nodes, conformal_share: float) -> tuple[Tensor, Tensor]:
-    """The validation nodes that choose the weights and the temperature, and those that are kept for conformal sets.
+def validation_roles(examples: Examples, conformal_share: float) -> tuple[Tensor, Tensor]:
+    """Mark the validation examples that choose the weights and the temperature, and those kept for conformal sets.
 
-    A node that has helped to choose the model fits it better than a new one will, so sets sized on it would be small.
+    An example that has helped to choose the model fits it better than a new one, so sets sized on it would be small.
     """
-    validates = nodes.split == VAL
-    kept = node_hash("conformal", nodes.keys) < conformal_share
+    validates = examples.split == VAL
+    kept = node_hash("conformal", examples.keys) < conformal_share
     return validates & ~kept, validates & kept

@@ -36,7 +36,7 @@ class LabelSets(LabelFormat):
         if _is_matrix(lists):
             return _read_matrix(cells, lists, like, notes)
         lists = _without_markers(cells.name, lists, declared, notes, is_scored=like is not None)
-        as_text = bool(like and isinstance(like.classes[0], str))
+        as_text = bool(like and like.classes and isinstance(like.classes[0], str))
         names = _names(cells.name, pc.list_flatten(lists), declared, as_text=as_text)
         counts = {each["values"]: each["counts"] for each in pc.value_counts(names.drop_null()).to_pylist()}
         spellings: dict[Label, Label] = {}

@@ -23,8 +23,6 @@ from bronx_gnn.tasks.workers import Workers
 
 _LEAST_PROBABILITY = 1e-7
 """What float32 can tell from 1."""
-_NEWTON_STEPS = 25
-_LONGEST_STEP = 0.5
 _LEAST_CUTOFF = 0.01
 
 
@@ -209,22 +207,22 @@ def _entropy(probabilities: Tensor) -> Tensor:
 
 
 def _fit_lines(log_odds: Tensor, labels: Tensor) -> Float64[Tensor, "labels 2"]:
-    """A logistic regression for each label, by Newton's method.
+    """Fit a logistic regression for each label. A unit normal prior holds a rare label's near the identity."""
+    import scipy.optimize
 
-    A unit normal prior holds each line near the identity, which is what a label with few nodes needs.
-    """
-    inputs = torch.stack([log_odds, torch.ones_like(log_odds)], dim=2)
-    identity = inputs.new_tensor([1.0, 0.0])
-    lines = identity.repeat(labels.shape[1], 1)
-    for _ in range(_NEWTON_STEPS):
-        probabilities = (inputs * lines).sum(2).sigmoid()
-        gradient = torch.einsum("nl,nli->li", probabilities - labels, inputs) + lines - identity
-        weighted = inputs * (probabilities * (1 - probabilities)).unsqueeze(2)
-        step = torch.linalg.solve(torch.einsum("nli,nlj->lij", weighted, inputs) + torch.eye(2), gradient)
-        # A full step overshoots where the probabilities are too sure.
-        longest = _LONGEST_STEP * lines.norm(dim=1, keepdim=True).clamp_min(0.2)
-        lines -= step * (longest / step.norm(dim=1, keepdim=True).clamp_min(longest))
-    return lines
+    identity = log_odds.new_tensor([1.0, 0.0]).repeat(labels.shape[1], 1)
+
+    def cost(point: np.ndarray) -> tuple[float, np.ndarray]:
+        lines = torch.from_numpy(point).view(-1, 2)
+        logits = log_odds * lines[:, 0] + lines[:, 1]
+        errors = logits.sigmoid() - labels
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        slopes = torch.stack([(errors * log_odds).sum(0), errors.sum(0)], dim=1) + lines - identity
+        return float(loss + (lines - identity).square().sum() / 2), slopes.flatten().numpy()
+
+    tight = {"ftol": 1e-14, "gtol": 1e-8}
+    best = scipy.optimize.minimize(cost, identity.flatten().numpy(), jac=True, method="L-BFGS-B", options=tight).x
+    return torch.from_numpy(best).view(-1, 2)
 
 
 def _best_cutoff(probabilities: Tensor, labels: Tensor) -> float:

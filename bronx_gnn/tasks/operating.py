@@ -15,14 +15,15 @@ _THRESHOLDS = (0.01, 0.02, 0.05, *(step / 10 for step in range(1, 10)), 0.95, 0.
 
 def curve(probabilities: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
     """`[points, 4]`, with the `_COLUMNS` of falling thresholds, more of them at the top. None lies on a probability."""
-    order = np.argsort(-probabilities, kind="stable")
-    ranked = np.append(probabilities[order], 0.0)
-    counts = np.flatnonzero(np.diff(ranked[:-1], append=-1.0)) + 1
-    if len(counts) > _MOST_POINTS:
-        counts = counts[np.unique(np.geomspace(1, len(counts), 2 * _MOST_POINTS).round().astype(int)) - 1]
-    found = is_positive[order].cumsum()[counts - 1]
-    thresholds = (ranked[counts - 1] + ranked[counts]) / 2
-    return np.column_stack([thresholds, found / counts, found / max(1, is_positive.sum()), counts / max(1, len(order))])
+    from sklearn.metrics import precision_recall_curve
+
+    precision, recall, ranked = precision_recall_curve(is_positive, probabilities)
+    flagged = 1 - np.searchsorted(np.sort(probabilities), ranked) / len(probabilities)
+    thresholds = (ranked + np.append(0.0, ranked[:-1])) / 2
+    points = np.column_stack([thresholds, precision[:-1], recall[:-1], flagged])[::-1]
+    if len(points) <= _MOST_POINTS:
+        return points
+    return points[np.unique(np.geomspace(1, len(points), 2 * _MOST_POINTS).round().astype(int)) - 1]
 
 
 def threshold_for(wish: str, points: Sequence[Sequence[float]]) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from bronx_gnn.runs.folder import MODEL_FILES, RunFolder
 from bronx_gnn.storage import files
-from bronx_gnn.tracking.example import example_request, prediction_types
+from bronx_gnn.tracking.example import OPTIONAL, example_request, prediction_types
 from bronx_gnn.tracking.store import client, mlflow
 from bronx_gnn.tracking.wheel import WHEEL, write_wheel
 
@@ -82,7 +82,8 @@ def _save(run: RunFolder, target: Path, description: Any) -> None:
     # It takes a request for one record only if some column is an array, as `only` is.
     anything = types.schema.AnyType()
     only = types.ColSpec(types.schema.Array(anything), "only", required=False)
-    inputs = types.Schema([*(types.ColSpec(anything, name) for name in request), only])
+    tables = [types.ColSpec(anything, name) for name in request if name not in OPTIONAL]
+    inputs = types.Schema([*tables, only, *(types.ColSpec(anything, name, required=False) for name in OPTIONAL)])
     outputs = types.Schema(
         [
             types.ColSpec(types.schema.Array(types.DataType[kind]) if is_list else kind, name)

@@ -46,7 +46,7 @@ class SampledFeed:
     halo = None
 
     def __init__(self, decoder: Decoder, settings: Settings, world: World) -> None:
-        self._schedule = Schedule(decoder.shards.num_parts, settings.train.parts_per_step, settings.seed)
+        self._schedule = Schedule(decoder.shards.parts, settings.train.parts_per_step, settings.seed)
         self._cache = PartCache(decoder, int(settings.train.cache_gb * 1e9))
         self._decoder = decoder
         self._world = world

@@ -129,7 +129,7 @@ class Loop:
         seed = self._settings.seed
         samples = self._settings.eval.validation_samples
         pieces = (
-            (predict(trainer.averaged, trainer.task, graph, trainer.validation.halo, seed, samples), graph.nodes)
+            (predict(trainer.averaged, trainer.task, graph, trainer.validation.halo, seed, samples), graph.examples)
             for graph in trainer.validation.validation_graphs()
         )
         trainer.averaged.eval()

@@ -17,21 +17,21 @@ class Schedule:
     its terms by `steps_per_epoch` makes a step's loss unbiased, gaps or not.
     """
 
-    parts: int
+    parts: range
     parts_per_step: int
     seed: int
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.parts // self.parts_per_step)
+        return -(-len(self.parts) // self.parts_per_step)
 
     def all_parts_of(self, rank: int, workers: int) -> list[int]:
-        return [part for part in range(self.parts) if part % self.parts_per_step % workers == rank]
+        return [part for at, part in enumerate(self.parts) if at % self.parts_per_step % workers == rank]
 
     def parts_of(self, step: int, rank: int, workers: int) -> list[int]:
         epoch, position = divmod(step, self.steps_per_epoch)
-        slots = min(self.parts_per_step, self.parts)
+        slots = min(self.parts_per_step, len(self.parts))
         tickets = Noise(self.seed, epoch).uniform("schedule", torch.arange(self.steps_per_epoch * slots))
         turn = tickets.view(self.steps_per_epoch, slots).argsort(dim=0, stable=True)[position]
         chosen = (turn * slots + torch.arange(slots))[rank::workers]
-        return chosen[chosen < self.parts].tolist()
+        return (self.parts.start + chosen[chosen < len(self.parts)]).tolist()

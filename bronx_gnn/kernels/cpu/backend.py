@@ -89,7 +89,7 @@ class NumbaBackend(FusedBackend):
         threads = threads_for(draw.adjacency.num_edges)
         kl = torch.zeros(threads, dtype=torch.float64)
         noise = draw.noise
-        _over_stretches(sampling.draw, draw, inputs, threads, noise.keys, noise.stream, noise.lanes.start, kl, weights)
+        _over_chunks(sampling.draw, draw, inputs, threads, noise.keys, noise.stream, noise.lanes.start, kl, weights)
         return kl.sum().float()
 
     def draw_backward(
@@ -102,7 +102,7 @@ class NumbaBackend(FusedBackend):
         of_offsets = [torch.zeros_like(each) for each in offsets]
         gradients = (of_keys, *of_queries, *of_prior, *(of_offsets or _NO_OFFSETS))
         arguments = (float(grad_kl), weights, grad_weights, *gradients)
-        _over_stretches(sampling.draw_backward, draw, inputs, threads, *arguments)
+        _over_chunks(sampling.draw_backward, draw, inputs, threads, *arguments)
         return sum_of(of_keys), *of_queries, *map(sum_of, of_prior), *of_offsets
 
 
@@ -113,7 +113,7 @@ def gathering(source: Tensor) -> tuple[int, int, int]:
     return lanes, channels, ahead if source.nbytes > CACHED_BYTES else 0
 
 
-def _over_stretches(
+def _over_chunks(
     factory: Callable[..., Kernel], draw: Draw, inputs: Sequence[Tensor], threads: int, *args: Any
 ) -> None:
     adjacency = draw.adjacency

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bronx_gnn.graph import on_disk
-from bronx_gnn.graph.adjacency import Adjacency, Stretch
+from bronx_gnn.graph.adjacency import Adjacency, Chunk
 from bronx_gnn.graph.halo import Halo
 from bronx_gnn.kernels.cpu import kernels
 from bronx_gnn.kernels.cpu.backend import NumbaBackend, gathering
@@ -50,15 +50,15 @@ class StreamedBackend:
 
     def edge_scores(self, adjacency: Adjacency, keys: Tensor, queries: Tensor) -> Tensor:
         keys = keys.contiguous()
-        return _by_stretches(adjacency, lambda own: _IN_MEMORY.edge_scores(own.adjacency, keys, queries[own.rows]))
+        return _by_chunks(adjacency, lambda own: _IN_MEMORY.edge_scores(own.adjacency, keys, queries[own.rows]))
 
     def edge_normals(self, adjacency: Adjacency, factors: EdgeFactors) -> NormalParameters:
         factors = factors._replace(keys=factors.keys.contiguous())
 
-        def normals(own: Stretch) -> Tensor:
+        def normals(own: Chunk) -> Tensor:
             return torch.stack(_IN_MEMORY.edge_normals(own.adjacency, _factors_of(own, factors)), dim=1)
 
-        return NormalParameters(*_by_stretches(adjacency, normals).unbind(1))
+        return NormalParameters(*_by_chunks(adjacency, normals).unbind(1))
 
     def sample_edges(
         self, adjacency: Adjacency, posterior: EdgeFactors, prior: NormalParameters, counted: int, noise: EdgeNoise
@@ -67,11 +67,11 @@ class StreamedBackend:
         posterior = posterior._replace(keys=posterior.keys.contiguous())
         prior = NormalParameters(*(each.contiguous() for each in prior))
 
-        def sample(own: Stretch) -> Tensor:
+        def sample(own: Chunk) -> Tensor:
             own_noise = noise._replace(keys=noise.keys[own.edges])
             return _IN_MEMORY.sample_edges(own.adjacency, _factors_of(own, posterior), prior, 0, own_noise).weights
 
-        return EdgeSample(_by_stretches(adjacency, sample), torch.zeros(()))
+        return EdgeSample(_by_chunks(adjacency, sample), torch.zeros(()))
 
 
 def channels_at_once(rows: int, channels: int) -> int:
@@ -93,7 +93,7 @@ def _horner(
         if halo is not None:
             with halo.filling(state):
                 pass
-        for rows, edges, own in adjacency.stretches():
+        for rows, edges, own in adjacency.chunks():
             inverses = x.new_empty(own.num_rows, x.shape[1])
             over_edges(
                 kernels.one_hop, gathering(state), own, weights[edges].contiguous(), state, inverses, following[rows]
@@ -103,12 +103,12 @@ def _horner(
     out.copy_(state[: len(x)])
 
 
-def _by_stretches(adjacency: Adjacency, function: Callable[[Stretch], Tensor]) -> Tensor:
-    return on_disk.joined(map(function, adjacency.stretches()))
+def _by_chunks(adjacency: Adjacency, function: Callable[[Chunk], Tensor]) -> Tensor:
+    return on_disk.joined(map(function, adjacency.chunks()))
 
 
-def _factors_of(stretch: Stretch, factors: EdgeFactors) -> EdgeFactors:
-    rows, edges, _ = stretch
+def _factors_of(chunk: Chunk, factors: EdgeFactors) -> EdgeFactors:
+    rows, edges, _ = chunk
     offsets = factors.offsets and EdgeOffsets(*(each[edges] for each in factors.offsets))
     return factors._replace(
         mean_queries=factors.mean_queries[rows], scale_queries=factors.scale_queries[rows], offsets=offsets

@@ -17,6 +17,7 @@ from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.diffuser import Diffuser
 from bronx_gnn.model.edge_posterior import Posterior
 from bronx_gnn.model.encoder import TableEncoder
+from bronx_gnn.model.networks import Layer
 
 
 class MaximumLikelihood(Diffuser):
@@ -24,16 +25,11 @@ class MaximumLikelihood(Diffuser):
 
     learns_edges = True
 
-    def add_edge_modules(self, owner: nn.Module) -> None:
-        owner.attention = Posterior(self.width, self.heads, self.settings.edge_channels, queries=1)
-
-    def edge_parameters(self) -> Iterator[nn.Parameter]:
-        yield from super().edge_parameters()
-        for owner in self.edge_owners():
-            yield from owner.attention.parameters()
+    def add_edge_modules(self, layer: Layer) -> None:
+        layer.posterior = Posterior(self.width, self.heads, self.settings.edge_channels, queries=1)
 
     def edge_weights(self, hidden: Tensor, heads: range, context: ForwardContext) -> Tensor:
-        keys, queries = self.for_edges(self.edge_owner(context).attention, hidden, heads, context)
+        keys, queries = self.for_edges(self.layer_of(context).posterior, hidden, heads, context)
         scores = self.edge_scores(with_halo(keys, context.halo), queries, context)
         offsets = self.edge_offsets(heads, 1, context)
         return self.squash(scores if offsets is None else scores + offsets.posterior.unsqueeze(1))
@@ -69,9 +65,9 @@ class PriorAlone(Diffuser):
 class PlainPrior(Bronx):
     """The prior is LogitNormal(0, 1), whatever the source."""
 
-    def add_edge_modules(self, owner: nn.Module) -> None:
-        super().add_edge_modules(owner)
-        owner.prior = _Constant(self.heads, -math.log(self.settings.edge_scale))
+    def add_edge_modules(self, layer: Layer) -> None:
+        super().add_edge_modules(layer)
+        layer.prior = _Constant(self.heads, -math.log(self.settings.edge_scale))
 
 
 class _Constant(nn.Module):

@@ -16,25 +16,30 @@ from bronx_gnn.kernels.reference import ONE_HOP, SMALLEST_TOTAL
 from bronx_gnn.model.base import Activations, Model
 from bronx_gnn.model.batch_norm import BatchNorm
 from bronx_gnn.model.context import ForwardContext
+from bronx_gnn.model.heads import NodeHead
 
 
 class Gcn(Model):
     """Two layers (Kipf and Welling 2017). The encoder is the first one's weights."""
 
+    head: NodeHead
+
     def __init__(self, features: int, classes: int, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__(features, classes, settings)
-        self.output = nn.Linear(self.width, classes)
+        self.head = NodeHead(nn.Identity(), self.width, classes, drops=False)
 
     def run(self, context: ForwardContext) -> Activations:
         context = context.in_one_piece()
         # The bias comes after the messages.
         start = (self.encode(context) - self.encoder.bias).unsqueeze(1).expand(-1, context.num_samples, -1)
-        return Activations(self.layers(start, context)[: context.graph.num_owned])
+        logits = self.layers(start, context)
+        wanted = context.wanted
+        return Activations(logits[: context.graph.num_owned] if wanted is None else take(logits, wanted[:, 0]))
 
     def layers(self, start: Tensor, context: ForwardContext) -> Float[Tensor, "nodes samples outputs"]:
         hidden = self.layer(start, 0, context) + self.encoder.bias
-        hidden = self.drop_units(hidden.relu(), context.graph.nodes.keys, context.dropout)
-        return self.output(self.layer(hidden, 1, context))
+        hidden = self.dropout(context.graph.nodes.keys, context)(hidden.relu())
+        return self.head.output(self.layer(hidden, 1, context))
 
     def layer(self, state: Float[Tensor, "nodes samples width"], depth: int, context: ForwardContext) -> Tensor:
         return self.convolve(state.new_ones(len(context.graph.edges.keys), context.num_samples), state, context)
@@ -125,7 +130,7 @@ class RandomPropagation(Gcn):
             hidden = _normalised(self.norms[1], hidden, context)
         else:
             hidden = hidden.relu()
-        return self.output(self.drop_units(hidden, context.graph.nodes.keys, context.dropout))
+        return self.head.output(self.dropout(context.graph.nodes.keys, context)(hidden))
 
     def _propagated(self, state: Float[Tensor, "nodes samples channels"], context: ForwardContext) -> Tensor:
         terms = 1 + len(self.reach())
@@ -161,7 +166,7 @@ class Sgc(Gcn):
     def layers(self, start: Tensor, context: ForwardContext) -> Tensor:
         weights = start.new_ones(len(context.graph.edges.keys), context.num_samples)
         last_power = (*[0.0] * len(self.reach()), 1.0)
-        return self.output(self.convolve(weights, start, context, last_power) + self.encoder.bias)
+        return self.head.output(self.convolve(weights, start, context, last_power) + self.encoder.bias)
 
 
 class FastGcn(Gcn):
@@ -201,8 +206,8 @@ class Gat(Gcn):
 
     def layers(self, start: Tensor, context: ForwardContext) -> Tensor:
         hidden = nn.functional.elu(self.layer(start, 0, context) + self.encoder.bias)
-        hidden = self.drop_units(hidden, context.graph.nodes.keys, context.dropout)
-        return self.layer(hidden @ self.output.weight.T, 1, context) + self.output.bias
+        hidden = self.dropout(context.graph.nodes.keys, context)(hidden)
+        return self.layer(hidden @ self.head.output.weight.T, 1, context) + self.head.output.bias
 
     def layer(self, state: Tensor, depth: int, context: ForwardContext) -> Tensor:
         edges = context.graph.edges

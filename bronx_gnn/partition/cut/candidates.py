@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from bronx_gnn.graph.chunks import row_stretches
+from bronx_gnn.graph.chunks import row_chunks
 from bronx_gnn.graph.rows import Incoming, run_starts
 from bronx_gnn.storage import mapped
 
@@ -24,6 +24,8 @@ class Candidates(NamedTuple):
     """How much of each one's features reaches the part, in nodes' worth."""
     incoming: csr_array
     """A row for each, with the edges into it from the part and from other candidates."""
+    kept: np.ndarray
+    """The places of those among all edges into the candidates."""
 
 
 class CandidateFinder:
@@ -40,12 +42,15 @@ class CandidateFinder:
         self._totals = (_row_sums(incoming) + mean_weight).astype(np.float32)
         self._met = _Numbering(incoming.shape[0])
 
-    def find(self, owned: np.ndarray, own_rows: csr_array) -> Candidates:
-        """`own_rows` has the edges into each owned node."""
+    def find(self, owned: np.ndarray, own_rows: csr_array, partners: np.ndarray) -> Candidates:
+        """`own_rows` has the edges into each owned node. The `partners` of its examples get an infinite mass."""
         most_nodes = math.ceil(self._share * len(owned))
         most_edges = math.ceil(_EDGES_PER_PART_EDGE * self._share * (own_rows.nnz + len(owned)))
         nodes, mass = self._reaching_most(owned, own_rows, most_nodes)
-        return Candidates(nodes, mass, self._carrying_most(owned, nodes, mass, most_edges))
+        if len(partners):
+            nodes, places = np.unique(np.concatenate([partners, nodes]), return_index=True)
+            mass = np.pad(mass, (len(partners), 0), constant_values=np.inf)[places]
+        return Candidates(nodes, mass, *self._carrying_most(owned, nodes, mass, most_edges))
 
     def _reaching_most(self, owned: np.ndarray, own_rows: csr_array, most: int) -> tuple[np.ndarray, np.ndarray]:
         """The candidates, rising, and their mass. Arrays here have a place for each node that has been met."""
@@ -81,14 +86,18 @@ class CandidateFinder:
         degrees = offsets[nodes + 1] - offsets[nodes]
         return np.sort(order[degrees[order].cumsum() <= most_edges])
 
-    def _carrying_most(self, owned: np.ndarray, nodes: np.ndarray, mass: np.ndarray, most_edges: int) -> csr_array:
+    def _carrying_most(
+        self, owned: np.ndarray, nodes: np.ndarray, mass: np.ndarray, most_edges: int
+    ) -> tuple[csr_array, np.ndarray]:
         """The edges into `nodes` from them and from the part. Of too many, those that carry the least mass go."""
         is_present = np.zeros(self._incoming.shape[1], bool)
         is_present[owned] = is_present[nodes] = True
         rows = self._incoming[nodes]
-        rows = _with_edges(rows, np.flatnonzero(is_present[rows.indices]))
+        present = np.flatnonzero(is_present[rows.indices])
+        rows = _with_edges(rows, present)
         leaving = np.repeat(mass / self._totals[nodes], np.diff(rows.indptr))
-        return _with_edges(rows, _largest(leaving * rows.data, most_edges))
+        kept = _largest(leaving * rows.data, most_edges)
+        return _with_edges(rows, kept), present[kept]
 
 
 class _Numbering:
@@ -120,7 +129,7 @@ def _row_sums(incoming: Incoming) -> np.ndarray:
     if incoming.dtype == bool:
         return np.diff(incoming.indptr)
     sums = []
-    for rows in row_stretches(incoming.indptr):
+    for rows in row_chunks(incoming.indptr):
         sums.append(incoming[rows].sum(axis=1))
         mapped.release()
     return np.concatenate(sums)

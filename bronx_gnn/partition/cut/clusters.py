@@ -10,7 +10,7 @@ from scipy.sparse import coo_array, csr_array
 
 from bronx_gnn import console
 from bronx_gnn.distributed.world import World
-from bronx_gnn.graph.chunks import row_stretches
+from bronx_gnn.graph.chunks import row_chunks
 from bronx_gnn.graph.rows import Incoming, spans
 from bronx_gnn.partition.cut import metis
 from bronx_gnn.partition.cut.propagation import Propagation
@@ -71,7 +71,7 @@ def _between_clusters(structure: Incoming, clusters: np.ndarray, loads: np.ndarr
     members = clusters.argsort(kind="stable")
     firsts = np.pad(np.bincount(clusters).cumsum(), (1, 0))
     allowed = np.maximum(FEWEST_EDGES_OF_A_CLUSTER, loads * (MOST_EDGES_FOR_METIS / loads.sum())).astype(np.int64)
-    own = row_stretches(np.pad(loads.cumsum(), (1, 0)), 1 << 23)[world.rank :: world.size]
+    own = row_chunks(np.pad(loads.cumsum(), (1, 0)), 1 << 23)[world.rank :: world.size]
     found = [np.empty((3, 0), np.int32)]
     with console.progress("Joining clusters", len(own), show=world.leads) as advance:
         for group in own:

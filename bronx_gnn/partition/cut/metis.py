@@ -19,7 +19,6 @@ from scipy.sparse import csr_array
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import JobFailed
 from bronx_gnn.graph.rows import Incoming
-from bronx_gnn.graph.whole import Graph
 from bronx_gnn.partition.cut.propagation import Propagation
 from bronx_gnn.storage import files, mapped
 
@@ -45,16 +44,6 @@ def choose_method(num_edges: int, parts: int, memory: float) -> str:
     return whole if BYTES_PER_EDGE[whole] * num_edges <= room else "dgl.metis_partition_assignment"
 
 
-def assign(graph: Graph, parts: int, method: str, scratch: Path) -> np.ndarray:
-    """The part of each node. Some parts may be empty."""
-    return with_later_nodes(cut_whole(graph.as_trained.incoming, parts, method, scratch), graph.num_nodes, parts)
-
-
-def with_later_nodes(assignment: np.ndarray, nodes: int, parts: int) -> np.ndarray:
-    """Nodes that training does not see yet are dealt out in turn."""
-    return np.concatenate([assignment, np.arange(len(assignment), nodes, dtype=np.int32) % parts])
-
-
 def node_weights(offsets: np.ndarray) -> np.ndarray:
     """A node's degree plus the mean degree, so that nodes and edges are balanced as a sum.
 
@@ -65,8 +54,8 @@ def node_weights(offsets: np.ndarray) -> np.ndarray:
 
 def cut_whole(incoming: Incoming, parts: int, method: str, scratch: Path) -> np.ndarray:
     nodes = incoming.shape[0]
-    if parts == 1 or not incoming.nnz:  # METIS crashes on the first, and has nothing to go by in the second.
-        return (np.arange(nodes) * parts // nodes).astype(np.int32)
+    if parts == 1 or nodes < parts or not incoming.nnz:  # METIS would crash, or have nothing to go by.
+        return (np.arange(nodes) * parts // max(1, nodes)).astype(np.int32)
 
     # METIS corrupts its heap on edges that are repeated or one-way.
     structure = incoming[0:nodes].astype(bool, copy=False)

@@ -12,7 +12,7 @@ import numpy as np
 
 from bronx_gnn import console
 from bronx_gnn.distributed.world import World
-from bronx_gnn.graph.chunks import row_stretches
+from bronx_gnn.graph.chunks import row_chunks
 from bronx_gnn.graph.rows import Incoming
 from bronx_gnn.jit import Kernel, over_rows
 from bronx_gnn.storage import mapped
@@ -62,7 +62,7 @@ class Propagation:
     @cached_property
     def _blocks(self) -> list[slice]:
         edges = np.clip(self.structure.nnz // _FEWEST_BLOCKS, 1, _MOST_EDGES_IN_A_BLOCK)
-        return row_stretches(self.structure.indptr, int(edges))
+        return row_chunks(self.structure.indptr, int(edges))
 
     def _wishes(
         self, block: slice, sweep: int, most: int, labels: np.ndarray, loads: np.ndarray, pull: np.ndarray

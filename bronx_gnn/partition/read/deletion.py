@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from bronx_gnn.columns.encode import encode_features
 from bronx_gnn.graph.arrow import array, matrix_of
 from bronx_gnn.graph.features import Group
 from bronx_gnn.graph.local import Nodes
-from bronx_gnn.graph.schema import Schema, summary_title
-from bronx_gnn.graph.whole import RawColumn, RawFeatures
+from bronx_gnn.graph.raw import RawColumn, RawFeatures
+from bronx_gnn.graph.schema import Schema
 from bronx_gnn.partition.read.decode import Decoder
-from bronx_gnn.partition.read.features import encode_features
-from bronx_gnn.partition.read.stored import StoredNodes, read_nodes
+from bronx_gnn.partition.read.shards import StoredNodes
 
 
 class EdgeDeleter:
@@ -22,12 +22,12 @@ class EdgeDeleter:
         shards = decoder.shards
         self._decoder = decoder
         self._part_of = np.empty(shards.manifest.num_nodes, np.int32)
-        for part in range(shards.num_parts):
+        for part in shards.parts:
             self._part_of[array(shards.read("nodes", part, ["index"])["index"])] = part
         self._stored = functools.cache(self._read)
 
     def without_edge(self, node: Nodes, source: int, relation: int | None) -> Nodes:
-        """Give one node without the edge into it from the index `source`. In a plain graph, `relation` is None."""
+        """Give one node without the edge into it from the index `source`. A bare relation is None."""
         schema = self._decoder.schema
         if relation is None:
             return replace(node, degrees=node.degrees - 1)
@@ -36,22 +36,24 @@ class EdgeDeleter:
         # Another relation may still join the two.
         node = replace(node, degrees=node.degrees - int(np.sum(sources == source) == 1))
         group = Group(int(stored.kinds[0]), "summaries")
-        if schema.features is None or group not in stored.groups:
+        if schema.features is None or group not in stored.groups or schema.times:
             return node
         is_alike = array(edges["relation"]) == relation
-        before = {column.name: values.item() for column, values in stored.groups[group].columns}
+        before = {column.name: np.asarray(values).item() for column, values in stored.groups[group].columns}
         after = before | _summaries(edges.filter(is_alike), sources[is_alike] == source, schema, relation, before)
         columns = [RawColumn(each, np.array([[after[each.name]]])) for each, _ in stored.groups[group].columns]
         # Encoding may overwrite what it is given.
         groups = {each: raw.take(np.arange(raw.rows)) for each, raw in stored.groups.items()}
-        changed = stored._replace(groups=groups | {group: RawFeatures(columns)})
-        return replace(node, features=encode_features(changed, schema.features, self._decoder.settings.data.scaling))
+        groups[group] = RawFeatures(columns)
+        return replace(
+            node, features=encode_features(stored.kinds, groups, schema.features, self._decoder.settings.data.scaling)
+        )
 
     def _read(self, index: int) -> tuple[StoredNodes, pa.Table]:
         """One node, and the edges into it."""
         shards = self._decoder.shards
         part = int(self._part_of[index])
-        stored = read_nodes(shards, [("nodes", part)], with_features=self._decoder.schema.features is not None)
+        stored = shards.read_nodes([("nodes", part)], with_features=self._decoder.schema.features is not None)
         is_it = array(stored.table["index"]) == index
         groups = {
             group: raw.take(np.flatnonzero(is_it[stored.kinds == group.kind])) for group, raw in stored.groups.items()
@@ -72,9 +74,9 @@ def _summaries(
     for name, values in zip(schema.attribute_names, means.T, strict=True):
         stays = ~is_gone & ~np.isnan(values)
         found[f"mean {name}"] = np.average(values[stays], weights=counts[stays]) if stays.any() else np.nan
-        maximum = before.get(summary_title(relation, f"maximum {name}"), np.nan)
+        maximum = before.get(relation.summary_title(f"maximum {name}"), np.nan)
         found[f"maximum {name}"] = _maximum(values, counts, stays, maximum) if stays.any() else np.nan
-    return {summary_title(relation, name): float(value) for name, value in found.items()}
+    return {relation.summary_title(name): float(value) for name, value in found.items()}
 
 
 def _maximum(means: np.ndarray, counts: np.ndarray, stays: np.ndarray, before: float) -> float:

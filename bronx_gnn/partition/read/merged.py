@@ -1,6 +1,7 @@
 """Exact halos: a worker's parts as one graph, whose outside neighbours are columns that other workers fill."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,35 +14,30 @@ from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.halo import with_halo
-from bronx_gnn.graph.local import EdgeData, LocalGraph, Nodes, SparseRows
+from bronx_gnn.graph.local import EdgeData, Examples, LocalGraph, Nodes, SparseRows
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
 from bronx_gnn.partition.read.shards import damaged
 from bronx_gnn.storage import mapped
 
 
-def owner_of(part: int, num_parts: int, workers: int) -> int:
-    """The rank that owns a part. METIS numbers parts by repeated halving, so consecutive ones tend to be close."""
-    return part * min(workers, num_parts) // num_parts
-
-
-def parts_of(rank: int, num_parts: int, workers: int) -> list[int]:
-    return [part for part in range(num_parts) if owner_of(part, num_parts, workers) == rank]
-
-
 def exact_graph(decoder: Decoder, world: World, *, to_disk: bool = False) -> tuple[LocalGraph, HaloExchange | None]:
-    """This worker's share of the whole graph, on the host, and the exchange that completes it. A collective call.
+    """Load this worker's share of the whole graph, on the host, and the exchange that completes it. A collective call.
 
     With `to_disk`, its features and edges lie in the scratch folder.
     """
     shards = decoder.shards
-    parts = parts_of(world.rank, shards.num_parts, world.size)
+    parts = shards.own_parts(world)
     with world.checking():
         nodes = (
             _nodes_to_disk(decoder, parts) if to_disk and parts else decoder.nodes([("nodes", part) for part in parts])
         )
         try:
             halo_ids, halo_owners = _outside_neighbours(decoder, parts, world.rank, world.size)
-            adjacency, data = _edges(decoder, parts, torch.cat([nodes.ids, halo_ids]), to_disk)
+            column_of = torch.full((shards.manifest.num_nodes,), -1, dtype=torch.int32)
+            column_of[torch.cat([nodes.ids, halo_ids])] = torch.arange(len(nodes) + len(halo_ids), dtype=torch.int32)
+            adjacency, data = _edges(decoder, parts, column_of, len(nodes) + len(halo_ids), to_disk)
+            pieces = (decoder.read_examples(some) for some in [[part] for part in parts] or [[]])
+            examples = Examples.joined([decoder.examples(table, column_of.__getitem__) for table in pieces])
         except IndexError:
             raise damaged(shards.folder, "a node's index is out of range") from None
     halo = None
@@ -51,12 +47,12 @@ def exact_graph(decoder: Decoder, world: World, *, to_disk: bool = False) -> tup
         halo = HaloExchange(*ids, num_edges=adjacency.num_edges, group=world.new_group())
     column_keys = with_halo(nodes.keys.to(world.device), halo).cpu()
     edges = keyed_edges(adjacency, data, column_keys)
-    return LocalGraph(nodes, edges, len(nodes), adjacency.num_edges), halo
+    return LocalGraph(nodes, edges, examples, len(nodes), adjacency.num_edges), halo
 
 
 def _nodes_to_disk(decoder: Decoder, parts: Sequence[int]) -> Nodes:
-    values = mapped.Pile()
-    columns = mapped.Pile()
+    values = mapped.SpillFile()
+    columns = mapped.SpillFile()
     lengths = []
     pieces = []
     for part in console.counting("Loading part", parts, total=len(parts), show=parts[0] == 0):
@@ -68,36 +64,37 @@ def _nodes_to_disk(decoder: Decoder, parts: Sequence[int]) -> Nodes:
             lengths.append(features.pattern.offsets.diff())
         elif features is not None:
             values.append(features.numpy())
-        pieces.append((nodes.ids, nodes.keys, nodes.degrees, nodes.labels, nodes.split))
+        pieces.append(replace(nodes, features=None))
     if isinstance(features, SparseRows):
         offsets = torch.nn.functional.pad(torch.cat(lengths).cumsum(0), (1, 0))
         pattern = Adjacency(offsets, torch.from_numpy(columns.finish()), features.pattern.num_columns)
         features = SparseRows(pattern, torch.from_numpy(values.finish()))
     elif features is not None:
         features = torch.from_numpy(values.finish())
-    ids, keys, degrees, labels, split = map(torch.cat, zip(*pieces, strict=True))
-    return Nodes(ids, keys, degrees, features, labels, split)
+    return replace(on_disk.MappedNodes.joined(pieces), features=features)
 
 
 def _outside_neighbours(decoder: Decoder, parts: Sequence[int], rank: int, workers: int) -> tuple[Tensor, Tensor]:
-    """The index of each node that another worker owns and an edge of ours names, and its owner, sorted by owner."""
+    """Give the nodes of other workers that our edges or examples name, and their owners, sorted by owner."""
     shards = decoder.shards
-    owners = torch.tensor([owner_of(part, shards.num_parts, workers) for part in range(shards.num_parts)])
+    owners = torch.tensor([shards.owner_of(part, workers) for part in range(len(shards.manifest.parts))])
     # Every node that no edge of ours names is left looking like one of our own.
     owner = torch.full((shards.manifest.num_nodes,), rank, dtype=torch.int32)
     for part in parts if workers > 1 else ():
-        table = shards.read("edges", part, ["source", "source_part"])
-        owner[tensor(table["source"])] = owners.int()[tensor(table["source_part"])]
+        for table, name in (("edges", "source"), ("examples", "partner")):
+            if name in shards.manifest.columns[table]:
+                indices, their_parts = map(tensor, shards.read(table, part, [name, f"{name}_part"]).columns)
+                owner[indices] = owners.int()[their_parts]
     ids = torch.nonzero(owner != rank).squeeze(1)
     halo_owners, order = owner[ids].long().sort(stable=True)
     return ids[order], halo_owners
 
 
-def _edges(decoder: Decoder, parts: Sequence[int], column_ids: Tensor, to_disk: bool) -> tuple[Adjacency, EdgeData]:
-    """The edges and their data, filled in a part at a time, so that only one part's temporaries exist at once."""
+def _edges(
+    decoder: Decoder, parts: Sequence[int], column_of: Tensor, num_columns: int, to_disk: bool
+) -> tuple[Adjacency, EdgeData]:
+    """Fill in the edges and their data a part at a time, so that only one part's temporaries exist at once."""
     manifest = decoder.shards.manifest
-    column_of = torch.full((manifest.num_nodes,), -1, dtype=torch.int32)
-    column_of[column_ids] = torch.arange(len(column_ids), dtype=torch.int32)
     num_edges = sum(manifest.parts[part].edges.rows + manifest.parts[part].nodes.rows for part in parts)
     offsets = [torch.zeros(1, dtype=torch.int64)]
     allocate: Any = on_disk.empty if to_disk else torch.empty
@@ -112,7 +109,7 @@ def _edges(decoder: Decoder, parts: Sequence[int], column_ids: Tensor, to_disk: 
         loops = torch.arange(first_row, first_row + manifest.parts[part].nodes.rows)
         sources = column_of[tensor(table["source"])]
         rows = column_of[tensor(table["destination"])] - first_row
-        adjacency, own_data = decoder.edges(table, sources, rows, loops, len(column_ids))
+        adjacency, own_data = decoder.edges(table, sources, rows, loops, num_columns)
         here = slice(first_edge, first_edge + adjacency.num_edges)
         offsets.append(adjacency.offsets[1:] + first_edge)
         columns[here] = adjacency.columns
@@ -121,4 +118,6 @@ def _edges(decoder: Decoder, parts: Sequence[int], column_ids: Tensor, to_disk: 
         first_row += len(loops)
         first_edge = here.stop
         on_disk.release()
-    return Adjacency(torch.cat(offsets), columns, len(column_ids)), nothing.with_tensors(data)
+    return (on_disk.MappedAdjacency if to_disk else Adjacency)(
+        torch.cat(offsets), columns, num_columns
+    ), nothing.with_tensors(data)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from scipy.sparse import csr_array
 
@@ -35,7 +36,7 @@ class Neighbourhoods:
         self._decoder = decoder
         self._firsts = np.cumsum([0, *(part.nodes.rows for part in shards.manifest.parts)])
         self._place_of = np.empty(shards.manifest.num_nodes, np.int32)
-        for part in range(shards.num_parts):
+        for part in shards.parts:
             indices = array(shards.read("nodes", part, ["index"])["index"])
             self._place_of[indices] = np.arange(*self._firsts[part : part + 2])
         self._part = functools.lru_cache(_parts_that_fit(shards.manifest))(self._read)
@@ -72,7 +73,7 @@ class Neighbourhoods:
             mass = np.bincount(arriving, weights * np.repeat(mass[goes_on] / totals, lengths))
         return inner
 
-    def graph(self, inner: np.ndarray, loops: int | None) -> LocalGraph:
+    def graph(self, inner: np.ndarray, loops: int | None, examples: pa.Table) -> LocalGraph:
         """The inner nodes with all of their edges, and their other neighbours, whose states stand for all beyond.
 
         Those have only self-loops: `loops` of them, or for None as many as they have edges, so that degrees hold.
@@ -82,7 +83,10 @@ class Neighbourhoods:
         lengths, sources, data = self._edges(places, ~np.isin(places, inner), loops)
         offsets = torch.from_numpy(np.pad(lengths.cumsum(), (1, 0)))
         adjacency = Adjacency(offsets, torch.from_numpy(np.searchsorted(places, sources)).int(), len(places))
-        return LocalGraph(nodes, keyed_edges(adjacency, data, nodes.keys), len(nodes), len(sources))
+        asked = self._decoder.examples(
+            examples, lambda own: torch.from_numpy(np.searchsorted(places, self._place_of[own.numpy()]))
+        )
+        return LocalGraph(nodes, keyed_edges(adjacency, data, nodes.keys), asked, len(nodes), len(sources))
 
     def missed_shares(self, graph: LocalGraph, inner: np.ndarray, reach: Sequence[float]) -> np.ndarray:
         """For each node of `graph`, the share of what reaches it that would have come from beyond the outer nodes."""
@@ -97,9 +101,6 @@ class Neighbourhoods:
             missed += share * leaves_now
             leaves_now = goes_on * (steps @ leaves_now)
         return missed
-
-    def rows_of(self, indices: np.ndarray, graph: LocalGraph) -> torch.Tensor:
-        return torch.from_numpy(np.searchsorted(self._place_of[graph.nodes.ids.numpy()], self._place_of[indices]))
 
     def _edges(
         self, places: np.ndarray, is_outer: np.ndarray | None = None, loops: int | None = None

@@ -1,7 +1,7 @@
 """Sampled halos: one part with its candidates, from which each step draws a graph that stands alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.arrow import tensor
-from bronx_gnn.graph.local import EdgeData, Edges, LocalGraph, Nodes, SparseRows
+from bronx_gnn.graph.local import EdgeData, Edges, Examples, LocalGraph, Nodes, SparseRows
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
 
@@ -21,6 +21,7 @@ from bronx_gnn.partition.read.decode import Decoder, keyed_edges
 class HaloPart:
     nodes: Nodes
     """The owned nodes, then the candidates."""
+    examples: Examples
     mass: Tensor
     incoming: csr_array
     """The edges among `nodes`, self-loops included. Where there is `data`, each entry is its position in that."""
@@ -47,14 +48,18 @@ class HaloPart:
         incoming = csr_array((values, adjacency.columns.numpy(), offsets.numpy()), shape=(len(ids), len(ids)))
         info = shards.manifest.parts[part]
         mass = tensor(shards.read("halo_nodes", part, ["mass"])["mass"])
-        return cls(nodes, mass, incoming, data, info.edges.rows + info.nodes.rows)
+        examples = decoder.examples(
+            decoder.read_examples([part]),
+            lambda own: tensor(pc.index_in(pa.chunked_array([own.numpy()]), ids).fill_null(-1)),
+        )
+        return cls(nodes, examples, mass, incoming, data, info.edges.rows + info.nodes.rows)
 
     @property
     def nbytes(self) -> int:
         features = self.nodes.features
         of_features = 2 * features.values.nbytes if isinstance(features, SparseRows) else getattr(features, "nbytes", 0)
         of_edges = sum(each.nbytes for each in (self.incoming.indices, self.incoming.data, *self.data.tensors.values()))
-        return of_features + 44 * len(self.nodes) + of_edges
+        return of_features + 20 * len(self.nodes) + 40 * len(self.examples) + of_edges
 
     def sample(self, share: float, noise: Noise | None) -> LocalGraph:
         """The part with a halo of `share` times its size, drawn by mass. With no noise, the heaviest candidates."""
@@ -63,7 +68,11 @@ class HaloPart:
         if noise is not None:
             # The first k to arrive in a race of exponential clocks are a weighted sample without replacement.
             lateness *= -noise.uniform("halo", self.nodes.keys[num_owned:]).squeeze(1).log()
-        halo = lateness.argsort(stable=True)[: math.ceil(share * num_owned)].sort().values
+        halo = (
+            lateness.argsort(stable=True)[: max(math.ceil(share * num_owned), int(self.mass.isinf().sum()))]
+            .sort()
+            .values
+        )
         kept = torch.cat([torch.arange(num_owned), halo + num_owned])
 
         nodes = self.nodes[kept]
@@ -71,11 +80,20 @@ class HaloPart:
         adjacency = Adjacency(torch.from_numpy(among.indptr).long(), torch.from_numpy(among.indices).int(), len(kept))
         edges = keyed_edges(adjacency, self.data[torch.from_numpy(among.data)], nodes.keys)
         present = int(adjacency.offsets[num_owned])
-        return LocalGraph(nodes, edges, num_owned, present, kl_scale=self.num_owned_edges / max(present, 1))
+        examples = self.examples
+        if examples.are_pairs:
+            examples = replace(examples, nodes=torch.searchsorted(kept, examples.nodes))
+        return LocalGraph(nodes, edges, examples, num_owned, present, kl_scale=self.num_owned_edges / max(present, 1))
 
 
 def empty_graph(decoder: Decoder) -> LocalGraph:
     """What a worker with no part computes on, so that it still takes its turn in every exchange."""
     nodes = decoder.nodes([])
     adjacency = Adjacency(torch.zeros(1, dtype=torch.int64), torch.zeros(0, dtype=torch.int32), 0)
-    return LocalGraph(nodes, Edges(adjacency, nodes.keys, decoder.no_edge_data()), 0, 0)
+    return LocalGraph(
+        nodes,
+        Edges(adjacency, nodes.keys, decoder.no_edge_data()),
+        decoder.examples(decoder.read_examples([]), torch.clone),
+        0,
+        0,
+    )

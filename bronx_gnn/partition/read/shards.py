@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,47 +12,63 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bronx_gnn.distributed import replacement
+from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.arrow import IndexOutOfRange
+from bronx_gnn.graph.arrow import IndexOutOfRange, array, features_from_arrow
 from bronx_gnn.graph.categories import positions_in
+from bronx_gnn.graph.features import Group
+from bronx_gnn.graph.raw import RawFeatures
 from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.graph.split import SPLITS
-from bronx_gnn.migrations.shards import TableUpgrade, table_upgrade
-from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest, table_path
+from bronx_gnn.migrations.shards import StoredFormat, stored_format
+from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Downloads, Location, size_of
 
 
+class StoredNodes(NamedTuple):
+    table: pa.Table
+    """With `index`, `key` and `degree`."""
+    kinds: np.ndarray
+    groups: dict[Group, RawFeatures]
+    """Each has a row for each of these nodes that is of its kind."""
+
+
 @dataclass(frozen=True)
 class Shards:
-    """A folder of shards. Those in S3 are fetched a file at a time, when one is first wanted."""
+    """A folder of shards, or one section of them. Those in S3 are fetched a file at a time, when first wanted."""
 
     folder: Location
     manifest: Manifest
     _downloads: Downloads = field(default_factory=Downloads, repr=False, compare=False)
-    snapshot: str | None = None
+    split: int | None = None
+    """The one whose section this is."""
     seen: SeenNodes | None = field(default=None, repr=False, compare=False)
-    """Those of the run that reads the shards. A node that it learned from is then in no held-out split."""
+    """Those of the run that reads the shards. An example that it learned from is then in no held-out split."""
 
     @classmethod
     def open(cls, folder: Location) -> "Shards":
         folder = replacement.current(folder)
         return cls(folder, SHARDS.read(folder, Manifest))
 
-    def seen_by(self, split: str) -> "Shards":
-        """The graph as it was at this split's cut-off, where edges have times."""
-        if split not in self.manifest.snapshots:
-            return self
-        return replace(self, manifest=self.manifest.seen_by(split), snapshot=split)
+    def section(self, split: int) -> "Shards":
+        """Keep the parts that this split's examples reach."""
+        return self if self.manifest.sections == 1 else replace(self, split=split)
 
     @property
-    def num_parts(self) -> int:
-        return len(self.manifest.parts)
+    def parts(self) -> range:
+        return self.manifest.section(self.split)
+
+    def owner_of(self, part: int, workers: int) -> int:
+        """Give a part's rank. METIS numbers parts by repeated halving, so consecutive ones tend to be close."""
+        count = len(self.manifest.parts) // self.manifest.sections
+        return part % count * min(workers, count) // count
+
+    def own_parts(self, world: World) -> list[int]:
+        return [part for part in self.parts if self.owner_of(part, world.size) == world.rank]
 
     def verify(self, parts: Sequence[int], tables: Sequence[str] = TABLES, *, contents: bool = True) -> None:
         """Check that the files are there with the right size and, with `contents`, the right checksum."""
-        for split in self.manifest.snapshots:
-            self.seen_by(split).verify(parts, tables, contents=contents)
         for part in parts:
             for table in tables:
                 path, expected = self._file(table, part)
@@ -66,43 +83,61 @@ class Shards:
 
     def read(self, table: str, part: int | None, columns: Sequence[str] | None = None) -> pa.Table:
         """Read one part of a table, or for None the table's columns with no rows."""
-        with self.checking_features():
-            content = self._upgrade.read(self._read_stored, table, part, columns)
+        with self._checking_features():
+            content = self._format.read(table, part, columns)
         if self.seen is None or "split" not in content.column_names:
             return content
-        keys = content["key"].to_numpy() if "key" in content.column_names else self.keys(table, part)
-        is_spent = self.seen.is_spent(keys, positions_in(content["split"], SPLITS))
+        keys = content["key"] if "key" in content.column_names else self.read(table, part, ["key"])[0]
+        is_spent = self.seen.is_spent(keys.to_numpy(), positions_in(content["split"], SPLITS))
         split = pc.if_else(is_spent, None, content["split"])
         return content.set_column(content.column_names.index("split"), "split", split)
 
-    def keys(self, table: str, part: int | None) -> np.ndarray:
-        return self.read(table, part, ["key"])[0].to_numpy()
+    def read_all(self, table: str, parts: Sequence[int], columns: Sequence[str] | None = None) -> pa.Table:
+        return pa.concat_tables(
+            [self.read(table, part, columns) for part in parts] or [self.read(table, None, columns)]
+        )
 
-    def keys_and_splits(self, parts: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Of the nodes of these parts, or else of all."""
-        keys = [np.empty(0, np.int64)]
-        splits = [np.empty(0, np.int8)]
-        for part in range(self.num_parts) if parts is None else parts:
-            nodes = self.read("nodes", part, ["key", "split"])
-            keys.append(nodes["key"].to_numpy())
-            splits.append(positions_in(nodes["split"], SPLITS).astype(np.int8))
-        return np.concatenate(keys), np.concatenate(splits)
+    def read_nodes(self, files: Sequence[tuple[str, int]], *, with_features: bool) -> StoredNodes:
+        """Read the raw rows of these files, each named by its table and part, one after another."""
+        schema = self.manifest.graph_schema
+        groups = schema.groups if with_features else {}
+        has_kinds = len(schema.kinds) > 1
+        names = ["index", "key", "degree", *(["kind"] if has_kinds else []), *(group.column for group in groups)]
+        table = pa.concat_tables(
+            [self.read(table, part, names) for table, part in files] or [self.read("nodes", None, names)]
+        )
+        kinds = positions_in(table["kind"], schema.kind_names) if has_kinds else np.zeros(len(table), np.int64)
+        raw = {}
+        for group, features in groups.items():
+            own = table[group.column].filter(kinds == group.kind) if has_kinds else table[group.column]
+            with self._checking_features():
+                raw[group] = features_from_arrow(pa.table(own.flatten(), own.type.names), features)
+        return StoredNodes(table.drop_columns([group.column for group in groups]), kinds, raw)
+
+    def seen_in(self, parts: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Give the keys and the splits of these parts' examples, and the keys of their nodes."""
+        examples = self.read_all("examples", parts, ["key", "split"])
+        splits = positions_in(examples["split"], SPLITS).astype(np.int8)
+        return array(examples["key"]), splits, array(self.read_all("nodes", parts, ["key"])[0])
 
     @contextlib.contextmanager
-    def checking_features(self) -> Iterator[None]:
+    def _checking_features(self) -> Iterator[None]:
         try:
             yield
         except IndexOutOfRange as error:
             raise damaged(self.folder, str(error)) from None
 
     @cached_property
-    def _upgrade(self) -> TableUpgrade:
+    def _format(self) -> StoredFormat:
         manifest = self.manifest
-        return table_upgrade(manifest.version, manifest.graph_schema, self.num_parts, manifest.num_nodes)
+        sizes = [part.nodes.rows for part in manifest.parts]
+        return stored_format(
+            manifest.version, self._read_stored, manifest.graph_schema, sizes, manifest.sections, manifest.made_with
+        )
 
     def _read_stored(self, table: str, part: int | None, columns: Sequence[str] | None) -> pa.Table:
         if part is None:
-            smallest = min(range(self.num_parts), key=lambda part: self._file(table, part)[1].bytes)
+            smallest = min(self.parts, key=lambda part: self._file(table, part)[1].bytes)
             with self._opened(self._file(table, smallest)[0]) as file:
                 empty = file.schema_arrow.empty_table()
             return empty if columns is None else empty.select(columns)
@@ -114,7 +149,7 @@ class Shards:
         return content
 
     def _file(self, table: str, part: int) -> tuple[Location, FileInfo]:
-        return self.folder / table_path(table, part, self.snapshot), getattr(self.manifest.parts[part], table)
+        return self.folder / self._format.path(table, part), getattr(self.manifest.parts[part], table)
 
     @contextlib.contextmanager
     def _opened(self, path: Location) -> Iterator[pq.ParquetFile]:

@@ -2,65 +2,65 @@
 
 import numpy as np
 import pyarrow as pa
-from scipy.sparse import csr_array
 
 from bronx_gnn.graph.arrow import array, matrix_of
 from bronx_gnn.graph.categories import positions_in
-from bronx_gnn.graph.features import Group
-from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.rows import RowsBuilder
 from bronx_gnn.graph.split import SPLITS
-from bronx_gnn.graph.typed import TypedEdges
-from bronx_gnn.graph.whole import Graph, RawFeatures, Types
+from bronx_gnn.graph.whole import Graph, GraphExamples, GraphNodes
+from bronx_gnn.graph.workspace import IN_MEMORY
+from bronx_gnn.partition.manifest import OWN_TABLES
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.partition.read.stored import read_nodes
 from bronx_gnn.tasks.base import format_of
 
 
-def read_whole(shards: Shards, *, with_features: bool = True) -> Graph:
+def read_sections(shards: Shards, *, with_features: bool = True) -> list[Graph]:
+    shards.verify(shards.parts, OWN_TABLES)
+    return [_read(shards.section(split), with_features) for split in range(shards.manifest.sections)]
+
+
+def _read(shards: Shards, with_features: bool) -> Graph:
     manifest = shards.manifest
     schema = manifest.graph_schema
-    parts = range(shards.num_parts)
-    shards.verify(parts, ("nodes", "edges"))
-    stored = read_nodes(shards, [("nodes", part) for part in parts], with_features=with_features)
+    first = manifest.size_of(range(shards.parts.start))[0]
+    nodes = _nodes(shards, with_features)
+
+    edges = shards.read_all("edges", shards.parts)
+    edges = edges.sort_by(
+        [(name, "ascending") for name in ("destination", "source", "relation") if name in edges.column_names]
+    )
+    builder = RowsBuilder(len(nodes.kinds), IN_MEMORY)
+    weights = array(edges["weight"]) if schema.is_weighted else None
+    builder.append(array(edges["source"]) - first, array(edges["destination"]) - first, weights)
+    values = {name: array(edges[name]) for name in ("relation", "count") if name in edges.column_names}
+    if schema.attribute_names:
+        values["attributes"] = matrix_of(edges, "attributes", len(schema.attribute_names))
+
+    table = shards.read_all("examples", shards.parts).sort_by([("node", "ascending"), ("index", "ascending")])
+    ends = [name for name in ("node", "partner") if name in table.column_names]
+    examples = GraphExamples(
+        nodes=np.stack([array(table[name]) - first for name in ends], axis=1).astype(np.int32),
+        keys=array(table["key"]),
+        labels=format_of(schema).from_arrow(table["label"], schema.labels.classes),
+        split=positions_in(table["split"], SPLITS).astype(np.int8),
+        columns=table.select(
+            [name for name in table.column_names if name not in (*ends, "partner_part", "key", "label", "split")]
+        ),
+    )
+    return Graph(manifest.name, schema, nodes, builder.finish(), examples, values)
+
+
+def _nodes(shards: Shards, with_features: bool) -> GraphNodes:
+    stored = shards.read_nodes([("nodes", part) for part in shards.parts], with_features=with_features)
     index = array(stored.table["index"])
     order = index.argsort()
-    nodes = pa.concat_tables(shards.read("nodes", part, ["node_id", "split", "label"]) for part in parts).take(order)
-    groups = {group: each.take(index[stored.kinds == group.kind].argsort()) for group, each in stored.groups.items()}
-    edges = pa.concat_tables(shards.read("edges", part) for part in parts)
-    if schema.is_typed:
-        types = Types(stored.kinds[order], groups, _typed_edges(edges, schema))
-        incoming = types.edges.structure(len(nodes))
-        own = RawFeatures()
-    else:
-        types = None
-        weights = edges["weight"].to_numpy() if manifest.weighted else np.ones(len(edges), bool)
-        places = tuple(edges[end].cast(pa.int32()).to_numpy() for end in ("destination", "source"))
-        incoming = csr_array((weights, places), shape=(len(nodes), len(nodes)))
-        own = groups.get(Group(0, "features"), RawFeatures())
-    return Graph(
-        name=manifest.name,
-        incoming=incoming,
-        features=own.matrix,
-        labels=format_of(schema).from_arrow(nodes["label"], schema.labels.classes),
-        classes=schema.labels.classes,
-        split=positions_in(nodes["split"], SPLITS).astype(np.int8),
-        ids=nodes["node_id"].combine_chunks(),
-        columns=own.columns,
-        feature_names=own.names,
-        schema=schema,
-        types=types,
-        added_nodes=manifest.added_nodes,
-        earlier=[read_whole(shards.seen_by(split), with_features=with_features) for split in manifest.snapshots],
-    )
-
-
-def _typed_edges(table: pa.Table, schema: Schema) -> TypedEdges:
-    table = table.sort_by([(name, "ascending") for name in ("destination", "source", "relation")])
-    return TypedEdges(
-        sources=array(table["source"]).astype(np.int32),
-        destinations=array(table["destination"]).astype(np.int32),
-        relations=array(table["relation"]),
-        counts=array(table["count"]),
-        attributes=matrix_of(table, "attributes", len(schema.attribute_names)),
-        weights=array(table["weight"]) if "weight" in table.column_names else None,
-    )
+    groups = {group: raw.take(index[stored.kinds == group.kind].argsort()) for group, raw in stored.groups.items()}
+    schema = shards.manifest.graph_schema
+    named = shards.read_all("nodes", shards.parts, ["node_id", *(["as_of"] if schema.times else [])]).take(order)
+    times = None
+    if schema.times:
+        times = (
+            named["as_of"].cast(pa.int64()).to_numpy() / 1e6 if schema.times == "dates" else named["as_of"].to_numpy()
+        )
+    ids = named["node_id"].combine_chunks()
+    return GraphNodes(stored.kinds[order].astype(np.int16), ids, array(stored.table["key"])[order], groups, times)

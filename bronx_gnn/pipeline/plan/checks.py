@@ -17,8 +17,8 @@ from bronx_gnn.tasks.base import format_of, task_class, task_for
 def schema_for_run(name: str, of_graph: Schema, train_nodes: int, settings: Settings) -> Schema:
     """The schema that a new run takes as its own. A graph that cannot be trained on is refused."""
     schema = with_own_labels(name, of_graph, train_nodes, settings)
-    if settings.model.likeness and schema.is_typed:
-        raise BadInput(f"model.likeness is for one kind of node and of edge, and {name} is typed. Leave it out.")
+    if settings.model.likeness and schema.edge_width:
+        raise BadInput(f"model.likeness is for one kind of node and of edge, and {name} has relations. Leave it out.")
     groups = {}
     for group, features in schema.groups.items() if settings.data.features != "none" else ():
         features = features.model_copy(update={"by_name": settings.data.noise_keys == "id"})

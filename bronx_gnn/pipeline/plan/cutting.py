@@ -18,7 +18,8 @@ GIVEN = "--assignment"
 """The method of a cut that the user has brought."""
 
 _LOADING_BYTES_PER_EDGE = 30
-_BYTES_PER_TYPED_EDGE = 150
+BYTES_PER_RELATED_EDGE = 150
+BYTES_PER_TIMED_EDGE = 600
 _BYTES_PER_NODE_FROM_DISK = 130
 _WORKING_BYTES_PER_EDGE = 100
 _MOST_WORKING_BYTES = 1.2e9
@@ -26,7 +27,8 @@ _MOST_WORKING_BYTES = 1.2e9
 
 
 class Reading(NamedTuple):
-    is_typed: bool
+    bytes_per_edge: float
+    """What the reader holds of an edge, beside its ends."""
     can_stream: bool
     is_assigned: bool
     is_forced: bool
@@ -46,7 +48,7 @@ def needs(size: Size, settings: Settings, reading: Reading) -> Needs:
     """In memory if the graph fits there together with METIS, and otherwise from disk."""
     parts = int(settings.partition.parts)
     method = GIVEN if reading.is_assigned else metis.choose_method(size.edges, parts, machine.available_memory())
-    held = _held(size) + (_BYTES_PER_TYPED_EDGE if reading.is_typed else 0) * size.edges
+    held = _held(size) + reading.bytes_per_edge * size.edges
     memory = held + max(_LOADING_BYTES_PER_EDGE * size.edges, _of_metis(size, method))
     shards = shard_bytes(size, settings)
     if memory <= machine.available_memory() and not reading.is_forced:
@@ -55,7 +57,7 @@ def needs(size: Size, settings: Settings, reading: Reading) -> Needs:
         method = method_for(size, parts, is_held=False, is_forced=reading.is_forced)
     memory = _from_disk(size) if reading.can_stream else held + _LOADING_BYTES_PER_EDGE * size.edges
     # The edges as they were read, before the sort, in its spills and after it. The features as read, and as stored.
-    on_disk = (110 if reading.is_typed else 24) * size.edges + 60 * size.nodes + 8 * size.feature_values
+    on_disk = max(24, 0.75 * reading.bytes_per_edge) * size.edges + 60 * size.nodes + 8 * size.feature_values
     return Needs(reading.can_stream, method, memory, on_disk, shards)
 
 

@@ -25,6 +25,7 @@ from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.schema import Schema, has_many_labels, is_unbalanced
+from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.partition.manifest import Manifest, NeighbourLabels
 
 MOST_EXACT_EDGES = 1_000_000
@@ -64,6 +65,8 @@ class GraphFacts:
     relations: int = 1
     """The most that lead into one kind of node."""
     is_directed: bool = False
+    hops: int | None = None
+    """Where time is unrolled, how far an example reaches."""
 
     @classmethod
     def of(cls, schema: Schema, nodes: int, edges: int, train_nodes: int, neighbours: NeighbourLabels) -> Self:
@@ -83,10 +86,13 @@ class GraphFacts:
 
     @classmethod
     def of_shards(cls, manifest: Manifest) -> Self:
-        manifest = manifest.seen_by("train")
-        sizes = (manifest.num_nodes, manifest.num_edges, manifest.splits["train"])
+        sizes = (*manifest.size_of(manifest.section(TRAIN)), manifest.splits["train"])
         facts = cls.of(manifest.graph_schema, *sizes, manifest.neighbour_labels)
-        return replace(facts, is_directed=manifest.settings.get("tables.directed", False))
+        return replace(
+            facts,
+            is_directed=manifest.settings.get("tables.directed", False),
+            hops=manifest.settings.get("tables.hops") if manifest.graph_schema.times else None,
+        )
 
     @property
     def degree(self) -> float:
@@ -100,7 +106,7 @@ class GraphFacts:
 def _kind_of_features(schema: Schema) -> Literal["words", "numbers", "typed"] | None:
     if schema.features is None:
         return None
-    return "typed" if schema.is_typed else "words" if schema.features.is_bag_of_words else "numbers"
+    return "typed" if schema.edge_width else "words" if schema.features.is_bag_of_words else "numbers"
 
 
 class Default(NamedTuple):
@@ -116,6 +122,7 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
         return []
     kind = str(sources.given.get("model.kind", "bronx"))
     given = sources.preset_for(name, kind) | sources.given
+    kind = "bronx" if ":" in kind else kind  # A subclass gets what BRONX does.
     if given.get("data.features") == "none":
         facts = replace(facts, features=None)
     if "model.blocks" in given:
@@ -200,13 +207,23 @@ def _labels_as_input(facts: GraphFacts) -> list[Default]:
     return [Default({"data.label_input": 0.5}, reason, ("data.label_input",))]
 
 
+def _depth(facts: GraphFacts) -> int:
+    if facts.hops is not None:
+        return max(1, facts.hops)
+    if facts.features == "typed":
+        return 2
+    if facts.degree >= _HIGH_DEGREE:
+        return 3
+    return 6 if _neighbours_differ(facts) else 4
+
+
 def _of_blocks(facts: GraphFacts, reason: str, *, is_exact: bool) -> list[Default]:
     is_typed = facts.features == "typed"
     has_few_labels = facts.train_nodes < _PLENTY_FOR_A_CLASS * max(2, len(facts.class_sizes))
-    goes_far = is_typed and has_few_labels
+    goes_far = is_typed and has_few_labels and facts.hops is None
     is_dense = facts.degree >= _HIGH_DEGREE
     averages_many_numbers = is_dense and facts.features == "numbers"
-    depth = 2 if is_typed else 3 if is_dense else 6 if _neighbours_differ(facts) else 4
+    depth = _depth(facts)
     kl_weight = _KL_OF_AN_EDGE * facts.train_nodes / (max(1, facts.edges) * BLOCKS["model.heads"])
     settings = BLOCKS | {"model.blocks": depth, "train.kl_weight": float(f"{kl_weight:.2g}")}
     if facts.features == "words" or facts.has_words:

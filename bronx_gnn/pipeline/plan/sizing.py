@@ -21,6 +21,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.novelty import COMPONENTS
 from bronx_gnn.eval.predictive import lane_bytes, lanes_that_fit
 from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.graph.whole import Size
 from bronx_gnn.kernels.cpu import streamed
 from bronx_gnn.kernels.fused import KEPT_HISTORY_BYTES
@@ -30,8 +31,8 @@ from bronx_gnn.tasks.base import task_for
 
 PROCESS_BYTES = 600e6
 """Python and the libraries."""
-_STRETCHES_BYTES = 300e6
-"""Of what lies on disk, the stretches that are being worked on."""
+_CHUNKS_BYTES = 300e6
+"""Of what lies on disk, the chunks that are being worked on."""
 _TYPICAL_CLASSES = 50
 _CUDA_BYTES = 800e6
 """CUDA's context and libraries, on the GPU and again on its host."""
@@ -54,12 +55,14 @@ class Needs(NamedTuple):
     evaluation_scratch: float
 
 
-def size_of_shards(manifest: Manifest, settings: Settings) -> Size:
+def size_of_shards(manifest: Manifest, settings: Settings, split: int | None = None) -> Size:
+    """Measure what one split's examples reach, or else all."""
+    nodes, edges = manifest.size_of(manifest.section(split))
     features = manifest.graph_schema.features
     values = 0
     if features and settings.data.features != "none":
         values = features.entries * (1 if features.layout == "dense" else 2)
-    return Size(manifest.num_nodes, manifest.num_edges, values)
+    return Size(nodes, edges, values * nodes // max(1, manifest.size_of(manifest.section(TRAIN))[0]))
 
 
 def worker_memory(
@@ -77,7 +80,7 @@ def worker_memory(
     edges = share * (size.edges + size.nodes)
     # At worst a worker's halo is every other node. It is seldom more than three times its own.
     rows = min(size.nodes, 4 * owned)
-    edge_width = schema.edge_width if schema and schema.is_typed else 0
+    edge_width = schema.edge_width if schema else 0
     # A typed edge's numbers are held with their places, in two orders. Blocks go without self-loops, in a copy.
     structure = (_BYTES_PER_EDGE + 20 * edge_width) * edges * (2 if model.blocks else 1)
     features = 4 * share * size.feature_values
@@ -101,11 +104,11 @@ def worker_memory(
 
     if settings.halo.mode == "exact":
         own = Size(int(owned), int(edges), int(share * size.feature_values))
-        step = _step(own, rows, settings, classes, backend, is_typed=edge_width > 0)
+        step = _step(own, rows, settings, classes, backend, has_attributes=edge_width > 0)
         return Needs(PROCESS_BYTES + graph + step, evaluation, step + structure + features, piece + structure, *on_disk)
     with_halo = (1 + min(settings.halo.size, settings.halo.candidates, parts - 1)) / parts
     sampled = Size(*(int(with_halo * count) for count in (size.nodes, size.edges + size.nodes, size.feature_values)))
-    step = _step(sampled, sampled.nodes, settings, classes, backend, is_typed=edge_width > 0)
+    step = _step(sampled, sampled.nodes, settings, classes, backend, has_attributes=edge_width > 0)
     stored = (1 + settings.halo.candidates) * (5 * size.edges + 4 * size.feature_values) / parts
     cache = min(settings.train.cache_gb * 1e9, stored * parts / min(workers, settings.train.parts_per_step))
     return Needs(PROCESS_BYTES + step + cache + 6 * stored, evaluation, step, piece + structure, *on_disk)
@@ -116,10 +119,10 @@ def _from_disk(nodes: float, owned: float, rows: float, settings: Settings) -> f
     channels = settings.model.width // settings.model.heads
     at_once = min(channels, max(1, streamed.MOST_STATE_BYTES // (4 * rows + 1)))
     lane = 4 * (2 * owned * channels + at_once * (2 * rows + (rows - owned)))
-    return PROCESS_BYTES + _STRETCHES_BYTES + 4 * nodes + 70 * owned + 16 * rows + lane
+    return PROCESS_BYTES + _CHUNKS_BYTES + 4 * nodes + 70 * owned + 16 * rows + lane
 
 
-def _step(size: Size, rows: float, settings: Settings, classes: int, backend: str, *, is_typed: bool) -> float:
+def _step(size: Size, rows: float, settings: Settings, classes: int, backend: str, *, has_attributes: bool) -> float:
     nodes, edges, feature_values = size
     model = settings.model
     diffusion = settings.diffusion
@@ -136,7 +139,7 @@ def _step(size: Size, rows: float, settings: Settings, classes: int, backend: st
     history = min(state_bytes * terms * rows * samples * model.width, 1.5 * KEPT_HISTORY_BYTES)
     # Each site keeps its weights. One at a time has their gradient, and the shares in two orders.
     of_edge = model.heads * (samples * (sites + 4) + (3 if settings.train.agreement else 0)) + 6
-    if is_typed:
+    if has_attributes:
         of_edge += samples * sites * model.heads * _TENSORS_OF_A_TYPED_SAMPLE
     if backend == "triton":  # The four gradients that are then summed by source.
         of_edge += 5 * model.heads * (samples if model.blocks else 1)
@@ -154,7 +157,7 @@ def check_workers(needs: Needs, settings: Settings, local_workers: int, device: 
 
 def check_evaluation(manifest: Manifest, schema: Schema, settings: Settings, world: World, backend: str) -> bool:
     """Whether it has to be from disk. If it would not fit that way either, it is refused."""
-    settings = dotted.changed(settings, {"partition.parts": len(manifest.parts)})
+    settings = dotted.changed(settings, {"partition.parts": len(manifest.section(TRAIN))})
     outputs = task_for(schema, settings).outputs
     needs = worker_memory(
         size_of_shards(manifest, settings), settings, world.size, outputs, backend, manifest.graph_schema

@@ -1,0 +1,1 @@
+"""Columns of any table: their types, and how each type becomes numbers."""

@@ -1,0 +1,86 @@
+"""Fitting a group of features to the training graph. A part's own statistics would tie results to the cut."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from bronx_gnn.columns.amounts import find_amounts
+from bronx_gnn.columns.codecs import codec_of
+from bronx_gnn.columns.scaling import measure_scaling
+from bronx_gnn.graph.features import Column, FeatureSchema, Matrix, Scaling
+from bronx_gnn.graph.raw import Features, RawFeatures, SparseColumn, count_nonzero, is_bag_of_words, row_blocks
+
+_MOST_DENSE_CATEGORIES = 256
+_BYTES_IN_A_WORD = 6
+_ONE_AMOUNT = np.ones(1, bool)
+
+
+def fit_features(features: RawFeatures) -> FeatureSchema:
+    """They are sparse for a bag of words, or beside a sparse matrix, text or many categories."""
+    matrix = features.matrix
+    nodes = features.rows
+    numbers = [raw.values for raw in features.columns if not raw.column.holds_text]
+    if features.columns and isinstance(matrix, np.ndarray):
+        numbers.append(matrix)
+    bag = is_bag_of_words(numbers)
+    amounts = iter(find_amounts(numbers) if bag else [np.ones(each.shape[1], bool) for each in numbers])
+    columns = [
+        codec_of(column).fit(values, column, _ONE_AMOUNT if column.holds_text else next(amounts))
+        for column, values in features.columns
+    ]
+
+    width = sum(column.width for column in columns) + (0 if matrix is None else matrix.shape[1])
+    categories = sum(len(column.categories) for column in columns)
+    texts = [raw.values for raw in features.columns if raw.column.type == "text"]
+    sparse = bag or bool(texts) or isinstance(matrix, csr_array) or categories > _MOST_DENSE_CATEGORIES
+    entries = nodes * width
+    if sparse:
+        entries = count_nonzero(numbers) if bag else sum(each.size for each in numbers)
+        entries += nodes * sum(column.is_categorical for column in columns)
+        entries += sum(text.nbytes for text in texts) // _BYTES_IN_A_WORD
+        entries += matrix.nnz if isinstance(matrix, csr_array) else 0
+    return FeatureSchema(
+        columns=columns,
+        matrix=None if matrix is None else _fit_matrix(matrix, features.names, sparse=sparse, alone=not columns),
+        layout="sparse" if sparse else "dense",
+        entries=entries,
+    )
+
+
+def _fit_matrix(matrix: Features, names: Sequence[str], *, sparse: bool, alone: bool) -> Matrix:
+    is_centred = find_amounts([matrix])[0] if sparse else np.ones(matrix.shape[1], bool)
+    scaling = measure_scaling(lambda: (block for _, block in row_blocks(matrix)), matrix.shape, is_centred)
+    if is_centred.any() or not alone:  # At unit spread, rare words would drown the other features.
+        scaling = scaling.model_copy(update={"scale": np.where(is_centred, scaling.scale, 1.0).tolist()})
+    return Matrix(sparse=isinstance(matrix, csr_array), scaling=scaling, names=list(names))
+
+
+def fit_summaries(summaries: RawFeatures) -> FeatureSchema:
+    """Each is an amount. A sparse one is measured from what a node without such edges has, so that it stays sparse."""
+    columns = []
+    entries = 0
+    for column, values in summaries.columns:
+        fitted = codec_of(column).fit(np.asarray(values), column, _ONE_AMOUNT)
+        scaling = fitted.scaling
+        if isinstance(values, SparseColumn):
+            scaling = scaling.model_copy(update={"shift": [0.0 if column.type == "count" else fitted.fill]})
+        entries += len(values.rows if isinstance(values, SparseColumn) else values)
+        columns.append(fitted.model_copy(update={"scaling": scaling, "is_amount": True, "marks_missing": False}))
+    is_sparse = isinstance(summaries.columns[0].values, SparseColumn)
+    return FeatureSchema(columns=columns, layout="sparse" if is_sparse else "dense", entries=entries)
+
+
+def fit_attribute(column: Column, values: np.ndarray) -> Column:
+    """Fit the scale of an edge's numbers, which are `[edges, length]`."""
+    statistics = []
+    for numbers in values.T.astype(np.float64):
+        numbers = np.sort(numbers[~np.isnan(numbers)])  # So that the order of the rows does not change the rounding.
+        if not numbers.any():
+            statistics.append((1.0, 0.0, 1.0))
+            continue
+        unit = np.median(np.abs(numbers[numbers != 0]))
+        tamed = np.arcsinh(numbers / unit)
+        statistics.append((unit, tamed.mean(), tamed.std() if np.ptp(numbers) else 1.0))
+    units, shift, scale = np.transpose(statistics).tolist()
+    return column.model_copy(update={"scaling": Scaling(shift=shift, scale=scale, unit=units)})

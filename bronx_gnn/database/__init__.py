@@ -1,0 +1,1 @@
+"""From a user's tables to a graph: `open_database`, `infer_schema`, `read` and `graphs_of`."""

@@ -1,0 +1,163 @@
+"""From a user's tables to the graphs that are partitioned, for training and for scoring alike."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bronx_gnn import console
+from bronx_gnn.config import dotted
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.database import understood
+from bronx_gnn.database.example_nodes import with_example_nodes
+from bronx_gnn.database.infer import infer_schema
+from bronx_gnn.database.labels import read_labels, with_classes_of
+from bronx_gnn.database.open import Database, open_database
+from bronx_gnn.database.read import read
+from bronx_gnn.database.rows import Reading
+from bronx_gnn.database.static import bare_graph, summarised_graph
+from bronx_gnn.database.targets import find_targets, labels_of_examples
+from bronx_gnn.database.unroll import Unroller
+from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.records import Records
+from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.seen import SeenNodes
+from bronx_gnn.graph.split import NONE, TRAIN, VAL
+from bronx_gnn.graph.whole import Graph
+from bronx_gnn.migrations.snapshots import has_snapshots, snapshots_of
+
+
+class Start(NamedTuple):
+    """What a run hands on to one that starts from it."""
+
+    seen: SeenNodes | None
+    labelled_until: float | None
+    moves_cut_offs: bool
+    """Not if the user has given them anew."""
+
+
+class Graphs(NamedTuple):
+    sections: list[Graph]
+    """One graph, or what the training examples reach, what the validation examples do, and what the others do."""
+    settled: Flat = {}  # noqa: RUF012 (a tuple's default)
+    """The settings that reading has chosen."""
+    labelled_until: float | None = None
+
+
+def read_tables(name: str, reading: Reading, run: Schema | None, start: Start | None, *, in_sections: bool) -> Graphs:
+    """Read by the schema of a run, or else by one that is inferred, and say what was understood."""
+    is_scored = run is not None and start is None
+    database = open_database(reading)
+    _check_as_of(database, run if is_scored else None)
+    schema = reading.run
+    if schema is not None and start is not None:
+        schema = with_classes_of(database.examples.joined, reading, schema)
+    of_rows, labels = read_labels(database.examples.joined, reading, schema.labels if schema else None, reading.notes)
+
+    settled: Flat = {}
+    until = None
+    if database.timeline is not None and not is_scored:
+        is_labelled = reading.format.labelled(labels_of_examples(database.examples, reading, of_rows, labels))
+        until = database.timeline.labelled_until(is_labelled)
+        settled = _cut_offs(database, is_labelled, until, start)
+        reading = replace(reading, settings=dotted.changed(reading.settings, settled))
+        database = replace(database, reading=reading)
+    may_cut_again = start is not None and start.seen is not None
+    targets = find_targets(database, of_rows, labels, schema.split_cuts if schema else {}, may_cut_again=may_cut_again)
+    if schema is None:
+        reading.notes.extend(
+            reading.format.remarks_on_split(targets.labels[targets.split.splits != NONE], labels.classes)
+        )
+        schema = infer_schema(database, targets)
+
+    records = read(database, schema, targets, name)
+    if start is not None and start.seen is not None and targets.split.cuts:
+        records = _with_places_kept(records, start.seen)
+    lines: list[understood.Line] = []
+    sections = _graphs_of(records, reading, run, lines, in_sections=in_sections)
+    understood.say(database, records, targets, sections, lines)
+    return Graphs(sections, settled, until)
+
+
+def _check_as_of(database: Database, scoring: Schema | None) -> None:
+    options = database.reading.options
+    is_timed = scoring is not None and (scoring.times is not None or has_snapshots(scoring, options.edge_time))
+    if options.as_of and not is_timed:
+        why = "This run has no times" if scoring else "Training predicts each example at its own time"
+        raise BadInput(f"{why}, so --as-of has no meaning. Leave it out.")
+    if (
+        is_timed
+        and not options.as_of
+        and (database.examples.source == "nodes" or "time" not in database.examples.joined.roles)
+    ):
+        raise BadInput(
+            "The run predicts from what was known at a time. Give --as-of, which is a time, now, last for just after "
+            "the last row, or own for the rule of training. Or give --examples with a time for each."
+        )
+    if database.timeline is None and database.reading.run is None and options.observe not in ("0", "all"):
+        raise BadInput("--observe needs times. Name them with --time or --edge-time.")
+
+
+def _cut_offs(database: Database, is_labelled: np.ndarray, until: float, start: Start | None) -> Flat:
+    """Choose those that the user has not given. A later run's move on by as much as the labels have."""
+    timeline = database.timeline
+    assert timeline is not None
+    given = timeline.cut_offs(database.reading.options)
+    usual = timeline.usual_cut_offs(is_labelled)
+    if given is None:
+        return {} if usual is None or database.reading.options.split else timeline.as_settings(usual)
+    if start is None or not start.moves_cut_offs:
+        return {}
+    if start.labelled_until is None:
+        moved = given if usual is None else np.maximum(given, usual)
+    else:
+        moved = given + max(0.0, until - start.labelled_until)
+    return {} if np.array_equal(moved, given) else timeline.as_settings(moved)
+
+
+def _with_places_kept(records: Records, seen: SeenNodes) -> Records:
+    """Put back the examples that a new cut, or a changed label, has moved to a split which they may not be in."""
+    examples = records.examples
+    split = np.where(seen.is_spent(examples.keys, examples.split), seen.split_of(examples.keys), examples.split)
+    return replace(records, examples=examples._replace(split=split.astype(np.int8)))
+
+
+def _graphs_of(
+    records: Records, reading: Reading, run: Schema | None, lines: list[understood.Line], *, in_sections: bool
+) -> list[Graph]:
+    schema = records.schema
+    workspace = reading.inputs.workspace
+    has_features = reading.settings.data.features != "none"
+    if schema.times is not None:
+        split = records.examples.split
+        sections = [np.flatnonzero(each) for each in (split == TRAIN, split == VAL, (split != TRAIN) & (split != VAL))]
+        sections = sections if in_sections and len(sections[0]) else [np.arange(len(split))]
+        unroller = Unroller(records, reading.options.neighbours, reading.options.hops, workspace)
+        lines.append(_describe_history(unroller.rows_seen(sections[0]), reading, is_trained=run is None))
+        return [unroller.graph(rows, with_features=has_features) for rows in sections]
+    if has_snapshots(schema, reading.options.edge_time):
+        return [
+            summarised_graph(each, each.edges_both_ways(), run, workspace, with_summaries=has_features)
+            for each in snapshots_of(records)
+        ]
+    records = replace(records, nodes=records.nodes._replace(times=None))
+    if records.examples.nodes.shape[1] > 1 or not records.example_features.is_empty:
+        return [summarised_graph(*with_example_nodes(records), run, workspace, with_summaries=has_features)]
+    if schema.edge_width:
+        return [summarised_graph(records, records.edges_both_ways(), run, workspace, with_summaries=has_features)]
+    return [bare_graph(records, workspace, reading.notes)]
+
+
+def _describe_history(rows: np.ndarray, reading: Reading, *, is_trained: bool) -> understood.Line:
+    if is_trained and len(rows) and not rows.any():
+        raise BadInput(
+            f"With --observe {reading.options.observe}, no training example sees any edge, since all come later. Say "
+            "how long after its own time an example is predicted, as in --observe 14d, or give --observe all."
+        )
+    if not rows.any():
+        return "history", "no example sees any edge"
+    typical = console.count(int(np.median(rows[rows > 0])), "row")
+    return (
+        "history",
+        f"{np.mean(rows > 0):.0%} of the {'training ' * is_trained}examples see earlier edges, typically {typical}",
+    )

@@ -1,0 +1,55 @@
+"""How large a graph in tables is, found without reading their values."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bronx_gnn.database.feature_file import is_matrix_file
+from bronx_gnn.graph.whole import Size
+from bronx_gnn.storage.location import locate
+from bronx_gnn.storage.text import TextFile
+from bronx_gnn.tables.inputs import TableInputs
+from bronx_gnn.tables.table import is_parquet
+
+
+class _Extent(NamedTuple):
+    rows: int
+    values: int
+    """As `Size` counts them."""
+
+
+def size_of_tables(inputs: TableInputs) -> Size:
+    """Every column is taken for a feature, and every row of edges for two, unless they are one-way."""
+    nodes, examples, edges, matrices = (
+        [_extent(content, inputs) for contents in inputs.by_name(role).values() for content in contents]
+        for role in ("nodes", "examples", "edges", "feature_file")
+    )
+    ways = 1 if inputs.options.directed else 2
+    values = sum(each.values for each in (*nodes, *examples, *matrices))
+    return Size(sum(each.rows for each in (*nodes, *examples)), ways * sum(each.rows for each in edges), values)
+
+
+def _extent(content: Any, inputs: TableInputs) -> _Extent:
+    if not isinstance(content, str):  # It is in memory already, and so its values take no more.
+        return _Extent(getattr(content, "shape", [0])[0], 0)
+    location = locate(content)
+    path = inputs.downloads.local(location)
+    if is_matrix_file(Path(content)):
+        return _Extent(0, path.stat().st_size // 4 if path.is_file() else 0)
+    if is_parquet(path):
+        table = inputs.open_parquet(location)
+        rows = table.count_rows()
+        return _Extent(rows, rows * sum(map(_values_in_a_cell, table.sample(table.columns))))
+    rows = characters = 0
+    for block in TextFile(path, location.name, inputs.options.encoding).blocks():
+        rows += block.count("\n")
+        characters += len(block)
+    # A cell has some eight characters, and its text is in memory beside its value.
+    return _Extent(rows, characters // 2)
+
+
+def _values_in_a_cell(sample: pa.Array) -> int:
+    is_list = hasattr(sample.type, "value_type") and not pa.types.is_map(sample.type)
+    return 3 * (pc.max(pc.list_value_length(sample)).as_py() or 1 if is_list else 1)

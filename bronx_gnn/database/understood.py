@@ -1,0 +1,132 @@
+"""The lines in which the reader says what it understood."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from bronx_gnn import console
+from bronx_gnn.database.open import Database
+from bronx_gnn.database.rows import date_columns
+from bronx_gnn.database.targets import Targets
+from bronx_gnn.graph.categories import canonical
+from bronx_gnn.graph.features import Group
+from bronx_gnn.graph.raw import RawFeatures
+from bronx_gnn.graph.records import Records
+from bronx_gnn.graph.split import SPLITS
+from bronx_gnn.graph.whole import Graph
+from bronx_gnn.storage.location import locate
+
+Line = tuple[str, str]
+"""A title and its text."""
+
+
+def say(database: Database, records: Records, targets: Targets, sections: Sequence[Graph], more: list[Line]) -> None:
+    lines = [
+        *_of_nodes(database, records),
+        *_of_edges(database, records),
+        *_of_examples(database, records, targets),
+        *more,
+    ]
+    if not any(graph.nodes.groups for graph in sections):
+        lines.append(("features", "none, so it learns from the training labels alone"))
+    lines += (("note", note) for note in dict.fromkeys(database.reading.notes))
+    console.say("\n".join(f"{title:9}{text}" for title, text in lines))
+
+
+def _of_nodes(database: Database, records: Records) -> Iterator[Line]:
+    files = database.reading.options.feature_file
+    for position, kind in enumerate(records.schema.kinds):
+        count = len(database.nodes.ids_by_kind[kind.name])
+        table = database.nodes.tables.get(kind.name)
+        if table is None:
+            yield "nodes", f"{kind.name}: {count:,} named by the edges, with no table"
+            continue
+        rows = console.count(len(table.rows), "row")
+        title = table.rows.table.title
+        text = f"{kind.name}: {rows} of {title}" if kind.is_marked else f"{title}: {rows}"
+        text += f", named by {table.rows.roles['id']}" + _timed_by(table.rows.roles)
+        added = count - len(table.rows)
+        yield "nodes", text + (f", and {console.count(added, 'node')} added from the edges" if added else "")
+        file = locate(files).name if isinstance(files, str) and not kind.is_marked else "the matrix"
+        yield from (
+            ("features", line) for line in _of_features(records.nodes.groups.get(Group(position), RawFeatures()), file)
+        )
+
+
+def _of_edges(database: Database, records: Records) -> Iterator[Line]:
+    options = database.reading.options
+    schema = records.schema
+    ways = (
+        "one-way"
+        if options.directed
+        else "each way back a relation of its own"
+        if schema.edge_width
+        else "made two-way"
+    )
+    for table in database.edges:
+        roles = table.rows.roles
+        weight = f", weighted by {roles['weight']}" if "weight" in roles else ""
+        untimed = ", with no time but that of its ends" if schema.times and "time" not in roles else ""
+        ends = " → ".join(table.end_columns)
+        rows = console.count(len(table.ends), "row")
+        yield "edges", f"{table.rows.table.title}: {rows}, {ends}{weight}{_timed_by(roles)}{untimed}, {ways}"
+    if schema.edge_width:
+        yield "", "  " + console.listing([each for each in schema.relations if not each.is_reversed], 20)
+    for title, is_outcome in (("attributes", False), ("outcomes", True)):
+        chosen = [each for each in schema.attributes if each.is_outcome == is_outcome]
+        names = [
+            each.name + (f" ({len(each.number_names)})" if each.holds_text or each.length > 1 else "")
+            for each in chosen
+        ]
+        if names:
+            yield "", f"  {title}: {console.listing(names)}"
+    if options.outcomes and not schema.times:
+        yield "", f"  left out, since outcomes need times: {console.listing(options.outcomes)}"
+
+
+def _of_examples(database: Database, records: Records, targets: Targets) -> Iterator[Line]:
+    rows = database.examples
+    examples = records.examples
+    label_format = database.reading.format
+    if rows.source != "nodes":
+        titles = console.listing([each.table.title for each in rows.joined.tables], 3)
+        named = " and ".join(rows.id_columns)
+        yield (
+            "examples",
+            f"{titles}: {console.count(len(examples.keys), 'row')}, named by {named}{_timed_by(rows.joined.roles)}",
+        )
+        yield from (("features", line) for line in _of_features(records.example_features, ""))
+    known = examples.labels[label_format.labelled(examples.labels)]
+    summary = "all blank"
+    if len(known):
+        blank = len(examples.labels) - len(known)
+        summary = label_format.summarise(known, targets.schema.classes) + (f"; {blank:,} unlabelled" if blank else "")
+    names = [rows.joined.roles[role] for role in rows.joined.label_roles]
+    yield "label", f"{console.listing(names)}: {summary}" if names else "none"
+    sizes = ", ".join(f"{np.sum(examples.split == code):,} {name}" for code, name in enumerate(SPLITS))
+    yield "split", f"{sizes} ({targets.split.how})"
+    if targets.split.cuts and database.reading.run is None:
+        for table in rows.joined.tables:
+            dates = date_columns(
+                table.table, [name for name in table.table.columns[:200] if name != table.roles.get("time")]
+            )
+            if dates:
+                yield "note", f"a random split lets the future in. To test on later rows, give --time {dates[0]}"
+
+
+def _timed_by(roles: dict[str, str]) -> str:
+    return f", timed by {roles['time']}" if "time" in roles else ""
+
+
+def _of_features(features: RawFeatures, file: str) -> list[str]:
+    by_type = defaultdict(list)
+    for column, values in features.columns:
+        size = pc.count_distinct(canonical(values)).as_py() if column.is_categorical else column.length
+        if column.holds_text or column.type == "list":
+            by_type[column.type].append(f"{column.name} ({size:,})")
+        else:
+            by_type[column.type].append(column.name + " (blanks filled)" * bool(np.isnan(values).any()))
+    lines = [f"{name}: {console.listing(columns)}" for name, columns in by_type.items()]
+    return lines if features.matrix is None else [*lines, f"{features.matrix.shape[1]:,} from {file}"]

@@ -1,0 +1,176 @@
+"""The two networks over the stochastic diffusion layer: the paper's single diffusion, and residual blocks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from bronx_gnn.config.schema import Settings
+from bronx_gnn.diffusion.series import coefficients, from_others
+from bronx_gnn.diffusion.solvers import Diffusion
+from bronx_gnn.kernels.backends import Backend
+from bronx_gnn.model.batch_norm import BatchNorm
+from bronx_gnn.model.context import ForwardContext
+from bronx_gnn.model.heads import Dropout, NodeHead
+from bronx_gnn.model.relations import RelationTerms
+
+State = Float[Tensor, "nodes samples_or_1 width"]
+
+
+class Layer(nn.Module):
+    """Holds the modules from which one diffusion's edge weights come."""
+
+    posterior: nn.Module
+    prior: nn.Module
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.relation_terms: RelationTerms | None = None
+
+
+class Steps(Protocol):
+    """What a network asks of its model."""
+
+    encoder: Any
+
+    def propagate(self, hidden: State, values: State, context: ForwardContext) -> State: ...
+
+    def dropout(self, keys: Tensor, context: ForwardContext) -> Dropout: ...
+
+
+class Network(nn.ModuleList):
+    """A list of layers, and the way through them."""
+
+    smooths: bool
+    """Whether the result is a smoothed start, so that a head can read the start too."""
+
+    def __init__(self, layers: Sequence[Layer], settings: Settings) -> None:
+        super().__init__(layers)
+        self.model = settings.model
+        self.diffusion = settings.diffusion
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]  # A slice of a `ModuleList` would be made by this class.
+
+    def forward(self, steps: Steps, start: State, context: ForwardContext) -> State:
+        raise NotImplementedError
+
+    def terms(self) -> np.ndarray:
+        """Give the share of the result that has come each number of hops."""
+        raise NotImplementedError
+
+    def normalise(self, hidden: Float[Tensor, "nodes width"]) -> Tensor:
+        """Prepare each node's state to decide its edges' weights."""
+        return hidden
+
+    def series(self, backend: Backend, weights: Tensor, lanes: Tensor, context: ForwardContext) -> Tensor:
+        """Diffuse `[nodes, lanes, channels]` over one sample of the weights for each lane."""
+        raise NotImplementedError
+
+    def head(self, outputs: int) -> NodeHead:
+        raise NotImplementedError
+
+    def state_type(self, context: ForwardContext) -> torch.dtype | None:
+        return torch.bfloat16 if self.diffusion.states == "bfloat16" and context.training else None
+
+
+class OneDiffusion(Network):
+    smooths = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__([Layer()], settings)
+
+    def forward(self, steps: Steps, start: State, context: ForwardContext) -> State:
+        state = steps.propagate(start, start, context)
+        inflow = self.diffusion.source * self.diffusion.time
+        return context.executor.divided(state, 1 + inflow) if inflow else state
+
+    def terms(self) -> np.ndarray:
+        return np.array(coefficients(self.diffusion.time, self.diffusion.source, self.diffusion.tolerance))
+
+    def normalise(self, hidden: Tensor) -> Tensor:
+        return nn.functional.layer_norm(hidden, hidden.shape[1:])
+
+    def series(self, backend: Backend, weights: Tensor, lanes: Tensor, context: ForwardContext) -> Tensor:
+        chosen = self.diffusion
+        adjacency = context.graph.edges.adjacency
+        diffuse = Diffusion(
+            backend, chosen.time, chosen.source, chosen.tolerance, chosen.solver, self.state_type(context)
+        )
+        if not chosen.symmetric:
+            return diffuse(adjacency, weights, lanes, context.halo)
+        # Any series in `D^½ P D^−½` is that series in `P`, with `D^±½` on the outside alone.
+        root = adjacency.offsets.diff().to(lanes.dtype).sqrt().view(-1, 1, 1)
+        return root * diffuse(adjacency, weights, lanes / root, context.halo)
+
+    def head(self, outputs: int) -> NodeHead:
+        width = self.model.width
+        hidden: nn.Module = nn.ReLU()
+        if self.model.readout == "mlp":
+            hidden = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU())
+        return NodeHead(hidden, width, outputs, drops=True)
+
+
+class Block(Layer):
+    """Weighs a node's own state against what its neighbours send."""
+
+    def __init__(self, width: int, norm: str) -> None:
+        super().__init__()
+        self.norm = BatchNorm(width) if norm == "batch" else nn.LayerNorm(width)
+        self.value = nn.Linear(width, width)
+        self.mix = nn.Linear(3 * width, width)
+        self.back = nn.Linear(width, width)
+
+    def forward(self, steps: Steps, state: State, context: ForwardContext) -> State:
+        by_rows = context.executor.by_rows
+        if context.training and isinstance(self.norm, BatchNorm):
+            normalised = self.norm.fit_and_apply(state, context.halo)
+        else:
+            normalised = by_rows(self.norm, state)
+        message = steps.propagate(normalised, by_rows(self.value, normalised), context)
+
+        def update(state: State, normalised: State, message: State, keys: Tensor, degrees: Tensor) -> State:
+            # A mean cannot count, so the message also comes scaled by the degree.
+            counted = message * steps.encoder.relative_degree(degrees).view(-1, 1, 1)
+            joined = torch.cat([normalised.expand_as(message), message, counted], dim=2)
+            return state + self.back(steps.dropout(keys, context)(nn.functional.gelu(self.mix(joined))))
+
+        nodes = context.graph.nodes
+        return by_rows(update, state, normalised, message, nodes.keys, nodes.degrees)
+
+
+class Blocks(Network):
+    smooths = False
+
+    def __init__(self, settings: Settings) -> None:
+        model = settings.model
+        super().__init__([Block(model.width, model.norm) for _ in range(model.blocks)], settings)
+
+    def forward(self, steps: Steps, start: State, context: ForwardContext) -> State:
+        # A node's own state stays apart from its neighbours', so it sends no message to itself.
+        between = context.graph.without_loops()
+        state = context.executor.by_rows(nn.functional.gelu, start)
+        for number, block in enumerate(self):
+            state = block(steps, state, replace(context, graph=between, block=number))
+        return state
+
+    def terms(self) -> np.ndarray:
+        return reduce(np.convolve, [np.array(self._of_one_block)] * len(self))
+
+    def series(self, backend: Backend, weights: Tensor, lanes: Tensor, context: ForwardContext) -> Tensor:
+        adjacency = context.graph.edges.adjacency
+        return backend.series(
+            adjacency, weights, lanes, self._of_one_block, context.halo, len(self), self.state_type(context)
+        )
+
+    def head(self, outputs: int) -> NodeHead:
+        return NodeHead(nn.LayerNorm(self.model.width), self.model.width, outputs, drops=False)
+
+    @property
+    def _of_one_block(self) -> Sequence[float]:
+        return from_others(self.model.block_time, self.diffusion.tolerance)

@@ -1,0 +1,111 @@
+"""Tables made of others: several files as one, and some rows of one. A message still names the file and the line."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from bronx_gnn import console
+from bronx_gnn.errors import BadInput
+from bronx_gnn.storage import mapped
+from bronx_gnn.tables.table import Table, decoded, is_text
+
+_ROWS_AT_ONCE = 1 << 17
+
+
+class Stacked(Table):
+    """One after another. They have the same columns, in any order."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        first = tables[0]
+        super().__init__(console.listing([table.name for table in tables], 3), first.columns)
+        for table in tables:
+            if len(table.columns) != len(first.columns) or not all(map(table.find, first.columns)):
+                raise BadInput(
+                    f"{table.name} has other columns than {first.name}, so they are not one table. If they are of "
+                    "different kinds or relations, name each, as in NAME=FILE."
+                )
+        self._tables = tables
+        self.is_text = any(table.is_text for table in tables)
+        self.index_columns = first.index_columns
+
+    @property
+    def remarks(self) -> list[str]:
+        return [f"{table.name}: {remark}" for table in self._tables for remark in table.remarks]
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        samples = [self._telling_cells(table, columns) for table in self._tables]
+        kinds = [joined_cells(alike).type for alike in zip(*samples, strict=True)]
+        for table in self._tables:
+            for batch in self._batches_of(table, columns):
+                yield pa.table(list(map(_cast, batch, kinds)), list(columns))
+
+    def where(self, row: int) -> str:
+        for table in self._tables:
+            rows = sum(map(len, table.batches(table.columns[:1])))
+            if row < rows:
+                return table.where(row)
+            row -= rows
+        return self.name
+
+    def _batches_of(self, table: Table, columns: Sequence[str]) -> Iterator[list[pa.Array]]:
+        table.starts_with_id = self.starts_with_id
+        for batch in table.batches([table.need(name, self.name) for name in columns]):
+            yield [decoded(column) for column in batch.columns]
+
+    def _telling_cells(self, table: Table, columns: Sequence[str]) -> list[pa.Array]:
+        """Of each column, the first cell that is not null, if there is one."""
+        found: list[pa.Array] = []
+        for batch in self._batches_of(table, columns):
+            found = [
+                old if len(old) else new.drop_null()[:1]
+                for old, new in zip(found or map(_no_cells, batch), batch, strict=True)
+            ]
+            if all(map(len, found)):
+                break
+        return found
+
+
+def _no_cells(cells: pa.Array) -> pa.Array:
+    return cells[:0]
+
+
+class Subset(Table):
+    """Some rows of a table that has been read."""
+
+    def __init__(self, table: Table, content: pa.Table, rows: np.ndarray, name: str) -> None:
+        """`content` has just those rows."""
+        super().__init__(name, content.column_names)
+        self._table = table
+        self._content = content
+        self.rows = rows
+        self.is_text = table.is_text
+        self.index_columns = table.index_columns
+
+    @property
+    def remarks(self) -> list[str]:
+        return self._table.remarks
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        chosen = self._content.select(list(columns))
+        return (chosen[rows] for rows in mapped.chunks(len(chosen), _ROWS_AT_ONCE))
+
+    def where(self, row: int) -> str:
+        return self._table.where(int(self.rows[row]))
+
+
+def joined_cells(pieces: Sequence[pa.Array]) -> pa.Array:
+    """As the type that all of them fit, which at worst is text. A piece of blanks has no say."""
+    kinds = [piece.type for piece in pieces if piece.null_count < len(piece)] or [pieces[0].type]
+    try:
+        kind = pa.unify_schemas([pa.schema({"cell": each}) for each in kinds], promote_options="permissive")[0].type
+    except pa.ArrowException:
+        kind = next((piece.type for piece in pieces if is_text(piece)), pa.string())
+    return pa.concat_arrays([_cast(each, kind) for each in pieces])
+
+
+def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    try:
+        return cells.cast(kind) if cells.null_count < len(cells) else pa.nulls(len(cells), kind)
+    except pa.ArrowException:
+        raise BadInput(f"A column holds {cells.type} and {kind} in different files. Save them alike.") from None
