@@ -53,7 +53,13 @@ def f1(label: str, data: Path, frozen_at: str | None = None) -> bronx_gnn.Tables
         tables[name]["date"] = tables[name]["raceId"].map(dates)
     if frozen_at is not None:
         tables |= {name: table[table["date"] < frozen_at] for name, table in tables.items() if "date" in table}
-    options = {"label": label, "split": "split", "time": "date", "categorical": "statusId,positionText", "drop_columns": "time"}
+    options = {
+        "label": label,
+        "split": "split",
+        "time": "date",
+        "categorical": "statusId,positionText",
+        "drop_columns": "time",
+    }
     return bronx_gnn.Tables(
         *as_a_graph(tables, _F1_KEYS),
         examples=data / f"f1/tasks/{label}.csv",

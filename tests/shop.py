@@ -6,7 +6,7 @@ import pandas as pd
 import bronx_gnn
 
 SHORT = {"train.epochs": 6, "eval.samples": 2, "eval.every": 3}
-IN_TIME = {"time": "joined", "edge_time": "at", "val_from": "2024-03-01", "test_from": "2024-04-01"}
+IN_TIME = {"time": "joined", "edge_time": "at", "val_from": "2024-03-01", "test_from": "2024-04-01", "observe": "all"}
 BUYS, USES, PAYS = ("user", "buys", "item"), ("user", "uses", "device"), ("user", "pays", "user")
 FLAGS = (
     *("--nodes", "user=user.csv", "--nodes", "item=item.csv", "--label", "label", "--edge-features", "amount,channel"),

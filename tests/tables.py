@@ -38,14 +38,25 @@ def write(nodes=NODES, edges=EDGES, encoding="utf-8"):
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
 
 
-def read(like=None, **options):
+def read_sections(like=None, **options):
     """Options are `tables.*` settings, or with a prefix of `data_`, `data.*` ones."""
     given = {"edges": "edges.csv", "nodes": "nodes.csv", "label": "label"} | options
     flags = {
         key.replace("_", ".", 1) if key.startswith("data_") else f"tables.{key}": value for key, value in given.items()
     }
-    [graph] = Source.find(SettingsSources.checked(None, {}, flags), Inputs(like=like)).graphs().sections
+    return Source.find(SettingsSources.checked(None, {}, flags), Inputs(like=like)).graphs().sections
+
+
+def read(like=None, **options):
+    [graph] = read_sections(like, **options)
     return ByNode(graph)
+
+
+def splits(**options):
+    """In the order of the rows."""
+    examples = [graph.examples for graph in read_sections(observe="all", **options)]
+    rows = np.concatenate([each.columns["index"] for each in examples])
+    return np.concatenate([each.split for each in examples])[rows.argsort()].tolist()
 
 
 def facts(graph):

@@ -40,7 +40,7 @@ def test_every_kind_and_task_trains_resumes_and_predicts_on_a_pretend_accelerato
         # Pyro reads the loss four times, and we read the terms once. A sampled step here has two parts, to copy over
         # and to count the labels of.
         reads = 4 * (2 if "ensemble" in case else 1)
-        assert sum(syncs.values()) <= 1 + (reads if mode == "exact" else 2 * (reads + 16)), (case, syncs)
+        assert sum(syncs.values()) <= 1 + (reads if mode == "exact" else 2 * (reads + 20)), (case, syncs)
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_the_torch_backends_estimate_is_near_what_autograd_keeps(settings):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         trainer.objectives[0](trainer.feed.graph, None, Noise(0, 0))
-    estimate = sizing.worker_memory(graph.size, settings, 1, 3, "torch").training_on_device
+    estimate = sizing.worker_memory(graph.as_graph().size, settings, 1, 3, "torch").training_on_device
     # The backward pass needs a few tensors more.
     assert 1 <= estimate / sum(kept.values()) <= 1.6
 

@@ -102,7 +102,7 @@ def test_the_plain_module_with_a_posterior_of_ones_own_is_the_diffusion_that_it_
     model.posterior = Sure()
     with_loops = torch.cat([edge_index, torch.arange(30).expand(2, -1)], dim=1)
     start = (x @ model.encoder.weight + model.encoder.bias).unsqueeze(1)
-    expected = model.output(dense_diffusion(with_loops, torch.ones(with_loops.shape[1], 1), start, 2.0).relu())
+    expected = model.head.output(dense_diffusion(with_loops, torch.ones(with_loops.shape[1], 1), start, 2.0).relu())
     for features in (x, x.to_sparse()):
         torch.testing.assert_close(model(features, with_loops, samples=1).logits, expected, atol=2e-3, rtol=0)
     with pytest.raises(ValueError, match="names node 30"):

@@ -91,7 +91,7 @@ def by_the_book(graph, network, noise, samples, time):
         return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
 
     def norm(name, x):
-        if name != "hidden" and network.settings.norm == "batch":
+        if name != "head.hidden" and network.settings.norm == "batch":
             return batch_norm(x, None, None, w[f"{name}.weight"], w[f"{name}.bias"], training=True)
         return layer_norm(x, [8], w[f"{name}.weight"], w[f"{name}.bias"])
 
@@ -99,7 +99,7 @@ def by_the_book(graph, network, noise, samples, time):
     kl = 0
     for sample in range(samples):
         h = start
-        for block, owner in enumerate(("", "blocks.1.")):
+        for block, owner in enumerate(("blocks.0.", "blocks.1.")):
             n = norm(f"blocks.{block}.norm", h)
             key, to_mean, to_scale = torch.einsum("khcw,nw->knhc", w[f"{owner}posterior.weight"], n)
             posterior = Normal((key[u] * to_mean[v]).sum(-1), (key[u] * to_scale[v]).sum(-1).exp())
@@ -117,7 +117,7 @@ def by_the_book(graph, network, noise, samples, time):
             h = h + linear(
                 f"blocks.{block}.back", gelu(linear(f"blocks.{block}.mix", torch.cat([n, message, counted], 1)))
             )
-        results.append(linear("output", norm("hidden", h)).log_softmax(-1))
+        results.append(linear("head.output", norm("head.hidden", h)).log_softmax(-1))
     return torch.stack(results, dim=1), kl, (u, v)
 
 
@@ -165,17 +165,17 @@ def test_predictions_and_edges_are_the_same_in_pieces_of_any_size(lanes_at_once,
 def test_a_number_is_a_line_with_bends_at_its_quantiles_and_is_flat_beyond(seed, count):
     rng = np.random.default_rng(seed)
     sample = np.c_[rng.pareto(1, 8 * count + 1), rng.integers(3, size=8 * count + 1), np.ones(8 * count + 1)]
-    bins = Bins(3, 8, 5)
-    bins.fit(torch.tensor(sample).float())
+    bins = Bins(torch.ones(1, 3, dtype=torch.bool), 8, 5)
+    bins.fit(torch.tensor(sample).float().T)
     for weight in bins.requires_grad_(False).parameters():
         weight += torch.tensor(rng.normal(0, 0.2, weight.shape))
-    found = bins(bins.place(torch.tensor(sample).float()), torch.arange(len(sample)))
+    found = bins(bins.place(torch.tensor(sample).float()), torch.ones(len(sample), 1), torch.arange(len(sample)))
     expected = dense_numbers(sample, 8, {name: weight.double() for name, weight in bins.named_parameters()})
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
     wild, extreme = (
         torch.tensor(np.array(each)).float() for each in ([[1e30] * 3, [-1e30] * 3], [sample.max(0), sample.min(0)])
     )
-    assert_close(*(bins(bins.place(each), torch.arange(2)) for each in (wild, extreme)))
+    assert_close(*(bins(bins.place(each), torch.ones(2, 1), torch.arange(2)) for each in (wild, extreme)))
 
 
 def opposites(nodes=900, seed=0):
@@ -302,7 +302,7 @@ TABLE = GraphFacts(40_000, "numbers", 10_000, 10, 6000, (3000, 3000), NeighbourL
         ({}, {"model.blocks": "0"}, False, False),
         ({}, {"diffusion.time": 8}, False, False),
         ({}, {"model.kind": "gcn"}, False, False),
-        ({}, {"model.kind": "mine:Model"}, False, False),
+        ({}, {"model.kind": "mine:Model"}, True, True),
         ({}, {"model.kind": "bronx-prior"}, True, True),
         ({"train_nodes": 40, "class_sizes": (20, 20)}, {"model.blocks": 3}, True, True),
         ({"features": "words"}, {}, False, False),
@@ -346,6 +346,6 @@ def test_homophily_is_that_of_the_training_and_validation_nodes_alone():
     graph = replace(graph, split=np.arange(600) % 3)
     among = networkx.from_scipy_sparse_array(graph.incoming).subgraph(np.flatnonzero(graph.split < 2).tolist())
     networkx.set_node_attributes(among, dict(enumerate(graph.labels)), "label")
-    found = measure_neighbour_labels(graph)
+    found = measure_neighbour_labels(graph.as_graph())
     assert found.homophily == pytest.approx(networkx.attribute_assortativity_coefficient(among, "label"))
     assert found.reach == np.mean([any(other % 3 == 0 for other in among[node]) for node in among if node % 3 == 1])

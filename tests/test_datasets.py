@@ -162,7 +162,7 @@ def test_an_ogb_folder_loads_twice_and_is_not_written_to(binary, capfd):
         assert (found.incoming != graph.incoming).nnz == 0
         for name in ("features", "labels", "split"):
             np.testing.assert_array_equal(getattr(found, name), getattr(graph, name))
-    assert sources.size_of(Settings(data=Data(source=str(folder))), Downloads()) == graph.size
+    assert sources.size_of(Settings(data=Data(source=str(folder))), Downloads()) == graph.as_graph().size
     assert (sorted(folder.rglob("*")), contents(folder)) == before
     assert capfd.readouterr() == ("", "")
 

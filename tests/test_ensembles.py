@@ -26,7 +26,7 @@ def test_the_first_member_trains_as_a_single_network_does_and_the_others_differe
         train_epoch(ensemble, epoch)
     first, *others = ensemble.network.members()
     assert_close(first.state_dict(), single.network.state_dict(), rtol=0, atol=0)
-    assert not any(torch.allclose(other.output.weight, first.output.weight, atol=0.05) for other in others)
+    assert not any(torch.allclose(other.head.output.weight, first.head.output.weight, atol=0.05) for other in others)
 
 
 def test_it_predicts_its_members_mean_and_their_disagreement_is_epistemic():
@@ -45,7 +45,9 @@ def test_it_predicts_its_members_mean_and_their_disagreement_is_epistemic():
 
     states = torch.tensor(np.stack(found["embedding"])).view(len(found), 3, 1, -1)
     for number, member in enumerate(network.members()):
-        assert_close(member.read_out(states[:, number], None).softmax(2)[:, 0], each[:, number], atol=1e-5, rtol=0)
+        assert_close(
+            member.head([states[:, number]], torch.nn.Identity()).softmax(2)[:, 0], each[:, number], atol=1e-5, rtol=0
+        )
 
 
 def test_a_typed_ensemble_scores_explains_and_starts_another(cli):

@@ -24,7 +24,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.source import Inputs, Source
 from tests.commands import UNTRACKED
 from tests.graphs import fitted, make_shards, make_trainer, save_npz, small_graph, sparse_arrays
-from tests.tables import FLAGS, facts, frames, read, write
+from tests.tables import FLAGS, facts, frames, read, splits, write
 
 SHORT = {"settings": {"train.epochs": 2, "eval.samples": 2}, "experiment": None}
 NODES = "id,x,label\na,1.5,p\nb,2.5,q\nc,0.5,q\n"
@@ -139,14 +139,14 @@ def test_a_bare_cut_off_is_in_the_columns_zone(zone):
     times = pd.Series(pd.to_datetime(["2024-01-31 22:00", "2024-02-01 01:00", "2024-02-29 23:00", "2024-03-01 01:00"]))
     nodes = pd.DataFrame({"id": range(4), "label": list("abab"), "at": times.dt.tz_localize("America/New_York")})
     write(nodes.to_csv(index=False) if zone == "offset" else nodes.to_parquet(), "u,v\n0,1\n")
-    assert read(time="at", val_from="2024-02-01", test_from="2024-03-01").split.tolist() == [0, 1, 1, 2]
-    assert read(time="at", val_from="2024-02-01T00:00Z", test_from="2024-03-01T00:00Z").split.tolist() == [1, 1, 2, 2]
+    assert splits(time="at", val_from="2024-02-01", test_from="2024-03-01") == [0, 1, 1, 2]
+    assert splits(time="at", val_from="2024-02-01T00:00Z", test_from="2024-03-01T00:00Z") == [1, 1, 2, 2]
 
 
 def test_dates_that_mean_none_are_in_no_split_and_mixed_zones_are_refused():
     cuts = {"time": "at", "val_from": "2024-02-01", "test_from": "2024-03-01"}
     write("id,label,at\n0,a,9999-12-31\n1,b,0001-01-01 00:00:00\n2,a,1600-01-01\n3,b,2024-03-05\n", "u,v\n0,1\n")
-    assert read(**cuts).split.tolist() == [-1, -1, 0, 2]
+    assert splits(**cuts) == [-1, -1, 0, 2]
     write("id,label,at\n0,a,2024-01-01T00:00+01:00\n1,b,2024-06-01T00:00+02:00\n", "u,v\n0,1\n")
     with pytest.raises(BadInput, match="several zones"):
         read(**cuts)

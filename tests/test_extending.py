@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,8 +11,6 @@ from torch.distributions import Normal, kl_divergence
 
 import bronx_gnn
 from bronx_gnn.distributed.world import World
-from bronx_gnn.eval.known import predicted_nodes
-from bronx_gnn.eval.novelty import Novelty
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.kernels.reference import EdgeFactors, NormalParameters
@@ -91,17 +88,12 @@ def test_a_predictor_needs_no_folder():
     expected = run.predict()
     kept = open_run("run")
     graph, _ = exact_graph(Decoder(shards, kept.schema, kept.settings), World())
-    known, _ = predicted_nodes(shards, 0)
+    known = shards.read("examples", 0)
     for folder in ("run", "shards"):
         shutil.rmtree(folder)
-    predictor = replace(
-        Predictor.of_weights(kept.weights, kept.schema, kept.settings, World()),
-        calibration=kept.calibration,
-        key=kept.info.key,
-        novelty=Novelty(**kept.novelty),
-    )
+    predictor = Predictor.load(kept)
     pd.testing.assert_frame_equal(
-        predictor.table(known, predictor.predictive(graph, None, ())).sort_by("node_id").to_pandas(), expected
+        predictor.table(known, predictor.predict(graph)).sort_by("node_id").to_pandas(), expected
     )
 
 

@@ -9,7 +9,6 @@ import pytest
 
 from bronx_gnn.errors import JobFailed
 from bronx_gnn.partition.cut import metis
-from bronx_gnn.partition.write import replacing_shards
 from bronx_gnn.pipeline.plan import cutting
 from bronx_gnn.runs import checkpoint
 from tests.commands import BRONX, UNTRACKED, bronx, contents, execute, local_torchrun
@@ -108,8 +107,8 @@ def test_a_full_disk_damages_nothing(cli, small_disk, monkeypatch):
 def test_a_disk_that_fills_while_metis_gets_its_input_is_a_plain_error(small_disk):
     fill(small_disk)
     os.truncate(small_disk / "filler", (small_disk / "filler").stat().st_size - 30_000)
-    with pytest.raises(JobFailed, match="No space left"), replacing_shards(small_disk / "shards") as staging:
-        metis.cut_whole(small_graph(3000).incoming, 2, "pymetis", staging)
+    with pytest.raises(JobFailed, match="No space left"):
+        metis.cut_whole(small_graph(3000).incoming, 2, "pymetis", small_disk / "work")
 
 
 @pytest.mark.parametrize("free", [20_000, 400_000, 700_000])

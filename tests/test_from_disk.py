@@ -23,7 +23,7 @@ from tests.commands import UNTRACKED
 from tests.graphs import make_shards, save_npz, save_ogb, small_graph
 from tests.tables import FLAGS, frames, save
 
-IN_TIME = ("--time", "joined", "--edge-time", "at", "--val-from", "2024-03-01", "--test-from", "2024-04-01")
+IN_TIME = ("--time=joined", "--edge-time=at", "--val-from=2024-03-01", "--test-from=2024-04-01", "--observe=20d")
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +93,11 @@ def with_a_matrix():
 
 def typed():
     shop.save(*shop.shop())
-    return (*shop.FLAGS, *IN_TIME)
+    return shop.FLAGS
+
+
+def timed():
+    return (*typed(), *IN_TIME)
 
 
 def typed_by_columns():
@@ -132,6 +136,12 @@ def assert_same_shards(cli, *source):
 @pytest.mark.parametrize("source", SOURCES)
 def test_shards_from_disk_are_those_from_memory(cli, source):
     assert_same_shards(cli, *SOURCES[source]())
+
+
+def test_a_timed_graph_from_disk_is_that_from_memory(cli):
+    for out, how in (("memory", []), ("disk", ["--from-disk"])):
+        cli("partition", *timed(), "--parts", 1, "--out", out, *how).ok()
+    assert Shards.open(Path("disk")).manifest == Shards.open(Path("memory")).manifest
 
 
 def test_a_bad_cell_far_down_is_named_by_its_line(cli):
@@ -184,7 +194,7 @@ def test_evaluation_from_disk_equals_that_in_memory(cli, monkeypatch, graph, set
 
 @pytest.mark.usefixtures("quick_cut")
 def test_a_typed_run_in_time_ends_with_the_same_report_from_disk(cli):
-    cli("run", *typed(), "--parts", 2, "--out", "run", *UNTRACKED).ok()
+    cli("run", *timed(), "--parts", 2, "--out", "run", *UNTRACKED).ok()
     cli("train", "run/shards", "--out", "disk", "--from-disk", *UNTRACKED).ok()
     for name in ("relations", "groups", "baselines"):
         found, expected = (pd.read_csv(f"{run}/report/{name}.csv") for run in ("disk", "run"))

@@ -35,7 +35,7 @@ def test_layers_agree_with_pygs(kind):
 
     model = built(kind)
     layers = (GATConv(12, 4, 8), GATConv(32, 3)) if kind == "gat" else (GCNConv(12, 32), GCNConv(32, 3))
-    ours = ((model.encoder.weight.T, model.encoder.bias), (model.output.weight, model.output.bias))
+    ours = ((model.encoder.weight.T, model.encoder.bias), (model.head.output.weight, model.head.output.bias))
     for depth, (layer, (weight, bias)) in enumerate(zip(layers, ours, strict=True)):
         layer.lin.weight.data, layer.bias.data = weight, bias
         if kind == "gat":
@@ -50,7 +50,7 @@ def test_sgc_agrees_with_pygs():
     model = built("sgc", {"diffusion.time": 3})
     layer = SGConv(12, 32, K=3)
     layer.lin.weight.data, layer.lin.bias.data = model.encoder.weight.T, model.encoder.bias
-    assert_close(model(X, EDGES, samples=1).logits[:, 0], model.output(layer(X, EDGES)))
+    assert_close(model(X, EDGES, samples=1).logits[:, 0], model.head.output(layer(X, EDGES)))
 
 
 def test_fastgcns_samples_differ_and_have_the_gcn_for_their_mean():
@@ -72,7 +72,7 @@ def test_random_propagation_is_the_mean_of_the_powers():
     mixed = mean_of_powers(3) @ X
     assert_close(
         model(X, EDGES, samples=1).logits[:, 0],
-        model.output((mixed @ model.encoder.weight + model.encoder.bias).relu()),
+        model.head.output((mixed @ model.encoder.weight + model.encoder.bias).relu()),
     )
 
 
@@ -81,7 +81,7 @@ def test_random_propagation_with_feature_norm_is_torchs_batch_norm_after_the_hop
     still = {"model.input_dropout": 0, "model.node_dropout": 0, "model.output_dropout": 0}
     model = built("grand-random", {"diffusion.time": 3, "model.feature_norm": True} | still)
     norm = partial(torch.nn.functional.batch_norm, running_mean=None, running_var=None, training=True)
-    expected = model.output(norm((norm(mean_of_powers(3) @ X) @ model.encoder.weight + model.encoder.bias).relu()))
+    expected = model.head.output(norm((norm(mean_of_powers(3) @ X) @ model.encoder.weight + model.encoder.bias).relu()))
     for training in (True, False):  # A prediction has the statistics of the last step.
         assert_close(model.train(training)(layout(X), EDGES, samples=2).logits[:, 1], expected, atol=1e-4, rtol=0)
 
@@ -91,12 +91,12 @@ def test_random_propagation_with_feature_norm_is_torchs_batch_norm_after_the_hop
 )
 def test_certain_edges_give_the_matrix_exponential(kind, squash):
     model = built(kind, {"diffusion.time": 2, "diffusion.source": 0, "diffusion.tolerance": 1e-7})
-    model.attention.weight.data *= 8
+    model.posterior.weight.data *= 8
     u, v = ends = torch.cat([EDGES, torch.arange(30).expand(2, -1)], dim=1)
     start = X @ model.encoder.weight + model.encoder.bias
-    key, query = torch.einsum("khcw,nw->knhc", model.attention.weight, torch.layer_norm(start, [32]))
+    key, query = torch.einsum("khcw,nw->knhc", model.posterior.weight, torch.layer_norm(start, [32]))
     state = dense_diffusion(ends, squash((key[u] * query[v]).sum(-1)), start.view(30, 8, 4), 2.0)
-    assert_close(model(X, EDGES, samples=1).logits[:, 0], model.output(state.flatten(1).relu()))
+    assert_close(model(X, EDGES, samples=1).logits[:, 0], model.head.output(state.flatten(1).relu()))
 
 
 def test_the_plain_prior_is_the_unit_normal():

@@ -96,7 +96,7 @@ def test_directed_and_typed_graphs_refuse_it():
     directed = bronx_gnn.Arrays(np.stack(graph.incoming.nonzero()), graph.features, graph.labels, directed=True)
     with pytest.raises(BadInput, match="two-way"):
         bronx_gnn.fit(directed, out="directed", settings=ON, experiment=None)
-    with pytest.raises(BadInput, match="is typed"):
+    with pytest.raises(BadInput, match="has relations"):
         shop.fit(*shop.shop(), settings=ON)
 
 

@@ -43,9 +43,9 @@ def by_the_book(graph, network, settings, noise, samples):
 
     x0 = torch.tensor(features).double() @ w["encoder.weight"] + w["encoder.bias"]
     x = (x0 - x0.mean(1, keepdim=True)) / (x0.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
-    key, to_mean, to_scale = torch.einsum("khcw,nw->knhc", w["posterior.weight"], x)
+    key, to_mean, to_scale = torch.einsum("khcw,nw->knhc", w["blocks.0.posterior.weight"], x)
     posterior = Normal((key[u] * to_mean[v]).sum(-1), 3 * (key[u] * to_scale[v]).sum(-1).exp())
-    of_source = (x @ w["prior.weight"].T + w["prior.bias"])[u]
+    of_source = (x @ w["blocks.0.prior.weight"].T + w["blocks.0.prior.bias"])[u]
     kl = kl_divergence(posterior, Normal(of_source[:, :heads], 3 * of_source[:, heads:].exp())).sum()
 
     log_probabilities = []
@@ -55,8 +55,8 @@ def by_the_book(graph, network, settings, noise, samples):
         root = torch.bincount(v).double().view(-1, 1, 1) ** (0.5 if settings.diffusion.symmetric else 0)
         state = root * dense_diffusion(torch.stack([u, v]), weights, x0.view(nodes, heads, -1) / root, time, source)
         hidden = (state.reshape(nodes, -1) / (1 + source * time)).relu()
-        log_probabilities.append((hidden @ w["output.weight"].T + w["output.bias"]).log_softmax(-1))
-    alone = (x0.relu() @ w["output.weight"].T + w["output.bias"]).softmax(-1)
+        log_probabilities.append((hidden @ w["head.output.weight"].T + w["head.output.bias"]).log_softmax(-1))
+    alone = (x0.relu() @ w["head.output.weight"].T + w["head.output.bias"]).softmax(-1)
     return torch.stack(log_probabilities, dim=1), kl, alone.unsqueeze(1), (u, v, posterior.loc)
 
 

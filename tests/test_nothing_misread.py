@@ -211,11 +211,11 @@ def amounts_in(matrix, form):
     nodes = pd.DataFrame({"id": range(len(matrix)), "label": np.arange(len(matrix)) % 2})
     if form == "columns":
         write(nodes.join(pd.DataFrame(matrix).add_prefix("c")).to_csv(index=False), "u,v\n0,1\n")
-        return fitted(read()).features.amounts
+        return list(fitted(read()).features.amounts)
     write(nodes.to_csv(index=False), "u,v\n0,1\n")
     np.save("x.npy", matrix)
     scipy.sparse.save_npz("x.npz", scipy.sparse.csr_array(matrix))
-    return fitted(read(feature_file=form)).features.amounts
+    return list(fitted(read(feature_file=form)).features.amounts)
 
 
 @pytest.mark.parametrize("form", ["x.npy", "x.npz", "columns"])

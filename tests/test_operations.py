@@ -189,7 +189,7 @@ def test_a_signal_during_the_sort_stops_the_job(monkeypatch):
     finished = []
     monkeypatch.setattr(duckdb, "connect", Slow)
     with pytest.raises(Interrupted) as caught, signals.stopping_at_once():
-        DiskWorkspace().sort([{"key": np.arange(9)}], ["key"])
+        list(DiskWorkspace().query("FROM rows ORDER BY key", [{"key": np.arange(9)}]))
     assert caught.value.signal_number == signal.SIGTERM
     assert not finished
 

@@ -79,8 +79,8 @@ def test_the_metrics_and_the_report_describe_the_predictions_that_users_get(cli)
 
 def test_conformal_nodes_choose_neither_the_weights_nor_the_temperature_and_test_nodes_nothing(cli):
     graph = small_graph(600)
-    nodes = make_trainer(make_shards(graph, "honest"))[0].feed.graph.nodes
-    kept = nodes.ids[validation_roles(nodes, 0.33)[1]].numpy()
+    examples = make_trainer(make_shards(graph, "honest"))[0].feed.graph.examples
+    kept = examples.ids[validation_roles(examples, 0.33)[1]].numpy()
     for name, changed in (("kept", kept), ("test", graph.split == 2)):
         other = small_graph(600)
         other.labels[changed] = (graph.labels[changed] + 1) % 3
@@ -102,10 +102,10 @@ def test_each_edges_posterior_is_that_of_the_equations():
     run = bronx_gnn.fit(make_shards(graph, "shards", parts=3).folder, settings=settings, experiment=None)
     found, weights = run.edges(), run.model().state_dict()
     x = torch.layer_norm(torch.tensor(graph.features) @ weights["encoder.weight"] + weights["encoder.bias"], [32])
-    key, to_mean, to_scale = torch.einsum("khcw,nw->knhc", weights["posterior.weight"], x)
+    key, to_mean, to_scale = torch.einsum("khcw,nw->knhc", weights["blocks.0.posterior.weight"], x)
     u, v = (torch.tensor(found[end].to_numpy()) for end in ("source", "destination"))
     posterior = Normal((key[u] * to_mean[v]).sum(-1), 3 * (key[u] * to_scale[v]).sum(-1).exp())
-    mean, log_scale = (x @ weights["prior.weight"].T + weights["prior.bias"])[u].chunk(2, dim=1)
+    mean, log_scale = (x @ weights["blocks.0.prior.weight"].T + weights["blocks.0.prior.bias"])[u].chunk(2, dim=1)
     np.testing.assert_allclose(
         found["kl"], kl_divergence(posterior, Normal(mean, 3 * log_scale.exp())).sum(1), rtol=1e-3, atol=1e-5
     )

@@ -58,7 +58,7 @@ def test_a_worker_fetches_only_its_own_files_and_each_once(bucket, monkeypatch):
     verify_own_shards(shards, None, World(rank=1, size=2))
     assert len(shards.read("nodes", 3)) == shards.manifest.parts[3].nodes.rows
     assert sorted(fetched) == [
-        f"{bucket}/{table}/part-0000{part}.parquet" for table in ("edges", "nodes") for part in (2, 3)
+        f"{bucket}/{table}/part-0000{part}.parquet" for table in ("edges", "examples", "nodes") for part in (2, 3)
     ]
 
 

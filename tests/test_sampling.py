@@ -69,7 +69,7 @@ def test_candidates_are_drawn_in_proportion_to_their_mass():
 
 @given(st.integers(1, 20), st.integers(1, 9), st.integers(1, 6), st.integers(0, 50))
 def test_an_epoch_takes_each_part_once_whatever_the_workers(parts, parts_per_step, workers, epoch):
-    schedule, seen = Schedule(parts, parts_per_step, seed=0), []
+    schedule, seen = Schedule(range(parts), parts_per_step, seed=0), []
     for step in range(epoch * schedule.steps_per_epoch, (epoch + 1) * schedule.steps_per_epoch):
         dealt = [schedule.parts_of(step, rank, workers) for rank in range(workers)]
         together = sorted(part for own in dealt for part in own)
@@ -81,7 +81,7 @@ def test_an_epoch_takes_each_part_once_whatever_the_workers(parts, parts_per_ste
 
 
 def test_parts_meet_different_partners_from_epoch_to_epoch():
-    assert len({tuple(Schedule(8, 2, seed=0).parts_of(step, 0, 1)) for step in range(200)}) == 16
+    assert len({tuple(Schedule(range(8), 2, seed=0).parts_of(step, 0, 1)) for step in range(200)}) == 16
 
 
 def test_the_cache_keeps_what_fits_and_reads_the_next_part_ahead(monkeypatch):

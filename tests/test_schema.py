@@ -76,9 +76,9 @@ def test_an_unconnected_component_changes_no_prediction(run, rows):
 
 def test_shards_hold_the_values_as_they_were_given(run):
     given = mixed_tables()[1].set_index("id")
-    stored = pd.read_parquet(Path(run.path, "shards/nodes")).set_index("node_id").loc[given.index]
-    np.testing.assert_array_equal(np.stack(stored["features"]), given[["f0", "f1", "f2", "seen"]])
-    assert stored["categories"].str["colour"].fillna("").tolist() == given["colour"].fillna("").tolist()
+    stored = pd.read_parquet(Path(run.path, "shards/nodes")).set_index("node_id").loc[given.index]["features_0"]
+    np.testing.assert_array_equal(np.stack(stored.str["features"]), given[["f0", "f1", "f2", "seen"]])
+    assert stored.str["categories"].str["colour"].fillna("").tolist() == given["colour"].fillna("").tolist()
 
 
 def test_a_unix_time_is_centred_before_it_is_rounded(run):

@@ -67,7 +67,9 @@ def test_tables_are_scored_as_their_shards_would_be_with_the_run_and_the_added_n
     # With one sample, the readout of the mean state is that sample's prediction.
     one = trained.predict(settings={"eval.samples": 1}, embeddings=True)
     network = trained.model()
-    logits = network.read_out(torch.tensor(np.stack(one["embedding"])).unsqueeze(1), None).squeeze(1).detach()
+    logits = (
+        network.head([torch.tensor(np.stack(one["embedding"])).unsqueeze(1)], torch.nn.Identity()).squeeze(1).detach()
+    )
     temperature = trained.metrics["train/temperature"]
     np.testing.assert_allclose((logits / temperature).softmax(1), np.stack(one["probabilities"]), atol=1e-5)
 

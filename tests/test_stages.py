@@ -91,11 +91,11 @@ def test_under_torchrun_a_graph_that_fits_is_cut_as_by_one_process_and_then_trai
 
 def test_a_job_that_is_killed_in_each_stage_in_turn_repeats_no_finished_one(cli, expected):
     deaths = [
-        ("graph.room:_sort_with_duckdb", 1, None),
-        ("partition.staged:node_table", 1, "Sorting"),
+        ("graph.workspace:_query_files", 1, None),
+        ("partition.section:_node_table", 1, "Sorting"),
         ("partition.cut.propagation:Propagation._wishes", 30, "Sorting"),
         ("partition.cut.metis:cut_weighted", 1, "has been read"),
-        ("partition.write:_write", 11, "Using the clusters"),
+        ("partition.write:_write", 15, "Using the clusters"),
         ("distributed.replacement:commit", 1, "Keeping 2 parts"),
     ]
     for place, calls, phrase in deaths:

@@ -23,7 +23,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.storage import text
 from tests.graphs import make_trainer
-from tests.tables import EDGES, FLAGS, NODES, facts, read, write
+from tests.tables import EDGES, FLAGS, NODES, facts, read, splits, write
 
 IDS = ["007", "NA", "9999999999999999999", "d", "e"]
 
@@ -187,7 +187,7 @@ def test_features_from_npy_npz_and_json_are_the_same():
             facts(read(feature_file=file, feature_columns="member"))["features"]
             == np.c_[[1, 0, 1, 0, 1], matrix].tolist()
         )
-    assert not read(data_features="none").has_features
+    assert read(data_features="none").features is None
 
 
 def test_ids_names_local_dates_and_copies_of_the_label_are_features_only_if_asked():
@@ -232,7 +232,7 @@ def test_splits_by_column_and_by_time():
         {"time": "year", "val_from": 5, "test_from": 9},
     )
     for options in ({"split": "part"}, by_day, by_year):
-        assert read(**options).split.tolist() == [0, 0, 1, 2, -1, -1]
+        assert splits(**options) == [0, 0, 1, 2, -1, -1]
 
 
 def test_the_seeded_split_is_stratified_and_hardly_moves_as_the_graph_grows():
@@ -257,7 +257,7 @@ def test_unknown_nodes_are_dropped_or_added_when_asked():
     assert (found["ids"], found["labels"], found["features"]) == (
         ["1", "2", "z", "9"],
         ["a", "b", None, None],
-        [[5], [7], [6], [6]],
+        [[5, 0], [7, 0], [6, 1], [6, 1]],
     )
     assert np.argwhere(found["edges"]).tolist() == [[1, 0], [3, 1], [3, 2]]
 
@@ -292,7 +292,7 @@ def test_unknown_nodes_are_dropped_or_added_when_asked():
         (NODES, EDGES.replace("0.25", "-1"), ("--edge-weight", "weight"), ['line 4: "-1" in weight']),
         ("id,label\n1,a\n2,b\n", "k,l,m\n1,2,1\n", (), ["--edge-columns"]),
         ("id,label\n1,a\n2,a\n", "a,b\n1,2\n", (), ["only the class"]),
-        ("id,label\n" + "".join(f"{n},c{n}\n" for n in range(10_001)), EDGES, (), ["10,001 classes"]),
+        ("id,label\n" + "".join(f"{n},c{n}\n" for n in range(10_001)), "a,b\n1,2\n", (), ["10,001 classes"]),
         ("", EDGES, (), ["nodes.csv is empty"]),
         ("id,label\n", EDGES, (), ["no rows"]),
         (b"PK\x03\x04", EDGES, (), ["spreadsheet"]),
@@ -372,16 +372,16 @@ def test_amounts_in_a_sparse_matrix_are_standardised_and_go_through_bins_and_a_c
     def scaled_and_amounts(matrix):
         scipy.sparse.save_npz("x.npz", scipy.sparse.csr_array(matrix))
         scaled = features_after_partitioning(cli, "--feature-file", "x.npz")
-        return scaled, Shards.open(Path("shards")).manifest.graph_schema.features.amounts
+        return scaled, Shards.open(Path("shards")).manifest.graph_schema.features.amounts.keys()
 
     scaled, amounts = scaled_and_amounts(np.c_[words, balance])
     np.testing.assert_allclose(scaled, np.c_[words, scipy.stats.zscore(balance)], atol=1e-6)
-    assert amounts == [120]
+    assert list(amounts) == [120]
 
     for matrix in (words, np.c_[words, rng.normal(size=(200, 65))]):  # The second ends in an embedding.
         scaled, amounts = scaled_and_amounts(matrix)
         np.testing.assert_allclose(scaled, matrix / np.linalg.norm(matrix, axis=1, keepdims=True), atol=1e-6)
-        assert amounts == []
+        assert not amounts
 
 
 @pytest.mark.parametrize(
@@ -401,8 +401,17 @@ def test_the_user_can_overrule_each_guess(nodes, edges, options, ids):
     assert (found["ids"], found["labels"], found["edges"]) == (ids, ["a", "b"], [[0, 0], [1, 0]])
 
 
-def test_the_encoding_is_found_from_an_accent_far_down_and_the_compression_from_the_content():
-    write("id,label\n" + "\n" * (5 << 20) + "é,a\nb,b\n", "u,v\nb,é\n", "cp1252")
+def test_the_encoding_and_the_compression_are_found_from_the_content():
+    write("id,label\né,a\nb,b\n", "u,v\nb,é\n", "cp1252")
     Path("edges.csv").rename("edges.csv.gz")
     Path("nodes.csv").write_bytes(lzma.compress(Path("nodes.csv").read_bytes(), preset=0))
     assert read(edges="edges.csv.gz").ids.to_pylist() == ["é", "b"]
+
+
+def test_an_accent_past_the_sample_is_read_as_utf_8_or_refused_and_never_garbled():
+    nodes = "id,label\n" + "\n" * (5 << 20) + "é,a\nb,b\n"
+    write(nodes, "u,v\nb,é\n")
+    assert read().ids.to_pylist() == ["é", "b"]
+    write(nodes, "u,v\nb,é\n", "cp1252")
+    with pytest.raises(BadInput, match=r"not all utf-8.*tables.encoding"):
+        read()

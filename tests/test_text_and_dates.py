@@ -59,7 +59,7 @@ def test_a_date_is_a_number_of_days_and_one_that_is_not_iso_is_left_out(capsys):
     rows = ["a,2024-01-31T12:00+02:00,01/02/2024,x", "b,9999-12-31,02/03/2024,y", "c,1969-12-31,03/04/2024,x"]
     write("id,since,local,label\n" + "\n".join(rows), "from,to\na,b\n")
     [(column, values)] = read().columns
-    assert (column.name, column.kind, column.marks_missing) == ("since", "date", True)
+    assert (column.name, column.type) == ("since", "date")
     days = (pd.Timestamp("2024-01-31 10:00") - pd.Timestamp(0)) / pd.Timedelta(days=1)
     assert values[:, 0].tolist() == pytest.approx([days, np.nan, -1], nan_ok=True)
     assert "left out (not ISO dates): local" in capsys.readouterr().err

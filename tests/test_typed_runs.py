@@ -86,7 +86,7 @@ def test_a_relation_is_in_the_posterior_and_the_prior_and_attributes_are_in_the_
     shop.save(*shop.shop())
     cli("partition", *FLAGS, "--out", "shards").ok()
     trainer, _ = make_trainer(Shards.open(Path("shards")), ["model.blocks=1"])
-    terms = trainer.network.relation_terms[0]
+    terms = trainer.network.blocks[0].relation_terms
     torch.nn.init.normal_(terms.weight)
     sites = []
     context = ForwardContext(trainer.feed.graph, None, Noise(0, 0), range(1))
@@ -162,9 +162,9 @@ def test_a_run_scores_new_tables_by_its_own_schema_and_counts_what_it_never_saw(
     pd.testing.assert_frame_equal(probabilities_by_id(found[1:]), probabilities_by_id(expected), atol=1e-5, rtol=0)
 
     assert len(run.predict(bronx_gnn.Tables({BUYS: edges[BUYS]}, nodes))) == 90
-    with pytest.raises(BadInput, match="has features of item"):
+    with pytest.raises(BadInput, match="has features of each item"):
         run.predict(bronx_gnn.Tables(edges, {"user": nodes["user"]}))
-    with pytest.raises(ValueError, match="typed graph"):
+    with pytest.raises(ValueError, match="with relations"):
         run.model()(torch.zeros(2, len(run.model().encoder.weight)), torch.tensor([[0], [1]]))
     shop.save(edges, nodes)
     cli("partition", *FLAGS[:-2], "--out", "fewer").ok()
@@ -205,7 +205,11 @@ def test_a_run_gives_its_own_predictions_again_from_the_same_tables(settings, op
         nodes["user"] = nodes["user"][5:]
     run = shop.fit(edges, nodes, settings=settings | {"train.epochs": 2}, **options)
     stored = pd.read_parquet("run/predictions.parquet").set_index("node_id").sort_index()
-    again = run.predict(bronx_gnn.Tables(edges, nodes)).set_index("node_id").sort_index()
+    again = (
+        run.predict(bronx_gnn.Tables(edges, nodes), as_of="own" if "edge_time" in options else None)
+        .set_index("node_id")
+        .sort_index()
+    )
     assert stored.index.tolist() == list(range(5 if settings.get("data.unknown_nodes") == "drop" else 0, 90))
     pd.testing.assert_series_equal(again["aleatoric"], stored["aleatoric"], rtol=1e-4)
 

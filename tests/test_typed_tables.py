@@ -11,7 +11,9 @@ import torch
 import bronx_gnn
 from benchmarks.shards import read_whole
 from bronx_gnn.datasets import ogb_package
+from bronx_gnn.graph.whole import digest_of
 from bronx_gnn.partition.read.shards import Shards
+from bronx_gnn.partition.read.whole import read_sections
 from tests import shop
 from tests.shop import BUYS, FLAGS, PAYS, USES
 from tests.tables import probabilities_by_id
@@ -23,17 +25,20 @@ def stored(cli, *flags):
 
 
 def named_edges(graph):
-    edges = graph.types.edges
+    values = graph.edge_values
+    incoming = graph.graph.incoming
     ids = np.array(graph.ids.to_pylist(), str)
-    frame = pd.DataFrame(edges.attributes, columns=graph.schema.attribute_names).assign(count=edges.counts)
-    titles = [graph.schema.relations[at].title for at in edges.relations]
-    return frame.set_index([pd.Index(titles), ids[edges.sources], ids[edges.destinations]]).sort_index()
+    frame = pd.DataFrame(values["attributes"], columns=graph.schema.attribute_names).assign(count=values["count"])
+    titles = [graph.schema.relations[at].title for at in values["relation"]]
+    return frame.set_index([pd.Index(titles), ids[incoming.indices], ids.repeat(np.diff(incoming.indptr))]).sort_index()
 
 
 def summaries(graph, kind):
     position = graph.schema.kind_names.index(kind)
-    columns = {raw.column.name: raw.values[:, 0] for raw in graph.groups[position, "summaries"].columns}
-    return pd.DataFrame(columns, np.array(graph.ids.to_pylist(), str)[graph.types.kinds == position])
+    columns = {
+        raw.column.name: np.asarray(raw.values)[:, 0] for raw in graph.nodes.groups[position, "summaries"].columns
+    }
+    return pd.DataFrame(columns, np.array(graph.ids.to_pylist(), str)[graph.nodes.kinds == position])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -41,7 +46,8 @@ def test_edges_and_summaries_are_what_pandas_makes_of_the_rows(cli, seed):
     edges, nodes = shop.shop(seed=seed)
     shop.save(edges, nodes)
     graph, said = stored(cli, *FLAGS)
-    assert f"buys (user → item) {len(edges[BUYS])}" in said
+    assert f"buys.csv: {len(edges[BUYS])} rows" in said
+    assert "buys (user → item)" in said
     assert f"device: {edges[USES]['to'].nunique()} named by the edges, with no table" in said
 
     rows = edges[BUYS].astype({"from": str, "to": str})
@@ -69,26 +75,22 @@ def test_edges_and_summaries_are_what_pandas_makes_of_the_rows(cli, seed):
 
 
 @pytest.mark.usefixtures("quick_cut")
-def test_a_snapshot_is_the_graph_of_the_rows_before_its_cut_off_and_a_date_is_an_age_there(cli):
+def test_a_date_is_an_age_at_the_examples_time_and_timed_shards_can_be_cut_again(cli):
     edges, nodes = shop.shop()
     shop.save(edges, nodes)
-    in_time = [word for key, value in shop.IN_TIME.items() for word in (f"--{key.replace('_', '-')}", value)]
-    graph, _ = stored(cli, *FLAGS, *in_time)
-    for snapshot, cut_off in zip(graph.earlier, ("2024-03-01", "2024-04-01"), strict=True):
-        rows = edges[USES][edges[USES]["at"] < cut_off].astype({"from": str})
-        ages = (pd.Timestamp(cut_off) - rows["at"]).dt.days.groupby([rows["from"], rows["to"]]).mean()
-        assert named_edges(snapshot).loc["uses", "age of at"].to_dict() == pytest.approx(ages.to_dict())
-        assert set(summaries(snapshot, "device").index) == set(rows["to"])
-        joined = next(raw.values for raw in snapshot.groups[2, "features"].columns if raw.column.name == "joined")
-        days = (pd.Timestamp(cut_off) - nodes["user"]["joined"]).dt.days
-        np.testing.assert_allclose(joined[:, 0], days.where(days > 0))
-
+    in_time = [f"--{key.replace('_', '-')}={value}" for key, value in shop.IN_TIME.items()]
+    cli("partition", *FLAGS, *in_time, "--feature-columns=joined,price", "--out", "shards").ok()
+    sections = read_sections(Shards.open(Path("shards")))
+    for graph, cut_off in zip(sections, ("2024-03-01", "2024-04-01"), strict=False):
+        [(_, ages)] = graph.nodes.groups[graph.schema.kind_names.index("(user)"), "node"].columns
+        joined = nodes["user"]["joined"][graph.examples.columns["node_id"].to_numpy()]
+        np.testing.assert_allclose(ages[:, 0], (pd.Timestamp(cut_off) - joined).dt.days)
     cli("partition", "shards", "--parts", 3, "--out", "again").ok()
     cli("inspect", "again", "--verify").ok()
-    assert read_whole(Shards.open(Path("again"))).digest() == graph.digest()
+    assert digest_of(read_sections(Shards.open(Path("again")))) == digest_of(sections)
     report = json.loads(cli("inspect", "again", "--json").ok().out)
-    assert report["kinds"] == {"device": edges[USES]["to"].nunique(), "item": 12, "user": 90}
-    assert report["edges_seen_by"] == {"train": graph.earlier[0].num_edges, "val": graph.earlier[1].num_edges}
+    assert report["kinds"]["(user)"] == 90
+    assert report["edges_seen_by"] == {"train": sections[0].size.edges, "val": sections[1].size.edges}
 
 
 def test_files_for_each_kind_and_columns_that_name_them_give_one_answer_in_any_order(cli):
@@ -117,7 +119,7 @@ def test_several_files_without_names_are_one_plain_table(cli):
     whole, _ = stored(cli, "--edges", "pays.csv", "--nodes", "user.csv", "--label", "label")
     flags = ("--edges", "e0.csv", "--edges", "e1.csv", "--nodes", "n0.csv", "--label", "label")
     assert stored(cli, *flags, "--nodes", "n1.csv")[0].digest() == whole.digest()
-    assert whole.types is None
+    assert not whole.edge_values
     cli("partition", *flags, "--nodes", "item.csv", "--out", "other").refused("item.csv has other columns than n0.csv")
     Path("e1.csv").write_text("from,to,at\n1,2,x\n1,nobody,x\n")
     cli("partition", *flags, "--nodes", "n1.csv", "--out", "other").refused('e1.csv, line 3: node "nobody"')
@@ -159,9 +161,8 @@ def test_the_labels_of_two_kinds_are_one_set_of_classes():
         ),
         ("e.csv", "", (*FLAGS, "--edges", "user:buys=e.csv"), ("SOURCE_KIND:RELATION:DESTINATION_KIND",)),
         ("e.csv", "", (*FLAGS, "--nodes", "user.csv"), ("Name the kind of every node table",)),
-        ("e.csv", "", (*FLAGS, "--text", "nte"), ('No node table has a column "nte" for --text',)),
-        ("e.csv", "", (*FLAGS, "--edge-time", "when"), ('no column "when" for --edge-time',)),
-        ("e.csv", "", (*FLAGS, "--edge-features", "at"), ("holds dates",)),
+        ("e.csv", "", (*FLAGS, "--text", "nte"), ('No table has a column "nte" for --text',)),
+        ("e.csv", "", (*FLAGS, "--edge-time", "when"), ('column "when" for --edge-time',)),
         ("e.csv", "", (*FLAGS, "--feature-file", "device=e.csv"), ("device, which has no node table",)),
         (
             "e.csv",

@@ -11,6 +11,7 @@ from torch import Tensor
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.split import NONE
 from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.tasks.calibration import Predictive
 
@@ -43,7 +44,10 @@ def suggest(evaluation: Evaluation, count: int) -> pa.Table:
     is_blank = torch.from_numpy(
         np.concatenate([np.zeros(0, bool), *(each["label"].is_null().to_numpy() for each in known)])
     )
-    candidates = _some(evaluation, places, is_blank.to(examples.ids.device), _MOST_CANDIDATES)
+    is_blank = is_blank.to(examples.ids.device)
+    # A published graph has every label, and leaves most nodes out of its splits.
+    is_open = is_blank if evaluation.world.count(is_blank) else examples.split == NONE
+    candidates = _some(evaluation, places, is_open, _MOST_CANDIDATES)
     labelled = _some(evaluation, places, examples.trains, _MOST_LABELLED)
     if not len(candidates.indices):
         raise BadInput("Every node has a label already. Give a graph with unlabelled ones, with --nodes and --edges.")

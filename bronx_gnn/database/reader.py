@@ -149,7 +149,7 @@ def _graphs_of(
 
 
 def _describe_history(rows: np.ndarray, reading: Reading, *, is_trained: bool) -> understood.Line:
-    if is_trained and len(rows) and not rows.any():
+    if is_trained and len(rows) and not rows.any() and reading.options.observe != "all":
         raise BadInput(
             f"With --observe {reading.options.observe}, no training example sees any edge, since all come later. Say "
             "how long after its own time an example is predicted, as in --observe 14d, or give --observe all."

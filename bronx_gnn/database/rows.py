@@ -123,7 +123,8 @@ class NodeTable(RowTable):
         table.starts_with_id = roles["id"] == table.columns[0]
         super().__init__(table, reading.inputs.workspace.hold(table.batches(table.columns), table.name), roles, reading)
         self._drop_total(reading.notes)
-        if not len(self) and not isinstance(table, Subset):
+        may_be_empty = isinstance(table, Subset) or (reading.run is not None and len(reading.run.kinds) > 1)
+        if not len(self) and not may_be_empty:
             raise BadInput(f"{table.name} has a header and no rows.")
         self.lookup = Lookup(read_ids(self.plain_cells(roles["id"])))
 

@@ -18,6 +18,8 @@ def upgrade_manifest(stored: Any) -> Any:
     """`version` stays as it is, since it also describes the tables. Snapshots become sections."""
     if not isinstance(stored, dict) or stored.get("version") not in (1, 2) or "fingerprint" in stored:
         return stored
+    if "parts" not in stored:  # It is damaged, and validation says where.
+        return stored
     if stored["version"] == 1:
         schema = schema_of_version_1(stored["features"], stored["labels"], stored["mean_weight"])
     else:

@@ -90,7 +90,7 @@ class Bins(nn.Module):
 
     def place(self, numbers: Float[Tensor, "nodes numbers"]) -> Placed:
         rows, count = numbers.shape
-        numbers = numbers.to(self.knots.dtype)
+        numbers = self._bounded(numbers.to(self.knots.dtype), slice(None))
         upper = torch.searchsorted(self.knots, numbers.T.contiguous()).T
         offsets = count * torch.arange(rows + 1, device=numbers.device)
         standard, shares = self._placed(numbers, torch.arange(count, device=numbers.device), upper, offsets)
@@ -106,6 +106,7 @@ class Bins(nn.Module):
         )
         values = self.knots.new_empty(len(columns)).index_put_((moved,), numbers.values.to(self.knots.dtype))
         values[offsets[1:] - 1] = last.squeeze(1).to(values.dtype)
+        values = self._bounded(values, columns)
         chunks = zip(columns.split(_ENTRIES_AT_ONCE), values.split(_ENTRIES_AT_ONCE), strict=True)
         upper = torch.cat(
             [(self.knots.index_select(0, own) < some.unsqueeze(1)).sum(1, dtype=torch.int32) for own, some in chunks]
@@ -122,12 +123,7 @@ class Bins(nn.Module):
         weight = _PACE_OF_BINS * gains.unsqueeze(1) * self.weight
         bends_at_zero = (self._bins_at_zero().unsqueeze(2) * weight).sum(1)
         at_knots = nn.functional.pad(weight.cumsum(1), (0, 0, 1, 0)) - bends_at_zero.unsqueeze(1)
-        zeros = torch.zeros_like(self.centres)
-        at_zero = (
-            self._standard(zeros, slice(None)).unsqueeze(1) * slopes
-            + bends_at_zero
-            - (self.means.unsqueeze(2) * weight).sum(1)
-        )
+        at_zero = self._line_at_zero().unsqueeze(1) * slopes + bends_at_zero - (self.means.unsqueeze(2) * weight).sum(1)
         lines = dropped_linear(placed.standard, keys, slopes, None, 0.0)
         bends = sparse_linear(placed.shares, keys, at_knots.flatten(0, 1), None, 0.0)
         return torch.addmm(lines + bends, kinds.to(lines.dtype), self.has_number @ at_zero)
@@ -136,15 +132,18 @@ class Bins(nn.Module):
         widths = self.knots.diff()
         return (-self.knots[:, :-1] / widths.where(widths > 0, math.inf)).clamp(0, 1)
 
+    def _bounded(self, values: Tensor, numbers: Tensor | slice) -> Tensor:
+        return values.clamp(self.knots[:, 0][numbers], self.knots[:, -1][numbers])
+
     def _standard(self, values: Tensor, numbers: Tensor | slice) -> Tensor:
-        values = values.clamp(self.knots[numbers, 0], self.knots[numbers, -1])
         return ((values - self.centres[numbers]) / self.spreads[numbers]).clamp_(-_MOST_SPREADS, _MOST_SPREADS)
+
+    def _line_at_zero(self) -> Float[Tensor, " numbers"]:
+        return self._standard(self._bounded(torch.zeros_like(self.centres), slice(None)), slice(None))
 
     def _placed(self, values: Tensor, numbers: Tensor, below: Tensor, offsets: Tensor) -> tuple[Tensor, SparseRows]:
         """Each value is of one of the `numbers`, and has so many of its knots `below` it."""
-        standard = (
-            self._standard(values, numbers) - self._standard(torch.zeros_like(self.centres), slice(None))[numbers]
-        )
+        standard = self._standard(values, numbers) - self._line_at_zero()[numbers]
         count, knots = self.knots.shape
         upper = (below.clamp(1, knots - 1) + knots * numbers).flatten().int()
         low = self.knots.flatten().index_select(0, upper - 1)

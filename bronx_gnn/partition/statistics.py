@@ -102,6 +102,8 @@ def _typical_weight(weights: np.ndarray) -> float:
 
 def measure_neighbour_labels(graph: Graph) -> NeighbourLabels:
     examples = graph.examples
+    if examples.nodes.shape[1] > 1:  # A pair's label is no node's.
+        return NeighbourLabels()
     rows = np.flatnonzero(np.isin(examples.split, (TRAIN, VAL)))
     known, firsts = np.unique(examples.nodes[rows, 0], return_index=True)
     rows = rows[firsts]

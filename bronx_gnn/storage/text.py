@@ -12,7 +12,7 @@ from bronx_gnn.errors import BadInput
 MAX_LINE_CHARACTERS = 1 << 24
 _BLOCK = 1 << 22
 _SAMPLE_BYTES = 1 << 22
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 class TextFile:
@@ -43,7 +43,7 @@ class TextFile:
         found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False)
         if found["encoding"] is None:
             raise BadInput(f"{self.name} is not text. Save a spreadsheet as CSV or Parquet, or set tables.encoding.")
-        return found["encoding"]
+        return found["encoding"].replace("ascii", "utf-8")  # The rest of the file may have other letters.
 
     @contextlib.contextmanager
     def _bytes(self) -> Iterator[IO[bytes]]:

@@ -80,7 +80,7 @@ class DelimitedTable(Table):
         above = start.first_row - (start.header is not None)
         oddities = {
             DELIMITERS.get(top.delimiter, top.delimiter): top.delimiter != ",",
-            file.encoding: not file.encoding.startswith(("ascii", "utf-8")),
+            file.encoding: not file.encoding.startswith("utf-8"),
             "no header": start.header is None,
             f"{console.count(above, 'line')} above the table skipped": above > 0,
         }

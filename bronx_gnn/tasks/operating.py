@@ -18,7 +18,7 @@ def curve(probabilities: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
     from sklearn.metrics import precision_recall_curve
 
     precision, recall, ranked = precision_recall_curve(is_positive, probabilities)
-    flagged = 1 - np.searchsorted(np.sort(probabilities), ranked) / len(probabilities)
+    flagged = (len(probabilities) - np.searchsorted(np.sort(probabilities), ranked)) / len(probabilities)
     thresholds = (ranked + np.append(0.0, ranked[:-1])) / 2
     points = np.column_stack([thresholds, precision[:-1], recall[:-1], flagged])[::-1]
     if len(points) <= _MOST_POINTS:
