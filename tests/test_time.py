@@ -128,11 +128,14 @@ def test_summaries_are_those_that_pandas_gives(runs):
         for at, row in enumerate(graph.examples.columns["index"].to_pylist()):
             user, when = data.examples.loc[row, ["user", "when"]]
             past = data.buys[(data.buys["from"] == user) & (data.buys["at"] < when)]
+            week = past[past["at"] >= when - pd.Timedelta(days=7)]
             expected = {
                 "rows": np.log1p(len(past)),
                 "age of the last": np.log1p((when - past["at"].max()) / pd.Timedelta(days=1)),
                 "age of the first": np.log1p((when - past["at"].min()) / pd.Timedelta(days=1)),
                 "mean amount": past["amount"].mean(),
+                "rows in 7 days": np.log1p(len(week)),
+                "mean amount in 7 days": week["amount"].mean(),
                 "maximum amount": past["amount"].max(),
                 "mean channel=web": (past["channel"].dropna() == "web").mean(),
             }

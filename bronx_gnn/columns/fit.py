@@ -57,17 +57,16 @@ def _fit_matrix(matrix: Features, names: Sequence[str], *, sparse: bool, alone: 
 
 
 def fit_summaries(summaries: RawFeatures) -> FeatureSchema:
-    """Each is an amount. A sparse one is measured from what a node without such edges has, so that it stays sparse."""
+    """Each is an amount. It is measured from what a node without such edges has, which then takes no room."""
     columns = []
     entries = 0
     for column, values in summaries.columns:
         fitted = codec_of(column).fit(np.asarray(values), column, _ONE_AMOUNT)
-        scaling = fitted.scaling
-        if isinstance(values, SparseColumn):
-            scaling = scaling.model_copy(update={"shift": [0.0 if column.type == "count" else fitted.fill]})
-        entries += len(values.rows if isinstance(values, SparseColumn) else values)
+        is_sparse = isinstance(values, SparseColumn)
+        origin = 0.0 if is_sparse and column.type == "count" else fitted.fill
+        scaling = fitted.scaling.model_copy(update={"shift": [origin]})
+        entries += len(values.rows) if is_sparse else int(np.sum(np.abs(values - origin) > 0))
         columns.append(fitted.model_copy(update={"scaling": scaling, "is_amount": True, "marks_missing": False}))
-    is_sparse = isinstance(summaries.columns[0].values, SparseColumn)
     return FeatureSchema(columns=columns, layout="sparse" if is_sparse else "dense", entries=entries)
 
 

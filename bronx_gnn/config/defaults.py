@@ -61,6 +61,15 @@ MANY_NEIGHBOURS = {"model.node_dropout": 0.3}
 BLOCKS_WITH_SOME_WORDS = {"model.input_dropout": 0.5}
 TYPED_WITH_FEW_LABELS = {"model.block_time": 2.0, "model.node_dropout": 0.5}
 MANY_RELATIONS = {"model.heads": 8}
+IN_TIME = {
+    "model.input_dropout": 0.3,
+    "model.amount_dropout": 0.3,
+    "model.node_dropout": 0.5,
+    "train.epochs": 120,
+    "train.patience": 30,
+}
+"""An example has hundreds of summaries, of which a few matter. Its neighbours' versions are easily learned by heart."""
+
 BLOCKS_ON_PARTS = {"train.epochs": 60, "train.patience": 15}
 
 ABLATIONS = ("bronx-mle", "bronx-prior", "bronx-plain-prior", "bronx-weights")

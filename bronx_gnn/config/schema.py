@@ -249,6 +249,8 @@ class Model(Section):
     """Let an edge's weight follow [how alike its ends' surroundings are](method.md#likeness) without it."""
     input_dropout: Share = 0.5
     """Dropout on the features."""
+    amount_dropout: Share = 0.0
+    """With blocks, dropout on the numbers that go through bins. `input_dropout` is on the other features."""
     node_dropout: Share = 0.5
     """Dropout of whole nodes before the diffusion, drawn for each sample."""
     output_dropout: Share = 0.2
@@ -304,6 +306,8 @@ class Train(Section):
     """The last share of `train.epochs`, over which both rates fall towards 0. It calms the noise of sampled parts."""
     weight_decay: Amount = 1e-3
     """An L2 penalty on the encoder and the readout."""
+    sparsity: Amount = 0.0
+    """A penalty on the length of each input's weights in the encoder. It turns off the inputs that say little."""
     kl_weight: Amount = 1e-5
     """The weight of the KL in the loss. `train/elbo` always has the whole KL."""
     consistency: Amount = 1.0

@@ -6,18 +6,31 @@ sums, so the work follows the moments that are asked for. Window functions would
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bronx_gnn.graph.records import Records
+from bronx_gnn.graph.records import SECONDS_IN_A_DAY, Records
 from bronx_gnn.graph.rows import run_starts
 from bronx_gnn.graph.workspace import Columns, Workspace
 from bronx_gnn.noise.keys import mixed_keys
 
-_WINDOWS = (1, 4, 16)
+
+class Detail(NamedTuple):
+    """Which summaries a node gets."""
+
+    windows: tuple[int, ...]
+    """Besides the mean over all rows, a number has one over the last so many."""
+    spans: tuple[int, ...]
+    """And one over the rows of the last so many days, where times are dates."""
+    has_extremes: bool
+
+
+OF_EXAMPLES = Detail((1, 4, 16), (7, 30, 120, 365), has_extremes=True)
+OF_VERSIONS = Detail((4,), (), has_extremes=False)
+"""There are many versions to an example, and more detail in them predicts no better."""
 
 
 class Moments(NamedTuple):
@@ -71,18 +84,27 @@ class History:
 
         return starts, _bisect(starts, stops, is_seen)
 
-    def summaries(self, keys: np.ndarray, moments: Moments, unit: float) -> Iterator[tuple[str, np.ndarray]]:
+    def summaries(
+        self, keys: np.ndarray, moments: Moments, unit: float, detail: Detail
+    ) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each summary with its name. Counts and ages are logs."""
         times = self.columns["time"]
         starts, stops = self.seen(keys, moments)
         yield "rows", np.log1p(stops - starts)
-        places = {"the first": starts, "the last": stops - 1, "the 4th last": stops - 4, "the 16th last": stops - 16}
+        places = {"the first": starts, "the last": stops - 1}
+        places |= {f"the {window}th last": stops - window for window in detail.windows if window > 1}
         for name, rows in places.items():
             yield (
                 f"age of {name}",
                 np.log1p(age(moments.times, _at(times, rows, (starts <= rows) & (rows < stops)), unit)),
             )
 
+        recent = {
+            f"in {days} days": _bisect(starts, stops, partial(_is_before, times, moments.times - days * unit))
+            for days in (detail.spans if unit == SECONDS_IN_A_DAY else ())
+        }
+        for name, firsts in recent.items():
+            yield f"rows {name}", np.log1p(stops - firsts)
         known = stops
         if any(number.is_outcome for number in self.numbers):
             known = _bisect(starts, stops, lambda rows, asked: times[rows] + self.delay < moments.limits[asked])
@@ -90,11 +112,12 @@ class History:
             ends = known if number.is_outcome else stops
             sums, counts = (self._running[f"{name}{at}"] for name in ("sum", "count"))
             whole = [_at(each, ends - 1, ends > starts, 0) for each in (sums, counts)]
-            for window in _WINDOWS:
-                before = [_at(each, ends - 1 - window, ends - window > starts, 0) for each in (sums, counts)]
-                yield f"mean {number.name} of the last {window}", _mean(whole[0] - before[0], whole[1] - before[1])
+            windows = {f"of the last {window}": ends - window for window in detail.windows}
+            for name, firsts in (windows | {name: np.minimum(each, ends) for name, each in recent.items()}).items():
+                before = [_at(each, firsts - 1, firsts > starts, 0) for each in (sums, counts)]
+                yield f"mean {number.name} {name}", _mean(whole[0] - before[0], whole[1] - before[1])
             yield f"mean {number.name}", _mean(*whole)
-            for name in () if number.is_share else ("minimum", "maximum"):
+            for name in ("minimum", "maximum") if detail.has_extremes and not number.is_share else ():
                 yield f"{name} {number.name}", _at(self._running[f"{name}{at}"], ends - 1, whole[1] > 0)
 
     @cached_property
@@ -183,6 +206,10 @@ def _bisect(starts: np.ndarray, stops: np.ndarray, holds: Callable[[np.ndarray, 
         high[asked[~is_before]] = middle[~is_before]
         asked = asked[low[asked] < high[asked]]
     return low
+
+
+def _is_before(times: np.ndarray, limits: np.ndarray, rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    return times[rows] < limits[asked]
 
 
 def _at(values: np.ndarray, rows: np.ndarray, exists: np.ndarray, otherwise: float = np.nan) -> np.ndarray:

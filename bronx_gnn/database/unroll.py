@@ -12,7 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from bronx_gnn.columns.codecs import codec_of
-from bronx_gnn.database.history import History, Moments, Number, age, pair_key, sort_rows
+from bronx_gnn.database.history import (
+    OF_EXAMPLES,
+    OF_VERSIONS,
+    Detail,
+    History,
+    Moments,
+    Number,
+    age,
+    pair_key,
+    sort_rows,
+)
 from bronx_gnn.database.static import as_incoming, in_node_order, merge_rows
 from bronx_gnn.graph.features import SUMMARIES, Column, Group
 from bronx_gnn.graph.raw import RawColumn, RawFeatures
@@ -255,7 +265,7 @@ class Unroller:
 
     def _of_versions(self, kind: int, moments: Moments) -> dict[Group, RawFeatures]:
         chunks = self._workspace.chunks(len(moments.nodes), _WIDTH_OF_A_NODE)
-        summaries = (dict(self._summaries(kind, moments.take(some), "")) for some in chunks)
+        summaries = (dict(self._summaries(kind, moments.take(some), "", OF_VERSIONS)) for some in chunks)
         return {Group(kind): self._columns_of(kind, moments), Group(kind, SUMMARIES): self._joined(summaries)}
 
     def _of_examples(self, number: int, own: RawFeatures, ends: list[Moments]) -> dict[Group, RawFeatures]:
@@ -265,11 +275,11 @@ class Unroller:
 
         def summaries(some: slice) -> Iterator[tuple[str, np.ndarray]]:
             for role, kind, moments in zip(roles, kinds, ends, strict=True):
-                yield from self._summaries(kind, moments.take(some), f"{role}: " if len(roles) > 1 else "")
+                yield from self._summaries(kind, moments.take(some), f"{role}: " if len(roles) > 1 else "", OF_EXAMPLES)
             for position, side in self._between(names):
                 keys = pair_key(ends[side].nodes[some], ends[1 - side].nodes[some])
                 for name, values in self._of_pairs[position].summaries(
-                    keys, ends[side].take(some), self._records.time_unit
+                    keys, ends[side].take(some), self._records.time_unit, OF_EXAMPLES
                 ):
                     yield f"between them, to the {roles[side]}: {self._relations[position].summary_title(name)}", values
 
@@ -282,11 +292,11 @@ class Unroller:
         groups[Group(example)] = self._with_ages(own, ends[0].times)
         return groups | {Group(example, SUMMARIES): self._joined(dict(summaries(some)) for some in chunks)}
 
-    def _summaries(self, kind: int, moments: Moments, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+    def _summaries(self, kind: int, moments: Moments, prefix: str, detail: Detail) -> Iterator[tuple[str, np.ndarray]]:
         unit = self._records.time_unit
         yield f"{prefix}(age)", np.log1p(age(moments.times, self._born[moments.nodes], unit))
         for position in self._into(self._tables.kind_names[kind]):
-            for name, values in self._histories[position].summaries(moments.nodes, moments, unit):
+            for name, values in self._histories[position].summaries(moments.nodes, moments, unit, detail):
                 yield prefix + self._relations[position].summary_title(name), values
 
     def _joined(self, chunks: Iterator[Columns]) -> RawFeatures:

@@ -92,11 +92,12 @@ def embed(network: Model, passes: Sequence[Pass]) -> Float[Tensor, "nodes width"
 def _mean(sums_of: Callable[[Model, ForwardContext], Tensor], passes: Sequence[Pass]) -> Tensor:
     samples = sum(each.context.num_samples for each in passes)
     total = None
+    encodings: dict[object, Tensor] = {}
     shows = isinstance(passes[0].context.executor, FromDisk) and leads()
     for member, context in console.counting(
         "Sample", passes, lambda each: each.context.num_samples, samples, show=shows
     ):
-        sums = sums_of(member, context)
+        sums = sums_of(member, replace(context, encodings=encodings))
         if total is None:
             total = sums
         else:

@@ -61,7 +61,7 @@ class Model(nn.Module):
         sizes = (features, classes, self.width, self.settings.input_dropout, label_share)
         self.encoder: Encoder
         if self.settings.blocks:
-            self.encoder = TableEncoder(*sizes, self.settings.bins)
+            self.encoder = TableEncoder(*sizes, self.settings.bins, self.settings.amount_dropout)
         elif self.settings.components and features:
             self.encoder = ComponentEncoder(*sizes, self.settings.components)
         else:
@@ -107,7 +107,11 @@ class Model(nn.Module):
 
     def encode(self, context: ForwardContext) -> Float[Tensor, "nodes width"]:
         encoder = partial(self.encoder, noise=context.dropout, task=context.task, fold=context.fold)
-        return context.executor.by_rows(encoder, context.graph.nodes)
+        kept = {} if context.encodings is None else context.encodings
+        if self not in kept:
+            kept.clear()  # An ensemble's members take their turns one after another.
+            kept[self] = context.executor.by_rows(encoder, context.graph.nodes)
+        return kept[self]
 
     def read_out(self, state: Float[Tensor, "nodes samples width"], context: ForwardContext) -> Tensor:
         """Give the head the states of the examples that are wanted, or else of each owned node."""

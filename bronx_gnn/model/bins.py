@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.local import SparseRows
 from bronx_gnn.kernels.sparse import dropped_linear, sparse_linear
+from bronx_gnn.noise.addressed import Noise
 
 _MOST_SPREADS = 4.0
 """How far from the mean the line reaches."""
@@ -20,6 +21,8 @@ _PACE_OF_BINS = 0.1
 """Adam moves every weight by the same step. Bins that kept pace with the line would fit noise before it fits at all."""
 _PACE_OF_GAINS = 5.0
 _ENTRIES_AT_ONCE = 1 << 16
+LEAST_SQUARE = 1e-8
+"""A length has no gradient at 0."""
 
 
 class Placed(NamedTuple):
@@ -115,8 +118,14 @@ class Bins(nn.Module):
         return Placed(SparseRows(Adjacency(offsets, columns, len(self.knots)), standard), shares)
 
     def forward(
-        self, placed: Placed, kinds: Float[Tensor, "nodes kinds"], keys: Tensor
+        self,
+        placed: Placed,
+        kinds: Float[Tensor, "nodes kinds"],
+        keys: Tensor,
+        noise: Noise | None = None,
+        rate: float = 0.0,
     ) -> Float[Tensor, "nodes width"]:
+        """With `noise`, numbers drop out at `rate`, which makes them 0."""
         gains = (_PACE_OF_GAINS * self.log_gains).exp()
         slopes = gains * self.slopes
         # The bins are never made. Their map is an interpolation between two rows of the weights' running sum.
@@ -124,9 +133,14 @@ class Bins(nn.Module):
         bends_at_zero = (self._bins_at_zero().unsqueeze(2) * weight).sum(1)
         at_knots = nn.functional.pad(weight.cumsum(1), (0, 0, 1, 0)) - bends_at_zero.unsqueeze(1)
         at_zero = self._line_at_zero().unsqueeze(1) * slopes + bends_at_zero - (self.means.unsqueeze(2) * weight).sum(1)
-        lines = dropped_linear(placed.standard, keys, slopes, None, 0.0)
-        bends = sparse_linear(placed.shares, keys, at_knots.flatten(0, 1), None, 0.0)
+        lines = dropped_linear(placed.standard, keys, slopes, noise, rate)
+        bends = sparse_linear(placed.shares, keys, at_knots.flatten(0, 1), noise, rate)
         return torch.addmm(lines + bends, kinds.to(lines.dtype), self.has_number @ at_zero)
+
+    def strengths(self) -> Float[Tensor, " numbers"]:
+        """Give the length of each number's weights."""
+        squares = self.slopes.square().sum(1) + _PACE_OF_BINS**2 * self.weight.square().sum((1, 2))
+        return (_PACE_OF_GAINS * self.log_gains).exp().squeeze(1) * (squares + LEAST_SQUARE).sqrt()
 
     def _bins_at_zero(self) -> Float[Tensor, "numbers bins"]:
         widths = self.knots.diff()

@@ -44,6 +44,9 @@ class ForwardContext:
     wanted: Int64[Tensor, "wanted ends"] | None = None
     """The nodes of the examples to predict. Otherwise each owned node is predicted."""
 
+    encodings: dict[object, Tensor] | None = None
+    """Shared by the passes of one prediction, so that each network encodes the nodes once."""
+
     def named(self, purpose: str) -> str:
         """A name for noise or for a site that is this block's own."""
         return purpose if self.block is None else f"{purpose}/{self.block}"

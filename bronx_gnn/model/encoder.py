@@ -16,7 +16,7 @@ from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, Inputs
 from bronx_gnn.graph.indexing import take
 from bronx_gnn.graph.local import Nodes, SparseRows
 from bronx_gnn.kernels.sparse import dropped_linear
-from bronx_gnn.model.bins import Bins, Placed
+from bronx_gnn.model.bins import LEAST_SQUARE, Bins, Placed
 from bronx_gnn.model.components import Components
 from bronx_gnn.model.folds import FOLDS, in_fold
 from bronx_gnn.noise.addressed import Noise
@@ -24,6 +24,8 @@ from bronx_gnn.tasks.base import Task
 
 _AMOUNTS_AT_ONCE = 64
 _LABEL_SPREAD = 0.4
+_SPREAD_OF_A_FLAG = 0.3
+"""A word or a category varies less than a standardised amount, so it needs longer weights to say as much."""
 _STEPS_TO_ONE_WITHOUT_LABELS = 5
 
 
@@ -60,6 +62,12 @@ class Encoder(nn.Module):
         # As with dropout, fewer labels are each made louder, so that prediction with all of them matches.
         return weight / share
 
+    def strength(self) -> Float[Tensor, ""]:
+        """Sum the lengths of the inputs' weights. As a penalty it is the group lasso, which turns whole inputs off."""
+        if self.weight is None:
+            return self.bias.new_zeros(())
+        return _SPREAD_OF_A_FLAG * (self.weight.square().sum(1) + LEAST_SQUARE).sqrt().sum()
+
     def share_shown(self, noise: Noise) -> float:
         """The share of the training labels that this step feeds in."""
         return self.label_share
@@ -95,7 +103,16 @@ class TableEncoder(Encoder):
     """The features that are neither amounts nor flags of kinds."""
     mean_log_degree: Float[Tensor, ""]
 
-    def __init__(self, features: int, classes: int, width: int, dropout: float, label_share: float, bins: int) -> None:
+    def __init__(
+        self,
+        features: int,
+        classes: int,
+        width: int,
+        dropout: float,
+        label_share: float,
+        bins: int,
+        amount_dropout: float = 0.0,
+    ) -> None:
         super().__init__(features, classes, width, dropout, label_share)
         with torch.no_grad():
             if self.weight is not None:
@@ -103,6 +120,7 @@ class TableEncoder(Encoder):
             if self.label_weight is not None:
                 self.label_weight.mul_(_LABEL_SPREAD)
         self._num_bins = bins
+        self._amount_dropout = amount_dropout
         self.register_buffer("mean_log_degree", torch.tensor(2.0))
         self._choose(dict.fromkeys(range(features) if features <= MOST_UNNAMED_AMOUNTS else (), 0), 0)
 
@@ -161,7 +179,7 @@ class TableEncoder(Encoder):
     ) -> Tensor:
         _, placed, kinds, others = self._read(nodes) if noise is None else self._read_once(nodes)
         state = super().forward(replace(nodes, features=others), noise, task, fold) + self.bins(
-            placed, kinds, nodes.keys
+            placed, kinds, nodes.keys, noise, self._amount_dropout
         )
         if not self._flags or self.weight is None:
             return state
@@ -186,6 +204,9 @@ class TableEncoder(Encoder):
         if nodes not in _readings or _readings[nodes].reader() is not self:
             _readings[nodes] = self._read(nodes)
         return _readings[nodes]
+
+    def strength(self) -> Tensor:
+        return super().strength() + self.bins.strengths().sum()
 
     def share_shown(self, noise: Noise) -> float:
         """Some steps feed in no label, so that the run can still score a graph that has none."""

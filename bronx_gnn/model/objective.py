@@ -94,6 +94,9 @@ class Objective(nn.Module):
             if activations.kl is not None:
                 pyro.factor("kl", -activations.kl)
         self._observe(activations.logits, handoff.observed, context)
+        if self.settings.sparsity:
+            weight = self.settings.sparsity * self.totals.train_nodes * context.share
+            pyro.factor("sparsity", -weight * self.network.encoder.strength())
         for name, penalty in self._regularisers(activations, handoff.sites, context).items():
             pyro.factor(name, -penalty)
 

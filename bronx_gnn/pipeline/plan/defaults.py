@@ -1,8 +1,11 @@
 """Defaults that follow from facts about the graph's training and validation nodes, each with its reason."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
+
+import numpy as np
 
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import (
@@ -14,6 +17,7 @@ from bronx_gnn.config.defaults import (
     BLOCKS_WITH_SOME_WORDS,
     COMMON_WORDS,
     FEW_FEATURES,
+    IN_TIME,
     LIKENESS,
     MANY_LABELS,
     MANY_NEIGHBOURS,
@@ -40,6 +44,8 @@ _ENOUGH_LABELLED_NEIGHBOURS = 5
 _COMMON_WORDS = 0.2
 _RARE = 0.1
 _RARE_NODES_TO_RANK_BY = 200
+_SPARSITY = 5.0
+"""In standard errors of the mean label."""
 _KL_OF_AN_EDGE = 1e-3
 """With blocks, the weight in the loss of an edge's mean KL."""
 _OF_ONE_DIFFUSION = ("diffusion.time", "diffusion.source", "diffusion.symmetric", "diffusion.solver", "model.readout")
@@ -99,6 +105,13 @@ class GraphFacts:
         return self.edges / max(1, self.nodes)
 
     @property
+    def standard_error(self) -> float:
+        """That of the mean training label. An input that says nothing has a gradient of about this size by chance."""
+        shares = np.array(self.class_sizes) / max(1, self.train_nodes)
+        variance = np.mean(shares * (1 - shares)) if len(shares) else 1.0
+        return math.sqrt(variance / max(1, self.train_nodes))
+
+    @property
     def has_many_labels(self) -> bool:
         return has_many_labels(self.train_nodes, self.class_sizes)
 
@@ -137,7 +150,7 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
         is_two_way = not (facts.is_directed or _parsed(given, "tables.directed").tables.directed)
         return _of_one_diffusion(facts, kind) + (_likeness(facts, kind) if is_exact and is_two_way else [])
     is_exact = mode == "exact" or (mode == "auto" and facts.edges <= MOST_EXACT_EDGES_OF_BLOCKS)
-    return _of_blocks(facts, reason, is_exact=is_exact)
+    return (_of_blocks if facts.hops is None else _in_time)(facts, reason, is_exact=is_exact)
 
 
 def _asks_for_one_diffusion(given: Flat) -> bool:
@@ -208,8 +221,6 @@ def _labels_as_input(facts: GraphFacts) -> list[Default]:
 
 
 def _depth(facts: GraphFacts) -> int:
-    if facts.hops is not None:
-        return max(1, facts.hops)
     if facts.features == "typed":
         return 2
     if facts.degree >= _HIGH_DEGREE:
@@ -217,23 +228,36 @@ def _depth(facts: GraphFacts) -> int:
     return 6 if _neighbours_differ(facts) else 4
 
 
+def _blocks(facts: GraphFacts, depth: int) -> Flat:
+    kl_weight = _KL_OF_AN_EDGE * facts.train_nodes / (max(1, facts.edges) * BLOCKS["model.heads"])
+    settings = BLOCKS | {"model.blocks": depth, "train.kl_weight": float(f"{kl_weight:.2g}")}
+    return settings | (MANY_RELATIONS if facts.relations > BLOCKS["model.heads"] else {})
+
+
+def _in_time(facts: GraphFacts, reason: str, *, is_exact: bool) -> list[Default]:
+    settings = _blocks(facts, max(1, facts.hops or 0)) | IN_TIME
+    settings["train.sparsity"] = float(f"{_SPARSITY * facts.standard_error:.2g}")
+    if is_exact and min(facts.class_sizes, default=facts.train_nodes) >= _PLENTY_FOR_A_CLASS:
+        settings |= BATCH_NORM
+    if facts.edges > MOST_EXACT_EDGES_OF_BLOCKS:
+        settings |= BLOCKS_ON_PARTS
+    reason = "each block hears one hop, and most summaries of the past say nothing of a label"
+    return [Default(settings, reason, ("model.blocks", "train.sparsity"))]
+
+
 def _of_blocks(facts: GraphFacts, reason: str, *, is_exact: bool) -> list[Default]:
     is_typed = facts.features == "typed"
     has_few_labels = facts.train_nodes < _PLENTY_FOR_A_CLASS * max(2, len(facts.class_sizes))
-    goes_far = is_typed and has_few_labels and facts.hops is None
+    goes_far = is_typed and has_few_labels
     is_dense = facts.degree >= _HIGH_DEGREE
     averages_many_numbers = is_dense and facts.features == "numbers"
-    depth = _depth(facts)
-    kl_weight = _KL_OF_AN_EDGE * facts.train_nodes / (max(1, facts.edges) * BLOCKS["model.heads"])
-    settings = BLOCKS | {"model.blocks": depth, "train.kl_weight": float(f"{kl_weight:.2g}")}
+    settings = _blocks(facts, _depth(facts))
     if facts.features == "words" or facts.has_words:
         settings |= BLOCKS_ON_WORDS if facts.features == "words" or goes_far else BLOCKS_WITH_SOME_WORDS
     if averages_many_numbers:
         settings |= MANY_NEIGHBOURS
     if is_exact and (facts.features == "words" or averages_many_numbers or (is_typed and not goes_far)):
         settings |= BATCH_NORM
-    if facts.relations > BLOCKS["model.heads"]:
-        settings |= MANY_RELATIONS
     reason += f"; a node has {facts.degree:.0f} neighbours on average"
     chosen = [Default(settings, reason, ("model.blocks", "train.epochs")), *_labels_as_input(facts)]
     if goes_far:
