@@ -18,7 +18,7 @@ from bronx_gnn import machine
 from bronx_gnn.storage import files
 
 ROOT = Path(__file__).parents[1]
-RELEASE = "bada3ab"
+RELEASE = "7cdc046"
 FAST_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0"}
 """glibc never gives memory back, so nobody's time includes page faults. It helps most those who allocate most."""
 FRUGAL_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
@@ -33,7 +33,7 @@ def hardware() -> str:
 
 
 def export_release(folder: Path) -> Path:
-    """The tree of the first release. Python takes its code from there when it is started in that folder."""
+    """Write out the tree of the latest release. Python takes its code from there when it is started in that folder."""
     folder.mkdir()
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)

@@ -1,15 +1,16 @@
-"""A step and its memory beside those of the first release, under that release's own settings with exact halos.
+"""Partitioning, an epoch and a prediction beside those of the latest release, on generated graphs.
 
-`--whole` gives the CPU time of a run on tolokers with each one's defaults instead. It needs a clone with its history.
+Both get the same settings and one thread. It needs a clone with its history.
 """
 
 import argparse
+import itertools
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,78 +18,78 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.harness import ROOT, export_release, hardware, table
-from bronx_gnn.datasets.download import data_folder
+from bronx_gnn.datasets.generated import generate
 
-EPOCHS = 6
-SHORT = [f"train.epochs={EPOCHS}", "halo.mode=exact", "eval.samples=1", "eval.validation_samples=1"]
+EPOCHS = 5
+SHORT = [f"train.epochs={EPOCHS}", "halo.mode=exact", "eval.samples=4", "eval.validation_samples=1"]
+STAGES = ("Partitioning", "An epoch", "A prediction")
 
 
-def tolokers_as_tables(folder: Path) -> list[str]:
-    """Its first split. The release cannot read the published file."""
-    arrays = np.load(data_folder() / "tolokers/tolokers.npz")
-    split = np.select([arrays[f"{name}_masks"][0] for name in ("train", "val")], ["train", "val"], "test")
-    nodes = pd.DataFrame(arrays["node_features"]).add_prefix("f").assign(label=arrays["node_labels"], split=split)
+def plain_tables(folder: Path) -> list[str]:
+    graph = generate(100_000, degree=16)
+    nodes = pd.DataFrame(graph.features).add_prefix("f").assign(label=graph.labels)
     nodes.rename_axis("id").reset_index().to_parquet(folder / "nodes.parquet")
-    pd.DataFrame(arrays["edges"], columns=["source", "target"]).to_parquet(folder / "edges.parquet")
-    files = [f"--{name}={folder / name}.parquet" for name in ("nodes", "edges")]
-    return [*files, "--label=label", "--split=split"]
+    edges = pd.DataFrame(dict(zip(("source", "target"), graph.incoming.nonzero(), strict=True)))
+    edges.query("source < target").to_parquet(folder / "edges.parquet", index=False)
+    return [f"--nodes={folder}/nodes.parquet", f"--edges={folder}/edges.parquet", "--label=label"]
 
 
-def bronx(tree: Path, *words: object) -> float:
-    """Run that tree's command, and give its CPU seconds, those of its children included."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    command = [sys.executable, "-m", "bronx_gnn", *map(str, words)]
-    subprocess.run(command, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}, check=True, stdout=sys.stderr)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+def typed_tables(folder: Path, users: int = 80_000, items: int = 20_000) -> list[str]:
+    rng = np.random.default_rng(0)
+    words = ["--label=label", "--edge-features=amount"]
+    for kind, count in {"user": users, "item": items}.items():
+        nodes = pd.DataFrame(rng.normal(size=(count, 8))).add_prefix("f").rename_axis("id").reset_index()
+        (nodes.assign(label=nodes["f0"] > 0) if kind == "user" else nodes).to_parquet(folder / f"{kind}.parquet")
+        words.append(f"--nodes={kind}={folder}/{kind}.parquet")
+    for name, kind, count in (("buys", "item", items), ("views", "item", items), ("pays", "user", users)):
+        rows = 3 * users
+        edges = {"source": rng.integers(users, size=rows), "target": rng.integers(count, size=rows)}
+        pd.DataFrame(edges).assign(amount=rng.lognormal(size=rows)).to_parquet(folder / f"{name}.parquet")
+        words.append(f"--edges=user:{name}:{kind}={folder}/{name}.parquet")
+    return words
 
 
-def step_and_memory(tree: Path, shards: Path, options: list[str], out: Path) -> tuple[float, float]:
-    bronx(tree, "train", shards, "--out", out, "--overwrite", "--no-tracking", *options)
-    points = json.loads((out / "history.json").read_text())["points"]
+def bronx(tree: Path, *words: object) -> tuple[float, float]:
+    """Run that tree's command. Give its seconds, and the peak in GB of the largest of its processes."""
+    command = [sys.executable, "-m", "bronx_gnn", *map(str, words), "--threads=1", "--overwrite"]
+    started = time.perf_counter()
+    with subprocess.Popen(command, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}, stdout=sys.stderr) as job:
+        _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, command)
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
+
+
+def measure(tree: Path, source: list[str], folder: Path, how: list[str]) -> list[tuple[float, float]]:
+    """Give the seconds and the memory of each stage."""
+    cutting = bronx(tree, "partition", *source, "--parts=4", "--out", folder / "shards", *how)
+    settings = (f"--set={each}" for each in SHORT)
+    bronx(tree, "train", folder / "shards", "--out", folder / "run", "--no-tracking", *settings, *how)
+    points = json.loads((folder / "run/history.json").read_text())["points"]
     steps = [value for name, epoch, value, _ in points if name == "speed/step_seconds" and epoch > 1]
     [peak] = [value for name, epoch, value, _ in points if name == "memory/peak_gb" and epoch == EPOCHS]
-    return statistics.median(steps), peak
-
-
-def compare(release: Path, source: list[str], folder: Path, threads: int, rounds: int) -> list[float]:
-    """The release's step and memory, and ours. They take turns, since a shared machine's speed drifts."""
-    folder.mkdir()
-    trees = {"release": release, "ours": ROOT}
-    for name, tree in trees.items():
-        bronx(tree, "partition", *source, "--parts", 1, "--out", folder / f"{name}-shards")
-    options = [f"--threads={threads}", *(f"--set={setting}" for setting in SHORT)]
-    own = {"release": options, "ours": [*options, f"--config={folder / 'release/config.yaml'}"]}
-    found = [
-        [step_and_memory(tree, folder / f"{name}-shards", own[name], folder / name) for name, tree in trees.items()]
-        for _ in range(rounds)
-    ]
-    return np.min(found, axis=0).flatten().tolist()
+    predicting = bronx(tree, "predict", folder / "run", "--out", folder / "predictions.parquet", *how)
+    return [cutting, (statistics.median(steps), peak), predicting]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--whole", action="store_true")
-    args = parser.parse_args()
-    print(f"{hardware()}; {args.threads} threads")
+    parser.add_argument("--rounds", type=int, default=2, help="The best of them counts. The first compiles kernels.")
+    rounds = parser.parse_args().rounds
+    rows = []
     with TemporaryDirectory() as name:
         folder = Path(name)
-        release = export_release(folder / "tree")
-        tolokers = tolokers_as_tables(folder)
-        if args.whole:
-            options = ("--no-tracking", "--overwrite", "--threads", args.threads, "--out", folder / "whole")
-            old, new = (bronx(tree, "run", *tolokers, *options) for tree in (release, ROOT))
-            print(f"A default run on tolokers: {old:.0f} CPU seconds in the release, {new:.0f} now ({new / old:.0%})")
-            return
-        rows = []
-        for graph, source in {"tolokers": tolokers, "ogbn-arxiv": ["ogbn-arxiv", "--set=data.features=none"]}.items():
-            old, old_peak, new, new_peak = compare(release, source, folder / graph, args.threads, args.rounds)
-            memory = [f"{old_peak:.2f} GB", f"{new_peak:.2f} GB", f"{new_peak / old_peak:.0%}"]
-            rows.append([graph, f"{old:.2f} s", f"{new:.2f} s", f"{old / new:.2f}×", *memory])
-        header = ["Graph", "Step, release", "Now", "Speed", "Peak memory, release", "Now", "Share"]
-        print(table(header, rows), flush=True)
+        trees = {"then": export_release(folder / "tree"), "now": ROOT}
+        graphs = {"Plain": plain_tables(folder), "Typed": typed_tables(folder)}
+        for graph, (place, how) in itertools.product(graphs, {"in memory": [], "from disk": ["--from-disk"]}.items()):
+            # They take turns, since a shared machine's speed drifts.
+            found = [
+                [measure(tree, graphs[graph], folder / who, how) for who, tree in trees.items()] for _ in range(rounds)
+            ]
+            for stage, then, now in zip(STAGES, *np.min(found, axis=0), strict=True):
+                figures = (f"{now[0]:.2f} s", f"{now[0] / then[0]:.2f}", f"{now[1]:.2f} GB", f"{now[1] / then[1]:.2f}")
+                rows.append([f"{graph}, {place}", stage, *figures])
+    print(hardware(), table(["Graph", "Stage", "Time", "Over the release's", "Memory", "Over its"], rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Generated graphs that do not fit in memory: each stage's time and peak memory on two workers. It resumes.
 
-`products` has the size and the layout of ogbn-products, and is also partitioned by the first release and by METIS as a
-whole. `large` is a pair of Parquet tables, and `tenth` a tenth of that. The kernel holds each process to the cap.
+`products` has the size and the layout of ogbn-products, and is also cut by METIS as a whole.
+`large` is a pair of Parquet tables, and `tenth` a tenth of that. The kernel holds each process to the cap.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import training
-from benchmarks.harness import ROOT, apart, export_release, hardware, kept, table
+from benchmarks.harness import ROOT, apart, hardware, kept, table
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.generated import generate
@@ -88,11 +88,9 @@ def _write_tables(folder: Path, pairs: np.ndarray, features: np.ndarray, labels:
         pq.write_table(edges, folder / f"edges/{number:02}.parquet", use_dictionary=False)
 
 
-def watch(
-    words: Sequence[object], stages: Mapping[str, str], cap_gb: float | None = None, tree: Path = ROOT
-) -> dict[str, list[float]]:
+def watch(words: Sequence[object], stages: Mapping[str, str], cap_gb: float | None = None) -> dict[str, list[float]]:
     """Run `bronx`, and give each stage's seconds and the most that was resident in one worker with its METIS child."""
-    environment = os.environ | {"PYTHONPATH": str(tree)}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     limit = None
     if cap_gb is not None:
         environment["BRONX_MEMORY_GB"] = str(WORKERS * cap_gb)
@@ -100,7 +98,7 @@ def watch(
         environment["ARROW_DEFAULT_MEMORY_POOL"] = "system"
         limit = partial(resource.setrlimit, resource.RLIMIT_DATA, (int(cap_gb * 1e9),) * 2)
     command = [sys.executable, "-m", "bronx_gnn", *map(str, words)]
-    options = {"cwd": tree, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     found = {next(iter(stages)): [0.0, 0.0]}
     started = last = time.perf_counter()
     with psutil.Popen(command, preexec_fn=limit, **options) as job:
@@ -159,21 +157,6 @@ def measure(name: str, folder: Path) -> dict[str, list[float]]:
     return found | kept(folder / "train.json", lambda: watch(train, TRAINING_STAGES, case.cap_gb))
 
 
-def measure_peers(folder: Path) -> dict[str, list[float]]:
-    """They have no cap."""
-    parts = CASES["products"].parts
-
-    def release() -> dict[str, list[float]]:
-        with TemporaryDirectory() as scratch:
-            words = ["partition", folder / "graph", "--parts", parts, "--out", folder / "release", "--overwrite"]
-            return watch(words, {"Partitioning, first release": ""}, tree=export_release(Path(scratch, "tree")))
-
-    found = kept(folder / "release.json", release)
-    whole = kept(folder / "metis.json", lambda: apart(cut_of_metis, str(folder / "graph"), parts, threads=1, env={}))
-    print(f"products: the first release cuts {cut_of(folder / 'release')}, and METIS on the whole graph {whole:.1%}")
-    return found
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graphs", nargs="*", default=list(CASES))
@@ -185,7 +168,8 @@ def main() -> None:
         folder = args.folder.absolute() / name
         found = measure(name, folder)
         if name == "products" and not args.no_peers:
-            found |= measure_peers(folder)
+            of_metis = partial(apart, cut_of_metis, str(folder / "graph"), CASES[name].parts, threads=1, env={})
+            print(f"products: METIS on the whole graph, with no cap, cuts {kept(folder / 'metis.json', of_metis):.1%}")
         rows += [[name, stage, f"{seconds:.0f} s", f"{peak / 1e9:.1f} GB"] for stage, (seconds, peak) in found.items()]
     print(hardware(), table(["Graph", "Stage", "Time", "Peak of a worker"], rows), sep="\n")
 

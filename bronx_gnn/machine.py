@@ -89,7 +89,7 @@ def keep_freed_memory(*, large_blocks: bool = False) -> None:
 
 
 def release_freed_memory() -> None:
-    """Between stages, whose blocks differ in size."""
+    """Give freed memory back to the system. It is for between stages, whose blocks differ in size."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -97,7 +97,7 @@ def release_freed_memory() -> None:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Without the garbage collector, which takes a fifth of the time of large imports, and finds nothing in them."""
+    """Pause the garbage collector, which takes a fifth of the time of large imports and finds nothing in them."""
     if "torch" in sys.modules:  # A caller's interpreter is left as it is.
         yield
         return

@@ -10,7 +10,7 @@ from bronx_gnn.errors import Interrupted
 
 
 def stopping_at_once() -> contextlib.AbstractContextManager[None]:
-    """As an exception, so that the run is closed in good order."""
+    """Turn a signal into an exception, so that the run is closed in good order."""
 
     def stop(number: int, _: FrameType | None) -> None:
         raise Interrupted(number)

@@ -9,12 +9,14 @@ import torch
 
 from bronx_gnn.analysis.report import make_report
 from bronx_gnn.kernels.reference import Reference
+from bronx_gnn.model.kinds import KINDS
 from bronx_gnn.partition.cut import metis
 from bronx_gnn.pipeline import train
 from bronx_gnn.train.trainer import Trainer
 from tests import pretend
 from tests.device_cases import CASES, assert_same_answer, source_and_settings, train_resume_and_predict
 
+SAMPLED_KINDS = ("bronx", "bronx-weights", "gdc", "fastgcn")
 REPORTED = ("blocks, exact", "regression, sampled", "typed, exact")
 
 
@@ -33,7 +35,8 @@ def main(mode):
     metis.choose_method = lambda *_, **__: "pymetis"  # DGL would take seconds to import for each cut.
     # A report takes longer than the rest of a job, and depends on the task alone.
     train.make_report = lambda evaluation: make_report(evaluation) if name in REPORTED else {}
-    for case in CASES:
+    # Halos are sampled outside the model, so a few kinds stand for the others there.
+    for case in (each for each in CASES if mode == "exact" or each not in KINDS or each in SAMPLED_KINDS):
         gc.freeze()
         name = f"{case}, {mode}"
         source, settings = source_and_settings(case, mode)

@@ -33,13 +33,15 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Only tests marked `gpu` see one, so the others mean the same anywhere. A hook covers shared fixtures too."""
+    """Only tests marked `gpu` see one, and only those marked `dgl` cut with it. A hook covers shared fixtures too."""
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("gpu"):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
             # This process has read that variable already.
             patch.setattr(torch.cuda, "is_available", lambda: False)
             patch.setattr(torch.cuda, "device_count", lambda: 0)
+        if not item.get_closest_marker("dgl"):  # It takes seconds to import for each cut. Child processes still do.
+            patch.setattr(metis, "choose_method", lambda edges, parts, memory: "pymetis" if parts > 1 else "none")
         return (yield)
 
 
@@ -85,12 +87,6 @@ def _blank_pictures(request, monkeypatch):
     if not request.node.get_closest_marker("pictures"):
         monkeypatch.setattr(plots, "reliability_diagrams", lambda *_: b"")
         monkeypatch.setattr(plots, "png", lambda _: b"")
-
-
-@pytest.fixture
-def quick_cut(monkeypatch):
-    """METIS through PyMetis, for a test that any cut serves. DGL takes seconds to import for each."""
-    monkeypatch.setattr(metis, "choose_method", lambda edges, parts, memory: "pymetis" if parts > 1 else "none")
 
 
 @pytest.fixture

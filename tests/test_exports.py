@@ -137,7 +137,7 @@ def test_uuids_are_ids_and_come_back_as_they_were(cli, by_arrow):
 @pytest.mark.parametrize("zone", ["America/New_York", "offset"])
 def test_a_bare_cut_off_is_in_the_columns_zone(zone):
     times = pd.Series(pd.to_datetime(["2024-01-31 22:00", "2024-02-01 01:00", "2024-02-29 23:00", "2024-03-01 01:00"]))
-    nodes = pd.DataFrame({"id": range(4), "label": list("abab"), "at": times.dt.tz_localize("America/New_York")})
+    nodes = pd.DataFrame({"id": range(4), "label": "a", "at": times.dt.tz_localize("America/New_York")})
     write(nodes.to_csv(index=False) if zone == "offset" else nodes.to_parquet(), "u,v\n0,1\n")
     assert splits(time="at", val_from="2024-02-01", test_from="2024-03-01") == [0, 1, 1, 2]
     assert splits(time="at", val_from="2024-02-01T00:00Z", test_from="2024-03-01T00:00Z") == [1, 1, 2, 2]

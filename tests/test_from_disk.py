@@ -192,7 +192,6 @@ def test_evaluation_from_disk_equals_that_in_memory(cli, monkeypatch, graph, set
     assert_same_outputs(cli, "run", edges="kind" not in settings[0])
 
 
-@pytest.mark.usefixtures("quick_cut")
 def test_a_typed_run_in_time_ends_with_the_same_report_from_disk(cli):
     cli("run", *timed(), "--parts", 2, "--out", "run", *UNTRACKED).ok()
     cli("train", "run/shards", "--out", "disk", "--from-disk", *UNTRACKED).ok()

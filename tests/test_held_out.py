@@ -117,7 +117,6 @@ def test_folds_give_one_answer_in_training_from_disk_and_for_a_few_nodes(cli, wi
     pd.testing.assert_frame_equal(few, expected.loc[few.index], atol=1e-4)
 
 
-@pytest.mark.usefixtures("quick_cut")
 def test_two_workers_hold_back_the_same_labels_and_leave_out_the_same_nodes(cli):
     edges, nodes = coin_flips(0, count=200)
     nodes["part"] = ["train", "train", "val", "test"] * 50

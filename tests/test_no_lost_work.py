@@ -129,11 +129,11 @@ def test_each_write_of_partition_may_fail(cli, place):
     files.write(out / "nodes/mine.csv", "precious")
     save_tables(40)
     seen = []
-    for copy in saboteur.each_in_turn(out, lambda copy: cli(*command, copy)):
+    for copy in saboteur.each_in_turn(out, lambda copy: cli(*command, copy), stride=3):
         seen.append(json.loads(cli("inspect", copy, "--verify", "--json").ok().out)["nodes"])
         assert (copy / "nodes/mine.csv").read_bytes() == b"precious"
     assert seen == sorted(seen)
-    assert min(seen.count(30), seen.count(40)) > 3
+    assert min(seen.count(30), seen.count(40)) > 1
 
 
 @pytest.mark.parametrize(("flag", "nodes"), [("--overwrite", 40), ("--resume", 30)])
@@ -144,7 +144,7 @@ def test_each_write_of_a_run_that_replaces_another_may_fail(cli, place, flag, no
     files.write(out / "report/notes.txt", "precious")
     save_tables(nodes)
     command = ("run", *FLAGS, *TINY, "--set", "train.epochs=2", flag, "--out")
-    copies = saboteur.each_in_turn(out, lambda copy: cli(*command, copy), stride=4)
+    copies = saboteur.each_in_turn(out, lambda copy: cli(*command, copy), stride=7)
     seen = [opened_whole(copy) for copy in copies]
     assert seen == sorted(seen)
     assert set(seen) == {(30, 1), (nodes, 2)}

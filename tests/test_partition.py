@@ -55,6 +55,7 @@ def test_pandas_reads_the_shards_and_finds_what_the_report_says():
     assert summary["node_balance"] == pytest.approx(np.bincount(assignment).max() / (200 / 3))
 
 
+@pytest.mark.dgl
 @pytest.mark.parametrize("method", list(metis.BYTES_PER_EDGE))
 def test_metis_finds_the_communities_and_balances_them(method, tmp_path, capfd):
     if method.startswith("dgl") and metis.choose_method(1, 2, 1e9) == "pymetis":
@@ -72,6 +73,7 @@ def test_metis_finds_the_communities_and_balances_them(method, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.dgl
 def test_as_many_parts_as_nodes_leaves_some_empty_and_loses_nothing(cli):
     cli("partition", save_npz("g.npz", small_graph(20, degree=2)), "--parts", 20, "--out", "shards").ok()
     summary = json.loads(cli("inspect", "shards", "--json", "--verify").ok().out)

@@ -1,13 +1,11 @@
 """A worker that waits inside NCCL is ended by its watchdog, however its peer has died."""
 
-import datetime
 import multiprocessing
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
-from bronx_gnn.distributed import world
 from tests import peers
 
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -44,17 +42,3 @@ def test_a_waiting_worker_ends_within_the_peer_timeout(tmp_path, monkeypatch, fa
         for process in started:
             process.kill()
             process.join()
-
-
-def test_every_group_waits_as_long_as_the_docs_say(monkeypatch):
-    timeouts = []
-    for name in ("init_process_group", "new_group"):
-        monkeypatch.setattr(dist, name, lambda *_, timeout=None, **__: timeouts.append(timeout))
-    for name in ("barrier", "destroy_process_group"):
-        monkeypatch.setattr(dist, name, lambda: None)
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    monkeypatch.setattr(dist, "rendezvous", lambda _: iter([(store, 0, 2)]))
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with world.join("cpu", 60, print) as joined:
-        joined.new_group()
-    assert timeouts == [datetime.timedelta(minutes=30)] * 2

@@ -115,7 +115,6 @@ def test_each_edges_posterior_is_that_of_the_equations():
     np.testing.assert_allclose(found["spread"], samples.std(0).mean(1), atol=0.01)
 
 
-@pytest.mark.usefixtures("quick_cut")
 def test_a_grown_graph_is_read_as_the_run_read_its_own(cli):
     edges, nodes = frames(small_graph())
     nodes["kind"] = np.where(nodes["f0"] > 0, "high", "low")

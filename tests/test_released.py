@@ -47,8 +47,11 @@ def assert_predicts_as_released(opened, kept, graph=None, as_of=None):
     steady = expected["split"] != "val"
     if opened.settings["data.label_input"]:  # Those releases predicted a training node from its own label.
         steady &= expected["split"] != "train"
-    ids = [name for name in ("node_type", "node_id") if name in expected]
-    found = expected[ids].merge(opened.predict(graph, device="cpu", as_of=as_of), on=ids)[expected.columns]
+    found = opened.predict(graph, device="cpu", as_of=as_of)
+    if "has_row" in expected or "run_id" not in expected:  # Those of nodes were stored in the order of the parts.
+        ids = [name for name in ("node_type", "node_id") if name in expected]
+        found = expected[ids].merge(found, on=ids)
+    found = found[expected.columns]
     pd.testing.assert_frame_equal(found[steady], expected[steady], atol=1e-4)
 
 
@@ -148,7 +151,6 @@ def test_a_released_run_finds_the_scale_of_its_weights_in_its_shards(capsys):
 
 
 @pytest.mark.parametrize("case", ["mlp-readout", "edge-weights", "regression"])
-@pytest.mark.usefixtures("quick_cut")
 def test_released_shards_are_cut_again_into_raw_values_that_mean_the_same(cli, case):
     kept = stored.HERE / "0.1.0" / case
     cli("partition", kept / "shards", "--parts", 3, "--out", "again").ok()

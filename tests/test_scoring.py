@@ -111,7 +111,6 @@ def test_a_few_nodes_get_what_the_whole_graph_gives_them_from_a_part_of_it(cli, 
     assert max(sizes) < 20_000 / 4
 
 
-@pytest.mark.usefixtures("quick_cut")
 def test_a_few_nodes_of_a_typed_graph_are_scored_at_their_own_cut_offs(monkeypatch):
     monkeypatch.setattr(few_nodes, "_MOST_OF_THE_GRAPH", 2)
     run = shop.fit(*shop.shop(), settings={"partition.parts": 2}, **shop.IN_TIME)

@@ -81,6 +81,7 @@ def test_three_workers_make_the_shards_of_one(expected):
     assert not list(Path("scr[a]tch's").iterdir())
 
 
+@pytest.mark.dgl
 def test_under_torchrun_a_graph_that_fits_is_cut_as_by_one_process_and_then_trained_on(cli):
     save_npz("g.npz", small_graph(600))
     cli("partition", "g.npz", "--parts", 3, "--out", "one").ok()

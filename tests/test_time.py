@@ -1,6 +1,7 @@
 """Each example is predicted from its own past, and from nothing else."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,6 @@ from tests.runs import assert_same_state, predictions_of
 
 WAYS = ("examples", "edges", "nodes")
 NO_DRIFT = {"eval.drift": "off"}
-pytestmark = pytest.mark.usefixtures("quick_cut")
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +102,32 @@ def test_rows_from_the_validation_period_on_change_neither_the_schema_nor_any_we
     first, second = (json.loads(Path(out, "run.json").read_text())["graph_schema"] for out in "ab")
     assert first == second
     assert_same_state("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "classes"),
+    [
+        ("classification", ["a", "b", "late"], ["a", "b"]),
+        ("multilabel", [["a"], ["b"], ["a", "late"]], ["a", "b"]),
+        ("multilabel", [[1, 0, 0], [0, 0, 1], [1, 1, 0]], [0, 2]),
+    ],
+)
+def test_a_class_that_comes_only_later_is_not_among_the_runs(task, labels, classes, capsys):
+    data = events()
+    is_late = (data.examples["when"] >= CUT_OFFS["val_from"]) & (data.examples.index % 9 == 0)
+    chosen = [labels[at] for at in np.where(is_late, 2, data.examples["leaves"])]
+    run = fit(data._replace(examples=data.examples.assign(leaves=chosen)).tables(), settings={"data.task": task})
+    assert run.classes == classes
+    assert "the run does not" in capsys.readouterr().err
+
+
+def test_the_passing_of_time_is_no_drift_and_amounts_in_cents_are(runs, capsys):
+    data = events()
+    runs["nodes"].predict(data.tables("nodes"), as_of="2030-01-01")
+    assert not re.search(r"(age|rows|degree).* has drifted", capsys.readouterr().err)
+    in_cents = data._replace(buys=data.buys.assign(amount=100 * data.buys["amount"]))
+    runs["nodes"].predict(in_cents.tables("nodes"), as_of="own")
+    assert "mean amount of the last 4 has drifted" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("way", ["edges", "examples"])

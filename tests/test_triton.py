@@ -124,7 +124,6 @@ def test_training_on_every_gpu_gives_the_cpu_result(mode, blocks):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("quick_cut")
 @pytest.mark.parametrize("mode", ["exact", "sampled"])
 @pytest.mark.parametrize("case", CASES)
 def test_every_kind_and_task_on_the_gpu_gives_the_cpu_result(case, mode):

@@ -41,7 +41,6 @@ def last_weights(run):
 
 
 @pytest.mark.parametrize("mode", ["exact", "sampled"])
-@pytest.mark.usefixtures("quick_cut")
 def test_no_edge_from_after_a_cut_off_reaches_the_weights_or_that_splits_predictions(mode):
     edges, nodes = shop.shop()
     settings = {"halo.mode": mode, "partition.parts": 3}

@@ -74,7 +74,6 @@ def test_edges_and_summaries_are_what_pandas_makes_of_the_rows(cli, seed):
         np.testing.assert_allclose(of_users[f"buys (reversed) from item: {name}"], values, rtol=1e-6)
 
 
-@pytest.mark.usefixtures("quick_cut")
 def test_a_date_is_an_age_at_the_examples_time_and_timed_shards_can_be_cut_again(cli):
     edges, nodes = shop.shop()
     shop.save(edges, nodes)

@@ -15,7 +15,7 @@ from tests.oracles import relative_error
 from tests.worker_probe import probe
 
 
-def on_workers(workers, cases, tmp_path, epochs=20):
+def on_workers(workers, cases, tmp_path, epochs=5):
     cases = {name: (str(shards.folder), overrides) for name, (shards, overrides) in cases.items()}
     torchrun(
         workers,

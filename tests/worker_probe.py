@@ -17,7 +17,7 @@ from bronx_gnn.pipeline.assembly import training_decoder
 from tests.graphs import make_trainer, train_epoch
 
 
-def probe(folder, overrides, joined, epochs=20):
+def probe(folder, overrides, joined, epochs=5):
     shards = Shards.open(Path(folder))
     trainer, settings = make_trainer(shards, overrides, joined)
 

@@ -94,7 +94,7 @@ def compare(evaluation: Evaluation, split: int) -> dict[str, dict[str, float]]:
 
 
 def _train(predictor: Predictor, features: Inputs, training: _Rows, choosing: _Rows, world: World) -> nn.Module:
-    """On the host, with each worker's own nodes. It takes no more steps than the run had epochs."""
+    """Train the model without edges on the host, for no more steps than the run had epochs."""
     task = predictor.task
     settings = predictor.settings
     with torch.random.fork_rng(devices=[]):

@@ -49,7 +49,7 @@ class Explanation:
     """Which of the task's summaries is explained, such as the probability of which class."""
 
     def edges(self) -> dict[int, Effect]:
-        """By position in the graph, the largest first. An edge goes together with its way back."""
+        """Give the edges' effects by their positions, the largest first. An edge goes together with its way back."""
         effects: dict[int, Effect] = {}
         is_tried = torch.zeros(self.graph.edges.adjacency.num_edges, dtype=torch.bool)
         for edge in self._promising_edges().tolist():
@@ -98,7 +98,7 @@ class Explanation:
         return sorted(effects, key=lambda each: -abs(each.everywhere.mean))
 
     def _promising_edges(self) -> Tensor:
-        """By the slope of the prediction in their weights. The node's own come first, since a sole edge has none."""
+        """Choose edges by the prediction's slope in their weights. The node's own lead: a sole edge has none."""
         edges = self.graph.edges
         adjacency = edges.adjacency
         gates = torch.ones(adjacency.num_edges, requires_grad=True)
@@ -117,7 +117,7 @@ class Explanation:
         return torch.cat([own[: MOST_EDGES // 2], oddest[: MOST_EDGES // 4], ranked])
 
     def _promising_columns(self, features: Tensor | SparseRows) -> dict[str, Tensor]:
-        """Each with its features. Of too many, those in which the node and its neighbours have most."""
+        """Choose columns, with their features. Of too many, take those largest in the node and its neighbours."""
         adjacency = self.graph.edges.adjacency
         near = adjacency.columns[adjacency.offsets[self.row] : adjacency.offsets[self.row + 1]].long()
         columns = _features_by_column(self.predictor.schema)

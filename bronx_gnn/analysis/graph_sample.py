@@ -23,6 +23,7 @@ UNSEEN = "(unseen)"
 """It stands for every category that the run does not know."""
 WEIGHTS = "(edge weight)"
 _EDGES_OF_A_NODE = 3
+_OF_LATEST_ROWS = " of the last 4"
 _MOST_NODES = 10_000
 """Of each kind."""
 _OF_PREDICTIONS = ("prediction", "confidence", "positive_probability", "std", "ood_score")
@@ -35,16 +36,17 @@ def of_inputs(shards: Shards, schema: Schema, world: World) -> Sample:
     """The degrees, the edges' weights and the columns that `schema` takes. A collective call."""
     manifest = shards.manifest
     shares = _MOST_NODES / np.maximum(manifest.kind_sizes or [manifest.num_nodes], 1)
+    groups = schema.groups if schema.times is None else _steady(schema)
     found: list[Named] = []
     for part in shards.own_parts(world):
         stored = shards.read_nodes([("nodes", part)], with_features=schema.features is not None)
         is_chosen = _hashes(array(stored.table["key"])) < shares[stored.kinds]
         degrees = array(stored.table["degree"])
-        for kind in range(len(schema.kinds)):
+        for kind in range(len(schema.kinds)) if schema.times is None else ():
             found.append(
                 (f"{schema.title_of(Group(kind))}(degree)", _numbers(degrees[is_chosen & (stored.kinds == kind)]))
             )
-        found += _of_columns(stored, is_chosen, schema.groups, schema)
+        found += _of_columns(stored, is_chosen, groups, schema)
         found += _of_weights(shards, part, stored, is_chosen, schema)
     return _gathered(found, world)
 
@@ -55,11 +57,7 @@ def of_some_nodes(shards: Shards, schema: Schema, world: World, column: str, key
     A new node is bound to have later dates and fewer edges than the others, so those are left out.
     """
     keys = keys[_hashes(keys) < _MOST_NODES / max(1, len(keys))]
-    groups = {
-        group: features.model_copy(update={"columns": [each for each in features.columns if each.type != "date"]})
-        for group, features in schema.groups.items()
-        if group.role != SUMMARIES
-    }
+    groups = {group: features for group, features in _steady(schema).items() if group.role != SUMMARIES}
     found: list[Named] = []
     for part in shards.own_parts(world):
         is_chosen = np.isin(array(shards.read("nodes", part, [column])[0]), keys)
@@ -68,6 +66,17 @@ def of_some_nodes(shards: Shards, schema: Schema, world: World, column: str, key
             found += _of_columns(stored, is_chosen, groups, schema)
             found += _of_weights(shards, part, stored, is_chosen, schema)
     return _gathered(found, world)
+
+
+def _steady(schema: Schema) -> dict[Group, FeatureSchema]:
+    """Leave out what time alone changes: dates, and all summaries but the means of the latest rows."""
+    steady = {}
+    for group, features in schema.groups.items():
+        columns = [each for each in features.columns if each.type != "date"]
+        if group.role == SUMMARIES:
+            columns = [each for each in columns if each.name.endswith(_OF_LATEST_ROWS)]
+        steady[group] = features.model_copy(update={"columns": columns})
+    return steady
 
 
 def _hashes(keys: np.ndarray) -> np.ndarray:

@@ -122,12 +122,12 @@ class Run:
 
     @property
     def classes(self) -> list[bool | int | str]:
-        """In the order of `probabilities`."""
+        """The classes, in the order of `probabilities`."""
         return list(self._trained.schema.labels.classes)
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Those of `metrics.json`. A run that has not finished has none."""
+        """The metrics in `metrics.json`. A run that has not finished has none."""
         return dict(self._trained.metrics)
 
     def predict(

@@ -20,7 +20,7 @@ Choose = Callable[[Flat], SettingsSources]
 
 
 def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
-    """Each keyword names a parameter of the command, and the function that makes it from options of its own."""
+    """Add groups of options to a command. Each keyword names a parameter, and the function that makes it."""
     options = {name: inspect.signature(make).parameters for name, make in groups.items()}
 
     def decorate(command: Command) -> Command:

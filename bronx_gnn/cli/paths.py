@@ -10,7 +10,7 @@ from bronx_gnn.tracking.options import is_in_mlflow
 
 
 def check_run(run: str | None) -> None:
-    """Only the first machine needs to see it."""
+    """Check that a run exists. Only the first machine needs to see it."""
     if run is not None and leads() and not is_in_mlflow(run):
         RunFolder.for_reading(locate(run)).info()
 

@@ -18,7 +18,7 @@ _STRAY_COUNT = 5
 
 
 class _Tally(NamedTuple):
-    """For each column, the nodes with such a value, and the sum of the values' sizes."""
+    """Counts of each column's values by their sort, and the sum of their sizes."""
 
     nonzero: np.ndarray
     negative: np.ndarray
@@ -28,7 +28,7 @@ class _Tally(NamedTuple):
 
 
 def find_amounts(matrices: Sequence[Features]) -> list[np.ndarray]:
-    """For matrices that lie side by side, say of each one's columns whether they are amounts."""
+    """Mark the columns that are amounts, in each of some matrices that lie side by side."""
     rows = matrices[0].shape[0]
     tally = _Tally(*np.hstack([sum(_tallies(matrix)) for matrix in matrices]))
     is_used = tally.nonzero > 0

@@ -132,7 +132,7 @@ def codec_of(column: Column) -> Codec:
 
 
 def read_lists(cells: Cells, length: int | None) -> np.ndarray:
-    """Without a `length`, that of the longest is required of all."""
+    """Read a list of `length` numbers from each cell. Without a length, all must be as long as the longest."""
     values = cells.values
     try:
         if is_text(values):  # As JSON writes a list, or as NumPy prints one.

@@ -21,7 +21,7 @@ _MOST_SPREADS = 4.0
 def encode_features(
     kinds: np.ndarray, groups: Mapping[Group, RawFeatures], schema: Inputs, scaling: str
 ) -> Tensor | SparseRows:
-    """Each group has a row for each of these nodes that is of its kind. It may be overwritten."""
+    """Encode some nodes' features. Each group has a row for each node of its kind, and may be overwritten."""
     blocks: list[Features] = []
     if schema.flags:
         ones = np.ones(len(kinds), np.float32)

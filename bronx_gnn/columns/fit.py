@@ -17,7 +17,7 @@ _ONE_AMOUNT = np.ones(1, bool)
 
 
 def fit_features(features: RawFeatures) -> FeatureSchema:
-    """They are sparse for a bag of words, or beside a sparse matrix, text or many categories."""
+    """Fit a group of features. It is sparse for a bag of words, or beside a sparse matrix, text or many categories."""
     matrix = features.matrix
     nodes = features.rows
     numbers = [raw.values for raw in features.columns if not raw.column.holds_text]
@@ -57,7 +57,7 @@ def _fit_matrix(matrix: Features, names: Sequence[str], *, sparse: bool, alone: 
 
 
 def fit_summaries(summaries: RawFeatures) -> FeatureSchema:
-    """Each is an amount. It is measured from what a node without such edges has, which then takes no room."""
+    """Fit the summaries as amounts. A node without such edges then has zeros, which take no room."""
     columns = []
     entries = 0
     for column, values in summaries.columns:

@@ -48,7 +48,7 @@ def _squared_distances(block: Features, mean: np.ndarray) -> np.ndarray:
 
 
 def scaled(block: Features, statistics: Scaling, scaling: str) -> Features:
-    """It may overwrite `block`. The bounds are left out where each row is normalised anyway."""
+    """Scale and bound `block`, perhaps in place. The bounds are left out where each row is normalised anyway."""
     values = block if isinstance(block, np.ndarray) else block.data
 
     def for_values(numbers: list[float]) -> np.ndarray:
@@ -69,7 +69,7 @@ def scaled(block: Features, statistics: Scaling, scaling: str) -> Features:
 
 
 def _with_amounts_centred(block: csr_array, statistics: Scaling) -> csr_array:
-    """Their zeros are not stored, and have to move too."""
+    """Centre the amounts of a sparse block, whose zeros are not stored and have to move too."""
     if not any(statistics.shift):
         return block
     centres = csr_array(np.divide([statistics.shift], statistics.scale), dtype=block.dtype)

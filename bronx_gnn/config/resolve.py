@@ -85,7 +85,7 @@ class SettingsSources:
             raise BadInput("Give a SOURCE, or tables with --edges and --nodes.")
 
     def of_the_graph(self) -> "SettingsSources":
-        """Those that say where a graph is and how it is read."""
+        """Keep the settings that say where a graph is and how it is read."""
         return SettingsSources(flags={key: value for key, value in self.flags.items() if key.startswith(_OF_A_GRAPH)})
 
     def without_source(self) -> "SettingsSources":
@@ -151,7 +151,7 @@ def _parse_assignment(text: str) -> tuple[str, str]:
 
 
 def _preset(name: str, dataset: str) -> Flat:
-    """Where `paper` has no file of its own for the data set, it starts from that of `tuned`."""
+    """Read a preset. Where `paper` has no file of its own for the data set, it starts from that of `tuned`."""
     flat: Flat = {}
     for folder in {"none": (), "paper": ("tuned", "paper")}.get(name, (name,)):
         for file in (resources.files("bronx_gnn.config") / "presets" / folder).iterdir():

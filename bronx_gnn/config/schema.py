@@ -128,7 +128,7 @@ class Data(Section):
 
 
 class Tables(Section):
-    """All are fixed when the shards are made. Most have a flag of their own, such as `--edge-weight`."""
+    """How tables are read. All are fixed when the shards are made, and most have a flag, such as `--edge-weight`."""
 
     edges: Files = None
     """The edge table, or several. `RELATION=FILE` names a relation, and `KIND:RELATION:KIND=FILE` its ends too."""

@@ -119,7 +119,7 @@ def _read(
 
 
 def _time_column(table: Table, spelt: Spelt, taken: list[str], reading: Reading) -> str | None:
-    """Where anything has a time, no edge table's dates are passed over."""
+    """Find the column of an edge table's times. Where anything has a time, its dates are never passed over."""
     options = reading.options
     named = find_time(table, [spelt.relation], time_names(options.edge_time))
     if named or not (options.time or options.edge_time):

@@ -15,7 +15,7 @@ from bronx_gnn.noise.keys import mixed_keys
 
 
 def with_example_nodes(records: Records) -> tuple[Records, Iterator[EdgeRows]]:
-    """Also give all rows of edges. None leaves an example, so no example's prediction depends on another's."""
+    """Add a node for each example, and give all edges. None leaves an example, so examples stay independent."""
     tables = records.schema
     schema = tables.with_example_kinds(is_directed=records.is_directed)
     named = replace(records, schema=schema)

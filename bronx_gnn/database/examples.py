@@ -66,7 +66,7 @@ class ExampleRows:
     """The user's names for the ends, unless the examples are the nodes."""
 
     def spread(self, of_rows: np.ndarray, blanks: np.ndarray) -> np.ndarray:
-        """From a value for each row of the tables to one for each example. It overwrites `blanks`."""
+        """Turn a value for each row of the tables into one for each example, by overwriting `blanks`."""
         blanks[self.rows >= 0] = of_rows[self.rows[self.rows >= 0]]
         return blanks
 

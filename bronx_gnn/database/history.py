@@ -46,7 +46,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def after(cls, nodes: np.ndarray, times: np.ndarray) -> "Moments":
-        """They see the rows up to and including their times."""
+        """Make moments that see the rows up to and including their times."""
         return cls(nodes, times, np.nextafter(times, np.inf), np.zeros(len(nodes), bool))
 
     def take(self, rows: np.ndarray | slice) -> "Moments":
@@ -122,7 +122,7 @@ class History:
 
     @cached_property
     def _running(self) -> Columns:
-        """Each starts again with each key, so that no node's rounding depends on another's rows."""
+        """The running sums, counts and extremes. They restart with each key, so no node affects another's rounding."""
 
         def of_chunk(rows: slice) -> Columns:
             keys = self.columns["key"][rows]
@@ -188,7 +188,7 @@ def pair_key(destinations: np.ndarray, sources: np.ndarray) -> np.ndarray:
 
 
 def age(now: np.ndarray, then: np.ndarray, unit: float) -> np.ndarray:
-    """It is NaN where either has no time, and for what has not come yet."""
+    """Give the time from `then` to `now`, or NaN where either has no time or `then` has not come yet."""
     with np.errstate(invalid="ignore"):
         ages = (now - then) / unit
     return np.where(np.isfinite(ages) & (ages >= 0), ages, np.nan)

@@ -55,7 +55,7 @@ def _start_of_ids(names: list[str], is_node: IsNode, top: Top) -> Start | None:
 
 
 def read_late_labels(file: Location, settings: Settings, schema: Schema) -> LateLabels:
-    """Its columns are named as in the run's node table, or `node_id` and `label`. Blank labels are left out."""
+    """Read labels that have come later. The columns are named as in the run's table, or `node_id` and `label`."""
     options = Tables(
         label=settings.tables.label or "label",
         decimal=settings.tables.decimal,

@@ -32,7 +32,7 @@ _SUMMARISED_CATEGORIES = 6
 
 
 def infer_schema(database: Database, targets: Targets) -> Schema:
-    """Its statistics are fitted later, to the graph."""
+    """Infer the kinds, relations and columns. Their statistics are fitted later, to the graph."""
     attributes = _attributes(database, targets)
     relations = _relations(database, targets, attributes)
     timeline = database.timeline
@@ -133,7 +133,10 @@ def _features(
         if column.is_categorical:
             check_categories(cells)
         yield column
-    reading.notes.extend(f"left out ({reason}): {console.listing(names)}" for reason, names in left_out.items())
+    where = (
+        f" of {rows.table.name}" if len(database.nodes.tables) + (database.examples.source == "examples") > 1 else ""
+    )
+    reading.notes.extend(f"left out{where} ({reason}): {console.listing(names)}" for reason, names in left_out.items())
 
 
 def _summarised(rows: RowTable, columns: list[Column], early: np.ndarray | None) -> Iterator[Column]:

@@ -40,7 +40,7 @@ class NodeIndex:
 
     @cached_property
     def ids(self) -> pa.Array:
-        """As text, unless all kinds have one type."""
+        """Every node's id. They are text, unless all kinds have one type."""
         present = [ids for ids in self.ids_by_kind.values() if len(ids)] or [pa.array([], pa.int64())]
         if len(present) == 1:
             return present[0]

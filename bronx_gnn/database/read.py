@@ -54,7 +54,7 @@ def read(database: Database, schema: Schema, targets: Targets, name: str) -> Rec
 
 
 def _nodes(database: Database, schema: Schema) -> tuple[GraphNodes, np.ndarray | None]:
-    """Also give each of the database's nodes its index, or −1, unless all are kept."""
+    """Read the nodes. Unless all are kept, also give each of the database's nodes its new index, or −1."""
     index = database.nodes
     absent = {kind.name for kind in schema.kinds if kind.features} - index.tables.keys()
     if absent:
@@ -103,7 +103,7 @@ def _features(database: Database, kind: NodeKind) -> RawFeatures:
 def _examples(
     database: Database, schema: Schema, targets: Targets, nodes: GraphNodes, index_of: np.ndarray | None
 ) -> tuple[GraphExamples, RawFeatures, np.ndarray]:
-    """Also give their own features, and their places among the database's."""
+    """Read the examples, their own features, and their places among the database's."""
     rows = database.examples
     index = database.nodes
     timeline = database.timeline

@@ -1,5 +1,6 @@
 """From a user's tables to the graphs that are partitioned, for training and for scoring alike."""
 
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from bronx_gnn.database.open import Database, open_database
 from bronx_gnn.database.read import read
 from bronx_gnn.database.rows import Reading
 from bronx_gnn.database.static import bare_graph, summarised_graph
-from bronx_gnn.database.targets import find_targets, labels_of_examples
+from bronx_gnn.database.targets import Targets, find_targets, labels_of_examples
 from bronx_gnn.database.unroll import Unroller
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.records import Records
@@ -65,6 +66,8 @@ def read_tables(name: str, reading: Reading, run: Schema | None, start: Start | 
     may_cut_again = start is not None and start.seen is not None
     targets = find_targets(database, of_rows, labels, schema.split_cuts if schema else {}, may_cut_again=may_cut_again)
     if schema is None:
+        targets = _without_later_classes(database, targets)
+        labels = targets.schema
         reading.notes.extend(
             reading.format.remarks_on_split(targets.labels[targets.split.splits != NONE], labels.classes)
         )
@@ -113,6 +116,22 @@ def _cut_offs(database: Database, is_labelled: np.ndarray, until: float, start: 
     else:
         moved = given + max(0.0, until - start.labelled_until)
     return {} if np.array_equal(moved, given) else timeline.as_settings(moved)
+
+
+def _without_later_classes(database: Database, targets: Targets) -> Targets:
+    """Read a class that only comes after the training period as a blank, or it would shape the network."""
+    if database.timeline is None:
+        return targets
+    reading = database.reading
+    classes = targets.schema.classes
+    early = targets.labels[reading.format.labelled(targets.labels) & ~(database.timeline.examples >= targets.horizon)]
+    counts = reading.format.fit(early, classes).get("train_nodes", ())
+    if all(counts) or not any(counts):
+        return targets
+    known = targets.schema.model_copy(update={"classes": list(itertools.compress(classes, counts))})
+    return find_targets(
+        database, *read_labels(database.examples.joined, reading, known, reading.notes), {}, may_cut_again=False
+    )
 
 
 def _with_places_kept(records: Records, seen: SeenNodes) -> Records:

@@ -65,7 +65,7 @@ class RowTable:
 
     @property
     def columns(self) -> list[str]:
-        """Those that have been kept."""
+        """The columns that have been kept."""
         return self._content.column_names
 
     @property
@@ -73,7 +73,7 @@ class RowTable:
         return [name for role, name in self.roles.items() if role.startswith("label")]
 
     def cells(self, name: str, known_mark: DecimalMark | None = None, rows: slice = _ALL) -> Cells:
-        """Where its own numbers leave the decimal mark open, the user decides, then the schema, then other columns."""
+        """Give a column. An open decimal mark is decided by the user, then the schema, then the other columns."""
         mark = known_mark or self.decimal_mark or self.usual_mark
         if known_mark is not None and not self._decimal_votes.get(name, Counter())[known_mark]:
             mark = elect_mark(sum(self._decimal_votes.values(), Counter()), known_mark) or known_mark

@@ -20,7 +20,7 @@ _OVERFLOW = "The weights of an edge that is repeated add up to over 3e38. Scale 
 
 
 def bare_graph(records: Records, workspace: Workspace, notes: list[str]) -> Graph:
-    """For edges that carry at most a weight, SciPy's counting sort is several times quicker than a query."""
+    """Merge edges that carry at most a weight. SciPy's counting sort is several times quicker than a query."""
     rows = 0
 
     def lists() -> Iterator[EdgeList]:
@@ -106,7 +106,7 @@ def as_incoming(merged: Columns, nodes: int, numbers: int, workspace: Workspace)
 
 
 def _summaries(records: Records, merged: Columns, run: Schema | None, workspace: Workspace) -> dict[Group, RawFeatures]:
-    """For each relation into a node: the logs of its edges and neighbours, and its attributes' means and maxima.
+    """Summarise each relation into a node: the logs of its edges and neighbours, and attributes' means and maxima.
 
     A weighted mean of neighbours can carry neither an edge's own value nor a count.
     """

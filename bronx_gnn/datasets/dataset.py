@@ -42,7 +42,7 @@ class Dataset:
         return self.incoming.nnz
 
     def as_graph(self) -> Graph:
-        """Each node is an example."""
+        """Make a graph in which each node is an example."""
         index = pa.array(np.arange(self.num_nodes))
         ids = index if self.ids is None else self.ids
         keys = node_keys(ids)

@@ -1,4 +1,7 @@
-"""Finding a named data set on disk, or fetching it."""
+"""Finding a named data set on disk, or fetching it.
+
+pooch would start a download of many gigabytes anew if it dropped.
+"""
 
 import hashlib
 import os

@@ -11,7 +11,7 @@ from bronx_gnn.tasks.markers import ambiguous_class
 
 
 def encode_labels(values: np.ndarray, source: str, names: np.ndarray | None = None) -> tuple[np.ndarray, list[Label]]:
-    """Each node's position among the sorted classes, and the classes. −1, −100, NaN and empty text mean no label.
+    """Give each node's position among the sorted classes, and the classes. −1, −100, NaN and empty text are blanks.
 
     `names[i]`, if given, is what the label `i` is called.
     """

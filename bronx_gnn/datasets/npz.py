@@ -35,7 +35,7 @@ def read_npz(
 
 
 def size_of(path: Path, *, with_features: bool) -> Size:
-    """From the arrays' headers alone."""
+    """Measure the graph from the arrays' headers alone."""
     with _opened(path) as arrays:
 
         def entries(key: str) -> int:

@@ -62,7 +62,7 @@ def check_supported(name: str) -> None:
 
 
 def size_of(folder: Path, *, with_features: bool) -> Size:
-    """From the files' first lines and headers alone."""
+    """Measure the graph from the files' first lines and headers alone."""
     raw = folder / "raw"
     name = name_of(folder)
     check_supported(name)
@@ -146,7 +146,7 @@ def read_matrix(path: Path, dtype: type, workspace: Workspace) -> np.ndarray:
 
 
 def read_split(folder: Path, name: str, nodes: int, kind: str | None = None) -> np.ndarray:
-    """Of one kind's nodes, in the heterogeneous layout."""
+    """Read the split of one kind's nodes, in the heterogeneous layout."""
     official = ogb_package.catalogue().get(name, {}).get("split")
     found = [folder / "split" / official] if official else [path for path in folder.glob("split/*") if path.is_dir()]
     if len(found) != 1:

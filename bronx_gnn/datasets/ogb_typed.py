@@ -24,7 +24,7 @@ OPTIONS: Flat = {"tables.id": "id", "tables.label": "label", "tables.split": "sp
 
 
 def size_of(folder: Path) -> Size:
-    """From the files' counts, first lines and headers."""
+    """Measure the graph from the files' counts, first lines and headers."""
     raw = folder / "raw"
     with ogb_folder.reading(raw):
         nodes = _node_counts(raw)

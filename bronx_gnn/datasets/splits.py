@@ -11,7 +11,7 @@ from bronx_gnn.graph.split import NONE, SPLITS, TEST, TRAIN, VAL
 
 
 def per_class_split(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Of each class, 20 nodes train, 30 validate and the rest test. Below 100 nodes those are percentages."""
+    """Take 20 nodes of each class to train, 30 to validate and the rest to test. Below 100, those are percentages."""
     split = np.full(len(labels), NONE, np.int8)
     shuffled = np.random.default_rng(seed).permutation(np.flatnonzero(labels != NONE))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -25,7 +25,7 @@ def per_class_split(labels: np.ndarray, seed: int) -> np.ndarray:
 
 
 def split_by_masks(masks: Mapping[str, np.ndarray], nodes: int, seed: int) -> np.ndarray:
-    """From a mask for each of the splits that has one. Where a source ships several, `seed` picks one."""
+    """Make a split from its masks. Where a source ships several splits, `seed` picks one."""
     split = np.full(nodes, NONE, np.int8)
     several = 1
     for name, mask in masks.items():

@@ -52,7 +52,7 @@ def memory_of(device: torch.device) -> int:
 
 
 def describe(device: torch.device) -> dict[str, str]:
-    """For the record of a run."""
+    """Describe a device for the record of a run."""
     if device.type != "cuda":
         return {"device": device.type}
     return {

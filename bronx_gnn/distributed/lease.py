@@ -51,7 +51,7 @@ class _Holder(BaseModel):
 
 class Lease:
     def __init__(self, folder: Location, *, file: str = "", token: str | None = None) -> None:
-        """With `file`, it is for that file alone. With `token`, the process that started this one holds it."""
+        """Lease a folder, or one `file` in it. With `token`, the process that started this one holds the lease."""
         self._folder = folder
         self._subject = folder / file
         self._file = folder / (f"{LEASE_FILE}-{file}" if file else LEASE_FILE)
@@ -80,7 +80,7 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self, *, waiting: bool = False) -> Iterator[None]:
-        """With `waiting`, another job's lease is waited for and not refused."""
+        """Hold the lease for a block. With `waiting`, another job's lease is waited for and not refused."""
         if self._is_borrowed:
             self.confirm()
             yield

@@ -24,7 +24,7 @@ class _Commit(BaseModel):
 
 
 def current(folder: Location) -> Location:
-    """Where to read the folder's content, which is the folder itself unless it or its parent is being replaced."""
+    """Find where to read a folder's content. That is the folder itself, unless it or its parent is being replaced."""
     if _is_being_replaced(folder, ""):
         return folder / files.NEXT
     with contextlib.suppress(NotAllowed):  # A job that may not see the parent is not working inside a run of its own.

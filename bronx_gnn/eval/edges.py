@@ -31,7 +31,7 @@ class EdgeSummary(NamedTuple):
 def summarise_edges(
     network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int
 ) -> EdgeSummary | None:
-    """In the order of the graph's edges without the self-loops, on the host. None if the model samples no edges.
+    """Summarise each edge but the self-loops, on the host. Give None if the model samples no edges.
 
     A later block's posterior depends on the earlier ones' samples, so it is averaged over those. A collective call.
     """

@@ -26,7 +26,7 @@ from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
 
 
 class PartRows(NamedTuple):
-    """Where one part lies among a worker's rows."""
+    """The rows of one part among a worker's nodes and examples."""
 
     nodes: slice
     examples: slice
@@ -34,7 +34,7 @@ class PartRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Its methods are collective calls."""
+    """A worker's graph with its predictions. Its methods are collective calls."""
 
     predictor: Predictor
     shards: Shards
@@ -81,7 +81,7 @@ class Evaluation:
         return replace(self, graph=replace(self.graph, examples=examples))
 
     def own_parts(self) -> dict[int, PartRows]:
-        """Not a collective call."""
+        """Find the rows of each of this worker's parts. It is not a collective call."""
         parts = self.shards.own_parts(self.world)
         nodes = np.cumsum([0, *(self.shards.manifest.parts[part].nodes.rows for part in parts)]).tolist()
         examples = np.searchsorted(self.examples.rows.cpu().numpy(), nodes).tolist()

@@ -72,7 +72,7 @@ class InChunks(Executor):
 
 
 class FromDisk(InChunks):
-    """For a graph in mapped files. The states, and whatever has a row for each edge, go to such files too."""
+    """The executor for a graph in mapped files. States, and whatever has a row for each edge, go to such files too."""
 
     def backend(self, name: str, device: torch.device) -> Backend:
         from bronx_gnn.kernels.cpu.streamed import StreamedBackend  # Late, so that a GPU job need not wait for Numba.

@@ -75,7 +75,7 @@ class FewExamples:
 
     @property
     def _reach(self) -> Sequence[float]:
-        """Where time is unrolled, all that an example reaches is small, and is taken whole."""
+        """The share of a prediction that comes from each hop. Where time is unrolled, every hop is taken whole."""
         predictor = self.predictor
         return [1.0] * (predictor.settings.tables.hops + 1) if predictor.schema.times else predictor.network.reach()
 

@@ -30,7 +30,7 @@ def sized_for_later(
         return calibration
 
     def sized_on(start: float, stop: float) -> tuple[Calibration, float]:
-        """Also give the mean time of those examples."""
+        """Size the sets on the examples of one period, and give their mean time too."""
         chosen = validates & (start <= examples.times) & (examples.times < stop)
         scored = Scored.among(predictive, examples, chosen).pooled(world)
         return task.with_scores(calibration, scored), times[(start <= times) & (times < stop)].mean()

@@ -15,7 +15,7 @@ from bronx_gnn.tasks.base import task_for
 
 
 def build_network(settings: Settings, schema: Schema, world: World, *, may_import: bool = False) -> Model:
-    """A collective call. The first weights are drawn on the host, so they are the same for every device."""
+    """Build the network. A collective call. The first weights are drawn on the host, so every device gets the same."""
     with world.checking():
         backend = choose_backend(settings.diffusion.backend, world.device)
         kind = model_class(settings.model.kind, may_import=may_import)

@@ -88,7 +88,7 @@ class Novelty:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def places(self, network: Model, graph: LocalGraph, halo: Halo | None) -> Float[Tensor, "nodes components"]:
-        """Where each node lies, with its surroundings. The components diffuse as the heads of a network do."""
+        """Give each node's principal components, diffused over the graph as the heads of a network are."""
         edges = graph.edges.to(network.device)
         components = len(self.centre)
         executor = executor_for(network, graph, halo)
@@ -137,7 +137,7 @@ def _ridge(places: Tensor, groups: Tensor) -> Tensor:
 
 
 def _whitened_means(places: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """For Mahalanobis' distance under a covariance that the classes share (Lee et al. 2018)."""
+    """Give the whitening and the means for Mahalanobis' distance under a shared covariance (Lee et al. 2018)."""
     means = (groups / groups.sum(0)).T @ places
     residuals = places - (groups / groups.sum(1, keepdim=True)) @ means
     covariance = residuals.T @ residuals / len(places)

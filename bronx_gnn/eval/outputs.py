@@ -24,7 +24,7 @@ from bronx_gnn.storage.location import Location
 
 
 def write_predictions(write: Callable[[pa.Table], None], evaluation: Evaluation) -> None:
-    """Those of a table of examples come in its order, for which the leader holds them all."""
+    """Write the predictions. A table of examples keeps its order, for which the leader holds all of its rows."""
     tables = _on_the_leader(partial(_predictions_of, evaluation), evaluation, evaluation.shards.parts)
     if "given" not in evaluation.shards.manifest.columns["examples"]:
         for table in tables:

@@ -113,7 +113,7 @@ def _mean(sums_of: Callable[[Model, ForwardContext], Tensor], passes: Sequence[P
 def evaluation_passes(
     network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int
 ) -> list[Pass]:
-    """They take `samples` samples together, or as many more as give each member the same number."""
+    """Plan passes that take `samples` samples together, or as many more as give each member the same number."""
     members = network.members()
     of_each = -(-samples // len(members)) if members[0].stochastic else 1
     executor = executor_for(network, graph, halo)

@@ -219,5 +219,5 @@ class Predictor:
         return pa.table(columns, metadata=metadata | self.task.metadata())
 
     def edges(self, graph: LocalGraph, halo: Halo | None, samples: int = _EDGE_SAMPLES) -> EdgeSummary | None:
-        """None for a model without a posterior for each edge."""
+        """Summarise each edge's posterior, or give None for a model without one."""
         return summarise_edges(self.network, self.task, graph, halo, self.settings.seed, samples)

@@ -86,7 +86,7 @@ class Adjacency:
 
     @cached_property
     def owned_and_halo(self) -> tuple["Adjacency", "Adjacency"]:
-        """Of a transpose: the rows of this worker's nodes, and those of the halo."""
+        """Divide a transpose into the rows of this worker's nodes and those of the halo."""
         is_owned = self.working_rows < self.num_columns
         return self._only(is_owned), self._only(~is_owned)
 

@@ -28,7 +28,7 @@ def canonical(text: pa.Array) -> pa.Array:
 
 
 def category_codes(text: pa.Array, categories: Sequence[str]) -> np.ndarray:
-    """Each cell's position among `categories`, or −1 for a blank or a new one."""
+    """Give each cell's position among `categories`, or −1 for a blank or a new one."""
     known = pa.array(categories, text.type)
     # A stored run may have both `1` and `1.0`, so an exact match comes first.
     exact = pc.index_in(pc.utf8_lower(text), known)
@@ -37,7 +37,7 @@ def category_codes(text: pa.Array, categories: Sequence[str]) -> np.ndarray:
 
 
 def positions_in(column: pa.Array | pa.ChunkedArray, names: Sequence[Any]) -> np.ndarray:
-    """Each value's position among `names`, or −1."""
+    """Give each value's position among `names`, or −1."""
     if column.null_count == len(column):  # Its type then says nothing.
         return np.full(len(column), -1)
     return pc.index_in(column, pa.array(names)).fill_null(-1).to_numpy().astype(np.int64)

@@ -119,7 +119,7 @@ class FeatureSchema(BaseModel, frozen=True):
 
     @property
     def order(self) -> list[int] | None:
-        """For each of the model's features, its position as described above. None where that is the same."""
+        """The position in the table of each of the model's features, or None where the two orders are the same."""
         if not self.by_name:
             return None
         keys = [(0, column.name) for column in self.columns for _ in range(column.width)]
@@ -185,7 +185,7 @@ class Group(NamedTuple):
 
     @property
     def column(self) -> str:
-        """Its name in the shards."""
+        """The group's column in the shards."""
         return f"{self.role}_{self.kind}"
 
 
@@ -200,7 +200,7 @@ class FeatureName(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """All that a model takes of a node: a flag for each marked kind, and then the groups side by side.
+    """A model's inputs: a flag for each marked kind, and then the groups of features side by side.
 
     A node has zeros in the other kinds' places, so one linear map of them all is an encoder for each kind.
     """
@@ -250,7 +250,7 @@ class Inputs:
 
     @property
     def order(self) -> list[int]:
-        """For each feature, its position where every group is in its table's order."""
+        """The position of each feature when every group is in its table's order."""
         positions = list(range(self.flags))
         for group, start in self.starts.items():
             positions += (start + at for at in self.groups[group].order or range(self.groups[group].width))
@@ -258,7 +258,7 @@ class Inputs:
 
     @property
     def names(self) -> list[FeatureName]:
-        """Where each feature has come from."""
+        """The group, column and category that each feature has come from."""
         names = [FeatureName(None, None, kind) for kind in range(self.flags)]
         for group, features in self.groups.items():
             for column in features.columns:

@@ -185,7 +185,7 @@ class EdgeData:
 
     @cached_property
     def by_relation(self) -> SparseRows:
-        """Each edge's attributes in its relation's own columns, so that one product applies a map for each relation."""
+        """The attributes, with columns apart for each relation, so that one product applies each relation's own map."""
         assert self.relations is not None
         assert self.attributes is not None
         edges, width = self.attributes.shape
@@ -197,7 +197,7 @@ class EdgeData:
 
 @dataclass(frozen=True, eq=False)
 class Edges:
-    """Each row starts with its self-loop, but for `without_loops`. Column `i` and row `i` are one node."""
+    """A graph's edges. Each row starts with its self-loop, but for `without_loops`. Column `i` is row `i`'s node."""
 
     adjacency: Adjacency
     keys: Int64[Tensor, " edges"]

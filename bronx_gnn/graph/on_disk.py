@@ -22,7 +22,7 @@ def holds(values: Tensor) -> bool:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """It starts as zeros."""
+    """Make a tensor of zeros in a mapped file."""
     size = math.prod(shape) * dtype.itemsize
     return torch.from_numpy(mapped.empty((max(size, 8),), "uint8"))[:size].view(dtype).view(tuple(shape))
 
@@ -64,7 +64,7 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
 
 
 def of_examples(values: Tensor, graph: LocalGraph) -> Tensor:
-    """From a row for each owned node to a row for each example, which is that of its first node."""
+    """Take for each example the row of its first node."""
     return values if graph.predicts_each_node else take(values, graph.examples.rows.to(values.device))
 
 

@@ -18,7 +18,7 @@ MAX_NODES = 2**31 - 1
 
 @dataclass(frozen=True, eq=False)
 class MappedRows:
-    """As much of a square `csr_array` as partitioning needs. SciPy's own would copy all edges to widen their type."""
+    """A mapped square matrix, with what partitioning needs of `csr_array`. SciPy would copy all edges to widen them."""
 
     indptr: np.ndarray
     indices: np.ndarray
@@ -116,7 +116,7 @@ def two_way(
 
 
 def merge_edges(lists: Iterable[EdgeList], nodes: int, workspace: Workspace, *, directed: bool) -> tuple[Incoming, int]:
-    """Also gives the count of distinct edges before they are made two-way.
+    """Merge repeated edges, and count the distinct ones before they are made two-way.
 
     Repeats add up. An edge and its way back both get the larger of the two, so that a pair which is listed both ways
     does not count double.
@@ -158,7 +158,7 @@ def _merge_by_sorting(
 
 
 def run_starts(*keys: np.ndarray) -> np.ndarray:
-    """Where each run of equal keys starts. No key is negative."""
+    """Find where each run of equal keys starts. No key is negative."""
     return np.flatnonzero(np.any([np.diff(key, prepend=-1) != 0 for key in keys], axis=0))
 
 

@@ -64,7 +64,7 @@ class Relation(BaseModel, frozen=True):
 
     @property
     def spelt(self) -> str:
-        """Its name as `--edges` and a request have it."""
+        """The relation's name as `--edges` and a request have it."""
         return f"{self.source_kind}:{self.name}:{self.destination_kind}"
 
     @property
@@ -94,7 +94,7 @@ ROLES_OF_ENDS = {1: ("node",), 2: ("source", "destination")}
 
 
 class ExampleSchema(BaseModel, frozen=True):
-    """Where the examples of some tables come from."""
+    """The source of the examples in a user's tables."""
 
     source: Literal["nodes", "examples", "edges"] = "nodes"
     ends: list[list[str]] = []
@@ -165,7 +165,7 @@ class Schema(BaseModel, frozen=True):
 
     @property
     def groups(self) -> dict[Group, FeatureSchema]:
-        """In the model's order, which has the summaries last."""
+        """The groups of features in the model's order, which has the summaries last."""
         found = {Group(at, role): each for at, kind in enumerate(self.kinds) for role, each in kind.groups.items()}
         return dict(sorted(found.items(), key=lambda item: (item[0].role == SUMMARIES, item[0])))
 
@@ -193,7 +193,7 @@ class Schema(BaseModel, frozen=True):
 
     @property
     def ways_back(self) -> list[int | None]:
-        """For each relation, the position of its way back, if the graph has that."""
+        """The position of each relation's way back, if the graph has that."""
         position_of = {relation.key: position for position, relation in enumerate(self.relations)}
         return [position_of.get(relation.way_back.key) for relation in self.relations]
 

@@ -47,5 +47,5 @@ def _union(keys: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _is_among(keys: np.ndarray, rising: np.ndarray) -> np.ndarray:
-    """As `np.isin`, which would sort `rising` again for each part."""
+    """Do as `np.isin`, which would sort `rising` again for each part."""
     return np.searchsorted(rising, keys, "right") > np.searchsorted(rising, keys, "left")

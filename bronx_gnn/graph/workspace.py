@@ -189,7 +189,7 @@ def _connection(options: dict[str, Any]) -> Any:
 
 
 def _interruptibly(connection: Any, run: Any) -> Any:
-    """On this thread, DuckDB would put off a signal's handler and then drop the exception that it raises."""
+    """Run a query on another thread. On this one, DuckDB would put off a signal's handler and drop its exception."""
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(run)
         try:

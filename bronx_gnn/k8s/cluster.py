@@ -48,7 +48,7 @@ class Cluster:
         self._client = kubernetes.client.ApiClient(configuration)
 
     def submit(self, manifests: Sequence[Manifest]) -> None:
-        """All of them or none. The Job or CronJob comes last, and then owns the others, which go when it does."""
+        """Create all the objects or none. The Job or CronJob comes last and owns the others, so they go with it."""
         name = manifests[-1]["metadata"]["name"]
         for manifest in reversed(manifests):
             self._call("create", manifest["kind"], body=manifest, dry_run="All", field_validation="Strict")
@@ -68,7 +68,7 @@ class Cluster:
             raise
 
     def job(self, name: str) -> Manifest:
-        """For a schedule, its latest."""
+        """Find the Job, or a schedule's latest."""
         job = self._ours("Job", name)
         if job is not None:
             return job

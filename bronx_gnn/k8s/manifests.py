@@ -20,7 +20,7 @@ _SECONDS_TO_CHECKPOINT = 90
 
 
 def render(request: JobRequest) -> list[Manifest]:
-    """In the order of creation, so that no pod ever runs without its policy."""
+    """Make the objects in the order of their creation, so that no pod ever runs without its policy."""
     labels = {**MANAGED, JOB_LABEL: request.name}
 
     def make(api: str, kind: str, spec: Manifest | None, **others: Any) -> Manifest:

@@ -117,7 +117,7 @@ class JobRequest:
             raise BadInput(f"{self.workers_on_a_machine} workers need a GPU each. Raise --gpus.")
 
     def with_files(self, parameters: Mapping[str, Any]) -> "JobRequest":
-        """With any local settings file taken along. `parameters` are the command's, as it parses them.
+        """Take any local settings file along. `parameters` are the command's, as it parses them.
 
         Wrong settings are refused, and so is data that lies on this machine and not where a pod could find it.
         """
@@ -211,7 +211,7 @@ def _of_its_own(out: str) -> str:
 
 
 def check_name(name: str, machines: int = 1, *, is_scheduled: bool = False) -> None:
-    """It names a Service, which must start with a letter, and with an index added, each pod's host."""
+    """Check that a name suits a Service, which starts with a letter, and with an index added, each pod's host."""
     added = f"{_STAMP_OF_A_SCHEDULED_JOB * is_scheduled}-{machines - 1}"
     _check("The job's name", name, rf"(?=[a-z]){_LABEL}", _LONGEST_HOSTNAME - len(added))
 
@@ -224,7 +224,7 @@ def parse_selectors(texts: Sequence[str]) -> dict[str, str]:
 
 
 def parse_toleration(text: str) -> dict[str, str]:
-    """As `kubectl taint` writes a taint."""
+    """Parse a toleration that is written as `kubectl taint` writes a taint."""
     found = re.fullmatch(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", text)
     if not found:
         raise BadInput(f'--toleration takes key[=value][:effect], such as gpu=true:NoSchedule, not "{text}".')

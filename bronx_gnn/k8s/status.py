@@ -38,7 +38,7 @@ def describe(summary: dict[str, Any]) -> str:
 
 
 def exit_code(summary: dict[str, Any]) -> int | None:
-    """Of the job as a whole, once it has ended: 2 if a pod met bad input, and 1 for any other failure."""
+    """The exit code of a job that has ended: 2 if a pod met bad input, and 1 for any other failure."""
     if summary["state"] != "failed":
         return 0 if summary["state"] == "succeeded" else None
     return 2 if any(pod["exit_code"] == 2 for pod in summary["pods"]) else 1

@@ -37,7 +37,7 @@ class Backend(Protocol):
         """
 
     def edge_scores(self, adjacency: Adjacency, keys: Tensor, queries: Tensor) -> Tensor:
-        """For each edge and lane, the source's key dotted with the destination's query."""
+        """Dot the source's key with the destination's query, for each edge and lane."""
 
     def edge_normals(self, adjacency: Adjacency, factors: EdgeFactors) -> NormalParameters:
         """The mean and the log scale of each edge's logit."""

@@ -144,7 +144,7 @@ class FusedBackend(Reference, abc.ABC):
         return EdgeSample(*_SampleEdges.apply(self, Draw(adjacency, noise, counted, base_log_scale), *inputs))
 
     def blocks(self, rows: int, lanes: int, channels: int) -> list[slice]:
-        """Equal blocks, so that one compiled kernel serves them all."""
+        """Cut the lanes into equal blocks, so that one compiled kernel serves them all."""
         size = largest_divisor(lanes, max(1, self.widest_block(rows) // channels))
         return [slice(start, start + size) for start in range(0, lanes, size)]
 

@@ -15,7 +15,7 @@ _SWEEPS = 3
 
 
 def neighbours_together(offsets: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """For a square pattern in compressed rows. The result lists the nodes in their new order."""
+    """Order the nodes of a square pattern so that neighbours lie close together."""
     nodes = len(offsets) - 1
     graph = csr_array((np.ones(len(columns), np.float32), columns, offsets), shape=(nodes, nodes))
     sizes = np.ones(nodes, np.int64)
@@ -40,7 +40,7 @@ def neighbours_together(offsets: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 
 def _propagate() -> Kernel:
-    """Each node in turn joins the cluster that it has most edges with, if that has room."""
+    """Let each node in turn join the cluster that it has most edges with, if that has room."""
 
     def kernel(
         _: np.ndarray,

@@ -26,7 +26,7 @@ def dropped_linear(
 def sparse_linear(
     features: SparseRows, keys: Int64[Tensor, " nodes"], weight: Tensor, noise: Noise | None, rate: float
 ) -> Float[Tensor, "nodes width"]:
-    """With `noise`, each entry drops out at `rate`, by the hash of its node and its feature."""
+    """Multiply sparse rows by `weight`. With `noise`, each entry drops out at `rate`, by its node and its feature."""
     stream, rate = (0, 0.0) if noise is None else (noise.stream("input_dropout"), rate)
     return _SparseLinear.apply(weight, features, keys, stream, rate)
 

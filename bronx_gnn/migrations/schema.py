@@ -42,7 +42,7 @@ def _attribute(stored: dict[str, Any]) -> Column:
 
 
 def schema_of_version_1(features: dict[str, Any] | None, labels: dict[str, Any], mean_weight: float | None) -> Schema:
-    """It kept one list of statistics for all features, with no bounds for numbers and no counts of categories."""
+    """Upgrade version 1, which had one list of statistics, no bounds for numbers and no counts of categories."""
     task = "classification" if labels.get("target") is None else "regression"
     schema = Schema(labels=LabelSchema.model_validate(labels | {"task": task}))
     if features is not None:

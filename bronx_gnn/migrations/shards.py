@@ -110,7 +110,7 @@ class _Version2(StoredFormat):
 
 
 class _Version1(_Version2):
-    """Its nodes also had no key and no degree, and held one-hot codes and filled blanks in place of raw values."""
+    """Version 1, whose nodes had no key or degree, and held one-hot codes and filled blanks in place of raw values."""
 
     def _nodes(self, table: str, part: int | None, columns: Sequence[str]) -> pa.Table:
         content = self._stored(

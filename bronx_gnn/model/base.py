@@ -72,7 +72,7 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, samples: int = 4) -> Output:
-        """Each call draws fresh samples, from torch's generator. Dropout is on in training mode.
+        """Predict from fresh samples, which torch's generator seeds. Dropout is on in training mode.
 
         Args:
             x: `[nodes, features]`, dense or sparse.
@@ -102,7 +102,7 @@ class Model(nn.Module):
         return (self,)
 
     def reach(self) -> Sequence[float]:
-        """For each hop in turn, the share of what reaches a node that has come at least that far."""
+        """Give for each hop the share of what reaches a node that has come at least that far."""
         return (1.0, 1.0)
 
     def encode(self, context: ForwardContext) -> Float[Tensor, "nodes width"]:

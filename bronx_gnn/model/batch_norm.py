@@ -10,7 +10,7 @@ _LEAST_VARIANCE = 1e-5
 
 
 class BatchNorm(nn.Module):
-    """It keeps the last training step's statistics, so that in a prediction no node depends on unconnected ones."""
+    """Batch norm that keeps the last training step's statistics, so that no prediction depends on unconnected nodes."""
 
     mean: Float[Tensor, " width"]
     variance: Float[Tensor, " width"]
@@ -26,7 +26,7 @@ class BatchNorm(nn.Module):
         return self._normalise(state - self.mean, self.variance)
 
     def fit_and_apply(self, state: Float[Tensor, "owned samples width"], halo: Halo | None) -> Tensor:
-        """For a training step. A collective call."""
+        """Normalise by this training step's statistics, and keep them. A collective call."""
         rows = state.shape[:2].numel()
         mean = mean_over_workers(state.sum((0, 1)), rows, halo)
         centred = state - mean

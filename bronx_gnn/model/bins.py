@@ -125,7 +125,7 @@ class Bins(nn.Module):
         noise: Noise | None = None,
         rate: float = 0.0,
     ) -> Float[Tensor, "nodes width"]:
-        """With `noise`, numbers drop out at `rate`, which makes them 0."""
+        """Map the numbers to a state. With `noise`, they drop out at `rate`, which makes them 0."""
         gains = (_PACE_OF_GAINS * self.log_gains).exp()
         slopes = gains * self.slopes
         # The bins are never made. Their map is an interpolation between two rows of the weights' running sum.
@@ -156,7 +156,7 @@ class Bins(nn.Module):
         return self._standard(self._bounded(torch.zeros_like(self.centres), slice(None)), slice(None))
 
     def _placed(self, values: Tensor, numbers: Tensor, below: Tensor, offsets: Tensor) -> tuple[Tensor, SparseRows]:
-        """Each value is of one of the `numbers`, and has so many of its knots `below` it."""
+        """Place values on their lines and between knots. Each is of one of `numbers`, with so many knots `below`."""
         standard = self._standard(values, numbers) - self._line_at_zero()[numbers]
         count, knots = self.knots.shape
         upper = (below.clamp(1, knots - 1) + knots * numbers).flatten().int()

@@ -68,7 +68,7 @@ class _EdgeLogitNormal(TorchDistribution):
         super().__init__(event_shape=torch.Size([graph.edges.adjacency.num_edges, samples, heads]), validate_args=False)
 
     def of_edges(self, edges: slice) -> NormalParameters:
-        """Each is `[edges, samples or 1, heads]`."""
+        """Give the parameters of some edges, each `[edges, samples or 1, heads]`."""
         return NormalParameters(*(each.unflatten(1, (-1, self.heads)) for each in self._by_lane(edges)))
 
     def _by_lane(self, edges: slice) -> Iterator[Tensor]:
@@ -119,12 +119,12 @@ class EdgePosterior(_EdgeLogitNormal):
 
     @cached_property
     def kl(self) -> Float[Tensor, ""]:
-        """In closed form between the normals. The sigmoid is one-to-one, so it is also that of the logit-normals."""
+        """The normals' KL, in closed form. The sigmoid is one-to-one, so it is also that of the logit-normals."""
         samples = self.factors.keys.shape[1] // self.heads
         return self._drawn.kl * (self.graph.kl_scale / samples)
 
     def means(self) -> Float[Tensor, "edges lanes"]:
-        """Of the logits."""
+        """Give the means of the logits."""
         factors = self.factors
         scores = self._backend.edge_scores(self.graph.edges.adjacency, factors.keys, factors.mean_queries)
         return scores if factors.offsets is None else scores + factors.offsets.posterior

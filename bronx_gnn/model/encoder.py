@@ -200,7 +200,7 @@ class TableEncoder(Encoder):
         return _Reading(ref(self), self.bins.place(numbers), kinds, features)
 
     def _read_once(self, nodes: Nodes) -> "_Reading":
-        """With exact halos every step has the same nodes, and to find their bins would be a large part of it."""
+        """Read the nodes once. With exact halos every step has the same ones, and their bins are slow to find."""
         if nodes not in _readings or _readings[nodes].reader() is not self:
             _readings[nodes] = self._read(nodes)
         return _readings[nodes]

@@ -28,7 +28,7 @@ class Ensemble(Model):
         return cast(list[Model], list(self.member))
 
     def run(self, context: ForwardContext) -> Activations:
-        """For the plain module: every member's samples, side by side."""
+        """Give every member's samples side by side, as the plain module needs."""
         results = [
             member.run(replace(context, noise=context.noise.of_member(number)))
             for number, member in enumerate(self.members())

@@ -10,7 +10,7 @@ Dropout = Callable[[Tensor], Tensor]
 
 
 class Head(nn.Module):
-    """It must treat each example by itself, since a worker sees only its own."""
+    """The last layers. A head must treat each example by itself, since a worker sees only its own."""
 
     def forward(
         self, states: Sequence[Float[Tensor, "examples samples width"]], dropout: Dropout

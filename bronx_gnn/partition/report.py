@@ -3,7 +3,7 @@
 from typing import Any
 
 from bronx_gnn import console
-from bronx_gnn.graph.split import SPLITS
+from bronx_gnn.graph.split import SPLITS, TRAIN
 from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.tasks.base import format_of
 
@@ -33,7 +33,8 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
         return sum(part[key] for part in parts)
 
     def balance(key: str) -> float:
-        return max(part[key] for part in parts) * len(parts) / total(key) if total(key) else 1.0
+        sizes = [parts[part][key] for part in manifest.section(TRAIN)]
+        return max(sizes) * len(sizes) / sum(sizes) if any(sizes) else 1.0
 
     return {
         "name": manifest.name,
@@ -74,19 +75,16 @@ def _types(manifest: Manifest) -> dict[str, Any]:
 
 
 def _describe_types(report: dict[str, Any]) -> list[str]:
-    kinds = [f"{name} {nodes:,}" for name, nodes in report["kinds"].items()]
+    kinds = [f"{name} {nodes:,}" for name, nodes in report["kinds"].items() if nodes]
     relations = [
         f"{each['name']} ({each['source_kind']} → {each['destination_kind']}) {each['edges']:,}"
         for each in report["relations"]
-        if not each["is_reversed"]
+        if each["edges"] and not each["is_reversed"]
     ]
-    lines = [f"kinds    {console.listing(kinds, 20)}", f"edges    {console.listing(relations, 20)}"]
     seen = report["edges_seen_by"]
-    if seen:
-        lines.append(
-            f"time     training examples reach {seen['train']:,} edges, and validation examples {seen['val']:,}"
-        )
-    return lines
+    if seen:  # Its nodes are versions, so their counts by kind would puzzle.
+        return [f"time     training examples reach {seen['train']:,} edges, and validation examples {seen['val']:,}"]
+    return [f"kinds    {console.listing(kinds, 20)}", f"edges    {console.listing(relations, 20)}"]
 
 
 def describe(manifest: Manifest, *, each_part: bool) -> str:
@@ -94,15 +92,17 @@ def describe(manifest: Manifest, *, each_part: bool) -> str:
     report = summarise(manifest)
     parts = report["parts"]
     empty = sum(part["nodes"] == 0 for part in parts)
+    count = len(parts) // manifest.sections
+    shape = console.count(count, "part") + " for each split" * (manifest.sections > 1)
     lines = [
         f"graph    {manifest.name}: {manifest.num_nodes:,} nodes, {manifest.num_edges:,} directed edges, "
         f"{schema.features or 'no features'}, {format_of(schema).describe(schema.labels)}",
         *(_describe_types(report) if "kinds" in report else ()),
         "split    " + ", ".join(f"{count:,} {name}" for name, count in manifest.splits.items()),
-        f"shards   {console.count(len(parts), 'part')}{f' ({empty} empty)' if empty else ''}, "
+        f"shards   {shape}{f' ({empty} empty)' if empty else ''}, "
         f"{console.size(report['bytes'])}, fingerprint {manifest.fingerprint}",
     ]
-    if len(parts) > 1:
+    if count > 1:
         lines += [
             f"cut      {report['edge_cut']:.1%} of edges, by {report['method']}",
             f"balance  largest part over the mean: nodes {report['node_balance']:.2f}, "

@@ -46,7 +46,7 @@ def section_in_memory(graph: Graph, *, is_two_way: bool) -> Section:
 
 
 def _node_table(graph: Graph, places: np.ndarray | None, degrees: np.ndarray, nodes: np.ndarray) -> pa.Table:
-    """It lacks `index`, which counts through all sections."""
+    """Make the rows of some nodes, without `index`, which counts through all sections."""
     own = graph.nodes
     columns = {"node_id": own.ids.take(nodes), "key": own.keys[nodes], "degree": pa.array(degrees[nodes], pa.int32())}
     if own.times is not None:
@@ -73,7 +73,7 @@ def _with_gaps(struct: pa.StructArray, is_member: np.ndarray) -> pa.Array:
 
 
 def _example_table(graph: Graph, rows: np.ndarray) -> pa.Table:
-    """It lacks the nodes' indices."""
+    """Make the rows of some examples, without their nodes' indices."""
     examples = graph.examples.take(rows)
     labels = format_of(graph.schema).to_arrow(examples.labels, graph.schema.labels.classes)
     columns = {"key": examples.keys, "split": names_at(examples.split, SPLITS), "label": labels}

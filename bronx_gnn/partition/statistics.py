@@ -45,7 +45,7 @@ def measure_contents(sections: Sequence[Graph], labelled_until: float | None = N
 
 
 def fit_schema(graph: Graph) -> Schema:
-    """It refuses nothing, since a graph that is only to be scored may have no labels."""
+    """Fit the schema's statistics. It refuses nothing, since a graph that is only to be scored may have no labels."""
     schema = graph.schema
     examples = graph.examples
     labels = format_of(schema).fit(examples.labels[examples.split == TRAIN], schema.labels.classes)
@@ -60,7 +60,7 @@ def fit_schema(graph: Graph) -> Schema:
 
 
 def _fit_weights(graph: Graph) -> list[Relation]:
-    """Each relation has a scale of its own, since an amount and a count of logins do not compare."""
+    """Fit a scale for each relation's weights, since an amount and a count of logins do not compare."""
     return [
         relation.with_mean_weight(
             _typical_weight(_some(graph.incoming.data, graph.edge_values.get("relation"), position))
@@ -93,7 +93,7 @@ def _some(values: np.ndarray, relations: np.ndarray | None = None, relation: int
 
 
 def _typical_weight(weights: np.ndarray) -> float:
-    """Their mean, but for outliers. Two huge weights would make all others count for nothing beside the self-loops."""
+    """Give the mean weight without outliers. Two huge ones would make the rest count for nothing beside self-loops."""
     if not len(weights):
         return 1.0
     usual = weights / _OUTLYING_WEIGHT <= np.quantile(weights, 0.5, method="lower")

@@ -52,7 +52,7 @@ def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -
 
 
 def seen_in(shards: Shards, world: World) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As `Shards.seen_in`, of all parts. In S3, each worker fetches only its own. A collective call."""
+    """Gather `Shards.seen_in` of all parts. In S3, each worker fetches only its own. A collective call."""
     with world.checking():
         local = shards.seen_in(shards.own_parts(world))
     keys, splits, node_keys = map(np.concatenate, zip(*world.gather(local), strict=True))
@@ -73,7 +73,7 @@ def without_spent_nodes(shards: Shards, seen: SeenNodes | None, world: World) ->
 
 
 def build_trainer(decoder: Decoder, world: World, *, may_import: bool = False) -> Trainer:
-    """A collective call."""
+    """Build the network, its feeds and its optimisers. A collective call."""
     settings = decoder.settings
     training = decoder.section(TRAIN)
     manifest = decoder.shards.manifest
@@ -120,7 +120,7 @@ def _sample(kept_of: Callable[[Nodes], Nodes], purpose: str, share: float, decod
 
 
 def evaluates_from_disk(decoder: Decoder, resources: Resources, world: World) -> bool:
-    """All workers do if any must. A collective call."""
+    """Decide whether to evaluate from disk. All workers do if any must. A collective call."""
     must = resources.from_disk
     with world.checking():
         backend = choose_backend(decoder.settings.diffusion.backend, world.device).name

@@ -27,7 +27,7 @@ from bronx_gnn.storage.location import Location, locate
 
 
 def run_together(job: RunJob, world: World) -> Metrics:
-    """On several machines, the workers that partition are those that train."""
+    """Partition and then train on the same workers, as a job on several machines does."""
     training = job.training.model_copy(update={"resources": job.resources})
     return cut_and_train(
         training, Inputs(job.assignment, in_memory=job.in_memory), world, lambda job: run_training(job, world)
@@ -64,7 +64,7 @@ def cut_and_train(job: TrainJob, inputs: Inputs, world: World, train: Callable[[
 
 
 def _shards_made_before(job: TrainJob, inputs: Inputs) -> Location | None:
-    """Those of the run to be resumed, once it is clear that SOURCE is still what they were made from."""
+    """Find the shards of the run to be resumed, and check that SOURCE is still what they were made from."""
     out = RunFolder(job.out)
     replacement.finish(out.own_shards)
     folder = out.next if out.next.has_run() else out
@@ -80,7 +80,7 @@ def _shards_made_before(job: TrainJob, inputs: Inputs) -> Location | None:
 
 
 def _place_for_shards(job: TrainJob, inputs: Inputs) -> Location:
-    """Beside any run that is there, which stays whole until this one is."""
+    """Choose a place for new shards, beside any run that is there, which stays whole until this one is."""
     out = RunFolder(job.out)
     out.check_free(overwrite=job.overwrite)
     SHARDS.check_free(out.own_shards, overwrite=job.overwrite or job.resume)

@@ -25,7 +25,7 @@ _LAST_ROWS = 0.05
 
 @dataclass(frozen=True)
 class DriftCheck:
-    """It keeps its samples of the graph for the next call. Its methods are collective calls."""
+    """Compares a graph with a run's, and keeps its samples for the next call. Its methods are collective calls."""
 
     trained: Trained
     decoder: Decoder

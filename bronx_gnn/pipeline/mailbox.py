@@ -23,7 +23,7 @@ class Mailbox:
     folder: Path
 
     def post_job(self, job: Job) -> None:
-        """As a pickle, since it may hold data frames. The folder is the launcher's own, and private."""
+        """Post the job as a pickle, since it may hold data frames. The folder is the launcher's own, and private."""
         files.write(self.folder / "job", pickle.dumps(job))
 
     def job(self) -> Job:

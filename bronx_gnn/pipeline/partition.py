@@ -49,7 +49,7 @@ def partition(
     world: World = ALONE,
     resources: Resources = _USUAL,
 ) -> Shards:
-    """With `resume`, shards that are finished already are no error, if they are of the same graph."""
+    """Make shards in `out`. With `resume`, finished shards of the same graph are no error."""
 
     def claim() -> Manifest | None:
         check_writable(out)

@@ -45,7 +45,7 @@ def _default_out(choices: SettingsSources) -> Path:
 
 
 def run(job: TrainJob, inputs: Inputs) -> Metrics:
-    """On one machine, one process partitions, and then starts the workers."""
+    """Partition and train. On one machine, one process partitions and then starts the workers."""
     if one_of_many():
         return launch(
             RunJob(

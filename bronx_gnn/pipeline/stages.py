@@ -67,7 +67,7 @@ class Stages:
     def run(
         self, stamp: Callable[[], str | None], load: Callable[[], Loaded], check: Callable[[Plan], None]
     ) -> Manifest:
-        """A collective call. Only the workers that read call `stamp` and `load`. Without a stamp, they read anew."""
+        """Run the stages. A collective call. Only readers call `stamp` and `load`; with no stamp, they read anew."""
         self._check_shared()
         with files.provisional_folder(self.folder), self._reading_for_others() as reads:
             with self.world.checking():

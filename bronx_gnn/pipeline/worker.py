@@ -37,6 +37,6 @@ def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
 
 
 def stage_of(job: Job) -> Callable[[Any, world.World], Metrics]:
-    """It imports only what the job needs, since a small prediction's time is mostly that of the imports."""
+    """Import only the stage that the job needs, since a small prediction's time is mostly that of the imports."""
     module, function = _STAGES[job.kind]
     return getattr(importlib.import_module(f"{__package__}.{module}"), function)

@@ -64,7 +64,7 @@ class Experiment:
             raise BadInput(f"{key} is what the table varies. Use --datasets, --models and --seeds.")
 
     def estimate(self) -> str:
-        """From a few timed steps of each model on each graph. Early stopping only shortens it."""
+        """Estimate the time from a few steps of each model on each graph. Early stopping only shortens it."""
         machine.use_threads(self.resources.threads, 1)
         world = World(device=choose_device(self.resources.device, 0, 1))
         runs = 0

@@ -29,5 +29,5 @@ MODELS = {"table1": tuple(_TABLE_1), "ablation": tuple(_ABLATION)}
 
 
 def accuracy(model: str, dataset: str) -> float | None:
-    """In percent."""
+    """Give the published accuracy, in percent."""
     return dict(zip(DATASETS, (_ABLATION | _TABLE_1).get(model, ()), strict=False)).get(dataset)

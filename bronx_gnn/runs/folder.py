@@ -101,7 +101,7 @@ class RunFolder:
 
     @property
     def own_shards(self) -> Location:
-        """Where `bronx run` puts the shards that it makes."""
+        """The folder of the shards that `bronx run` makes."""
         return self.path / "shards"
 
     @property
@@ -146,7 +146,7 @@ class RunFolder:
         return self.path / "metrics.json"
 
     def has_run(self) -> bool:
-        """Also a damaged one, which must be reported and not started again."""
+        """Whether there is a run, even a damaged one, which must be reported and not started again."""
         return RUN.holds(self.path) or ((self.path / RUN.marker).exists() and self.checkpoints.exists())
 
     def check_free(self, *, overwrite: bool) -> None:
@@ -158,7 +158,7 @@ class RunFolder:
 
     @property
     def next(self) -> "RunFolder":
-        """Where a run is made that is to replace this one, which stays whole until then."""
+        """The folder of a run that is to replace this one, which stays whole until then."""
         return RunFolder(self.path / files.NEXT)
 
     def own_files(self) -> list[str]:

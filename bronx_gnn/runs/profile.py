@@ -8,7 +8,7 @@ PROFILE = Layout("a profile", format="bronx-profile", version=1, marker="profile
 
 
 class Distribution(BaseModel, frozen=True):
-    """Of a column, over a sample of the nodes."""
+    """A column's distribution over a sample of the nodes."""
 
     nodes: int
     blank: float

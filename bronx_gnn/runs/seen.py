@@ -14,7 +14,7 @@ def write_seen(folder: RunFolder, seen: SeenNodes, run_key: str) -> None:
 
 
 def read_seen(folder: RunFolder, run_key: str) -> SeenNodes | None:
-    """None if the folder has no such file, or now holds another run."""
+    """Read the run's examples, or give None if the folder has no such file or now holds another run."""
     stored = checkpoint.load(folder.seen) if folder.seen.exists() else None
     if stored is None or stored.facts["run"] != run_key:
         return None

@@ -26,7 +26,7 @@ class CheckpointSeries:
             files.remove(self._path(each))
 
     def discard(self, step: int) -> None:
-        """With the only checkpoint go the best weights, which are then the same ones."""
+        """Remove a checkpoint. With the only one go the best weights, which are then the same."""
         if self.steps() == [step]:
             files.remove(self.folder / "best.safetensors")
         files.remove(self._path(step))

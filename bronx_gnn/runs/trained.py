@@ -73,7 +73,7 @@ class Trained:
 
     @cached_property
     def seen(self) -> SeenNodes | None:
-        """From its folder, or else from its shards. None where neither can be reached."""
+        """The examples that the run has seen, from its folder or else its shards. None where neither can be reached."""
         with contextlib.suppress(PermissionError, NotAllowed):
             stored = read_seen(self.folder, self.info.key)
             shards = None if stored else self.own_shards()
@@ -81,7 +81,7 @@ class Trained:
         return None
 
     def own_shards(self) -> Shards | None:
-        """Those that it was trained on, if they are still there."""
+        """Open the shards that the run was trained on, if they are still there."""
         if not SHARDS.holds(replacement.current(self.shards)):
             return None
         shards = Shards.open(self.shards)

@@ -41,14 +41,14 @@ def release() -> None:
 
 
 def chunks(length: int, step: int) -> Iterator[slice]:
-    """At least one, with a `release` after each."""
+    """Yield one chunk of rows or more, with a `release` after each."""
     for start in range(0, max(length, 1), step):
         yield slice(start, min(start + step, length))
         release()
 
 
 def blocks(values: np.ndarray) -> Iterator[np.ndarray]:
-    """At least one. They are views."""
+    """Yield one view of consecutive rows or more."""
     return (values[rows] for rows in chunks(len(values), max(1, CHUNK_BYTES // _row_bytes(values))))
 
 
@@ -81,7 +81,7 @@ def take_spans(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """It starts as zeros."""
+    """Make an array of zeros in a mapped file."""
     size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
     with scratch.reporting_full(), tempfile.TemporaryFile() as file:
         file.truncate(size)
@@ -145,7 +145,7 @@ def open_table(path: Path) -> pa.Table:
 
 
 def save_array(path: Path, values: np.ndarray) -> None:
-    """As `np.save` does, but for its error on a full disk, which does not say so."""
+    """Save as `np.save` does, whose own error on a full disk does not name the cause."""
     with path.open("wb") as file:
         header = {"descr": np.lib.format.dtype_to_descr(values.dtype), "fortran_order": False, "shape": values.shape}
         np.lib.format.write_array_header_1_0(file, header)

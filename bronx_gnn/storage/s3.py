@@ -1,6 +1,7 @@
 """An object or a prefix in S3, with the part of `Path`'s interface that the pipeline uses.
 
-It goes through boto3, since `pyarrow.fs.copy_files` takes a refused upload for a success.
+It goes through boto3, since `pyarrow.fs.copy_files` takes a refused upload for a success, and cloudpathlib takes any
+error in looking an object up, an outage too, for its absence.
 """
 
 import contextlib

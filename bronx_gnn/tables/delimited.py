@@ -2,6 +2,9 @@
 
 No sniffer chooses the dialect. DuckDB's fails on padded titles, fences and empty rows, and none can use what is known
 here: the right delimiter is the one under which the user's columns and ids appear.
+
+DuckDB's parser would lose data. Its `comment` option cuts `item #3` short, a stray quote joins rows without a word, and
+it cannot read a list with runs of spaces.
 """
 
 import functools
@@ -229,7 +232,7 @@ def _tops(file: TextFile, delimiter: str) -> list[Top]:
 
 
 def _tidy(text: str, delimiter: str) -> str:
-    """In a whitespace list, any run of spaces and tabs is one delimiter."""
+    """Make each run of spaces and tabs in a whitespace list one delimiter."""
     if delimiter != " " or (not any(mark in text for mark in ("\t", "  ", " \n", "\n ")) and text[:1] != " "):
         return text
     return re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]+", " ", text))

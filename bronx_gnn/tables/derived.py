@@ -54,7 +54,7 @@ class Stacked(Table):
             yield [decoded(column) for column in batch.columns]
 
     def _telling_cells(self, table: Table, columns: Sequence[str]) -> list[pa.Array]:
-        """Of each column, the first cell that is not null, if there is one."""
+        """Find each column's first cell that is not null, if there is one."""
         found: list[pa.Array] = []
         for batch in self._batches_of(table, columns):
             found = [
@@ -95,7 +95,7 @@ class Subset(Table):
 
 
 def joined_cells(pieces: Sequence[pa.Array]) -> pa.Array:
-    """As the type that all of them fit, which at worst is text. A piece of blanks has no say."""
+    """Concatenate cells as the type that all of them fit, which at worst is text. A piece of blanks has no say."""
     kinds = [piece.type for piece in pieces if piece.null_count < len(piece)] or [pieces[0].type]
     try:
         kind = pa.unify_schemas([pa.schema({"cell": each}) for each in kinds], promote_options="permissive")[0].type

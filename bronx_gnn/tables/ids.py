@@ -56,7 +56,7 @@ def as_ids(cells: Cells) -> pa.Array:
 
 
 class Lookup:
-    """From ids to rows."""
+    """An index from ids to rows."""
 
     def __init__(self, ids: pa.Array) -> None:
         self.ids = ids
@@ -74,7 +74,7 @@ class Lookup:
         return self.rows(ids) >= 0
 
     def spelt_alike(self, ids: pa.Array) -> pa.Array:
-        """As text, in which one node has one spelling."""
+        """Give ids as text in which one node has one spelling."""
         return without_point(as_text(ids)) if self._numeric else as_text(ids)
 
     def hint(self, unknown: str) -> str:

@@ -61,7 +61,7 @@ class TableInputs:
         )
 
     def open(self, role: str, name: str | None, find_start: FindStart) -> Table:
-        """All that are given under this name, as one table."""
+        """Open all the files that are given under this name, as one table."""
         tables = [self._open(content, role, name, find_start) for content in self.by_name(role)[name]]
         return tables[0] if len(tables) == 1 else Stacked(tables)
 

@@ -165,7 +165,7 @@ def is_text(values: pa.Array) -> bool:
 
 
 def decoded(column: pa.ChunkedArray) -> pa.Array:
-    """In one piece, with categories spelt out and text in one type."""
+    """Give a column in one piece, with categories spelt out and text in one type."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if pa.types.is_null(column.type) or is_text(column) or pa.types.is_string_view(column.type):

@@ -62,7 +62,7 @@ class LabelFormat(abc.ABC):
     def read_several(
         self, columns: Sequence[LabelCells], like: LabelSchema | None, notes: list[str]
     ) -> tuple[np.ndarray, list[Label]]:
-        """As `read`, where `--label` names several columns."""
+        """Read the labels as `read` does, where `--label` names several columns."""
         raise BadInput("--label names several columns. For a 0 or 1 in each, set data.task=multilabel.")
 
     def one_for_each_node(self, values: np.ndarray) -> np.ndarray:
@@ -99,7 +99,7 @@ class LabelFormat(abc.ABC):
 
     @abc.abstractmethod
     def to_arrow(self, labels: np.ndarray, classes: list[Label]) -> pa.Array:
-        """As shards and predictions have them."""
+        """Give the labels as shards and predictions have them."""
 
     @abc.abstractmethod
     def from_arrow(self, column: pa.ChunkedArray, classes: list[Label]) -> np.ndarray:
@@ -177,7 +177,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def likelihood(self, outputs: Tensor) -> TorchDistribution:
-        """Its batch shape is `[nodes, samples]`."""
+        """Give the distribution of the labels, with the batch shape `[nodes, samples]`."""
 
     def loss_weights(self, targets: Tensor) -> Tensor | None:
         """What each node weighs in the loss, where they differ."""
@@ -214,11 +214,11 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def with_scores(self, calibration: Calibration, kept: Scored) -> Calibration:
-        """With the conformity scores of nodes that have chosen nothing."""
+        """Add the conformity scores of examples that have chosen nothing."""
 
     @abc.abstractmethod
     def metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
-        """Nothing, if there are no nodes."""
+        """Measure the predictions, or give nothing if there are no examples."""
 
     @abc.abstractmethod
     def conformal_metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
@@ -242,14 +242,14 @@ class Task(abc.ABC):
         return 1.0
 
     def subject(self, predictive: Predictive, calibration: Calibration) -> tuple[int, str]:
-        """For one node, which number of `summary` an explanation is of, and what that is in words."""
+        """Choose which number of `summary` an explanation of one example is of, and say what that is in words."""
         position = self.schema.positive
         if position is None:
             position = int(self.expected(predictive, calibration).argmax())
         return position, f"the probability of {self.schema.classes[position]!r}"
 
     def with_thresholds(self, calibration: Calibration, validation: Scored) -> Calibration:
-        """With what `eval.threshold` goes by."""
+        """Add the operating points that `eval.threshold` goes by."""
         return calibration
 
     def threshold_warning(self, calibration: Calibration) -> str | None:

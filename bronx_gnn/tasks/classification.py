@@ -219,7 +219,7 @@ class Classification(Task):
         return f"the sets cover {of_all:.2f} of all test nodes, but {console.listing(shares, 4)}.{cure}"
 
     def set_sums(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tensor:
-        """For each true class: its nodes, those whose set holds it, and the sizes of their sets."""
+        """Count for each true class its examples, those whose set holds it, and the sizes of their sets."""
         sums = torch.zeros(len(self.classes), 3, dtype=torch.float64)
         for each in _batches(scored):
             sets = self._sets(each.predictive, calibration)
@@ -378,5 +378,5 @@ def _batches(scored: Scored) -> Iterator[Scored]:
 
 @functools.lru_cache(maxsize=4)
 def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """It is kept, since a copy to a GPU waits for all the work before it."""
+    """Copy once to a device, since a copy to a GPU waits for all the work before it."""
     return torch.tensor(values, dtype=torch.float32, device=device)

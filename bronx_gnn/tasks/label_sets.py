@@ -117,7 +117,7 @@ class LabelSets(LabelFormat):
 
 
 def lists_of(applies: np.ndarray, classes: list[Label], blank: np.ndarray | None = None) -> pa.Array:
-    """For each row of a mask, the classes that it marks."""
+    """List the classes that each row of a mask marks."""
     ends = pa.array(np.pad(applies.sum(axis=1).cumsum(), (1, 0)), pa.int32())
     names = pa.array(classes) if classes else pa.array([], pa.string())
     return pa.ListArray.from_arrays(
@@ -154,7 +154,7 @@ def _is_matrix(lists: pa.Array) -> bool:
 def _read_matrix(
     cells: LabelCells, lists: pa.Array, like: LabelSchema | None, notes: list[str]
 ) -> tuple[np.ndarray, list[Label]]:
-    """Each column is a label, named by its number, even one that applies to no node."""
+    """Read each column as a label that is named by its number, even one that applies to no node."""
     lengths = pc.list_value_length(lists)
     width = pc.max(lengths).as_py() or 0
     cells.require(pc.equal(lengths, width).fill_null(True), f"is not a list of {width} truth values. Complete it.")
@@ -212,7 +212,7 @@ def _as_text(column: str, entries: pa.Array) -> pa.Array:
 
 
 def _names(column: str, entries: pa.Array, declared: set[str], *, as_text: bool) -> pa.Array:
-    """As whole numbers if all of them are, or else as text. A blank one is null."""
+    """Give the names as whole numbers if all of them are, or else as text. A blank one is null."""
     text = _as_text(column, entries)
     text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array({"", *NULLS} - declared)), None, text)
     if as_text or not pc.all(pc.match_substring_regex(text, _WHOLE)).as_py():

@@ -91,7 +91,7 @@ class MultiLabel(Task):
         return find_skew(self.schema.classes, sample.labels.sum(0).numpy(), len(sample.labels), shares)
 
     def with_scores(self, calibration: Calibration, kept: Scored) -> Calibration:
-        """Those of the labels that apply, so that each label's bound rests on its own nodes."""
+        """Add the scores of the labels that apply, so that each label's bound rests on its own examples."""
         nodes, labels = kept.labels.nonzero().T
         scores, order = _scores(kept.predictive, calibration)[nodes, labels].sort()
         return calibration.model_copy(update={"scores": scores.tolist(), "score_classes": labels[order].tolist()})

@@ -30,7 +30,7 @@ class Tally:
     def of(
         cls, batches: Iterable[tuple[Tensor, Tensor]], classes: int, positive: int | None, workers: Workers
     ) -> "Tally":
-        """A collective call. Each worker gives the probabilities and labels of the nodes that it owns."""
+        """Tally the probabilities and labels that each worker gives of its own examples. A collective call."""
         sums = torch.zeros(3 * classes + 3 * _FINE_BINS + 2, dtype=torch.float64)
         scores = []
         for probabilities, labels in batches:
@@ -46,7 +46,7 @@ class Tally:
         return self.by_fine_confidence.view(3, BINS, -1).sum(-1)
 
     def metrics(self) -> dict[str, float]:
-        """Nothing, if there are no nodes."""
+        """Give the metrics, or nothing if there are no examples."""
         actual, predicted, right = self.by_class
         _, confidence, right_in_bin = self.by_confidence
         nodes = actual.sum()

@@ -14,7 +14,7 @@ from bronx_gnn.tracking.store import client, mlflow, registry_uri, reporting_fai
 
 
 def open_run(run: str) -> Trained:
-    """From its folder, `runs:/<id>`, `models:/NAME@ALIAS` or `models:/NAME/VERSION`. None of a model's code runs."""
+    """Open a folder, `runs:/<id>`, `models:/NAME@ALIAS` or `models:/NAME/VERSION`. None of a model's code runs."""
     if not is_in_mlflow(run):
         return Trained.read(RunFolder.for_reading(locate(run)))
     with tempfile.TemporaryDirectory(prefix="bronx-") as copy:

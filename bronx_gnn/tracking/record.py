@@ -11,7 +11,7 @@ Point = tuple[str, int, float, int]
 
 
 def now() -> int:
-    """As MLflow counts time."""
+    """Give the time as MLflow counts it."""
     return int(time.time() * 1000)
 
 
@@ -38,7 +38,7 @@ class Identity(BaseModel, frozen=True):
 
 
 def as_shown(points: list[Point]) -> list[Point]:
-    """With the validations during training under `curve/`.
+    """Name the points as MLflow shows them, with the validations during training under `curve/`.
 
     The best weights' final `val/*` are on other nodes, and at the end of those curves they would look like a jump.
     """

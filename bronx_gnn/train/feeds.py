@@ -26,7 +26,7 @@ class Feed(Protocol):
         """The step's graphs, at least one, each with whether it is this worker's last of the step."""
 
     def validation_graphs(self) -> Iterator[LocalGraph]:
-        """At least one graph. Over all workers, they own every node once."""
+        """Yield one graph or more. Over all workers, they own every node once."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Epoch(NamedTuple):
 
 
 class Progress(BaseModel):
-    """All workers see the same sums, so all hold the same progress and stop at the same step."""
+    """How far training has come. All workers see the same sums, so they hold the same and stop at the same step."""
 
     steps: int = 0
     epochs: int = 0

@@ -26,7 +26,7 @@ class ResumeState:
 
     @classmethod
     def find(cls, out: RunFolder) -> "ResumeState | None":
-        """Of the run in `out`, or of the one that was being made to replace it."""
+        """Find the state of the run in `out`, or of the one that was being made to replace it."""
         folder = out
         if out.next.has_run():
             # An extension that got no further than the run itself has nothing to add to it.

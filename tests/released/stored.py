@@ -15,7 +15,7 @@ import pandas as pd
 import scipy.sparse
 
 import bronx_gnn
-from tests import shop
+from tests import events, shop
 
 HERE = Path(__file__).parent
 EPOCHS = 4
@@ -49,6 +49,9 @@ CASES = {
     "timed-blocks": ("columns and times", BLOCKS),
     "typed-untimed": ("kinds without times", {}),
     "multilabel": ("columns and tags", {"data.task": "multilabel"}),
+    "examples-in-time": ("examples", {}),
+    "edges-in-time": ("edges", {"halo.mode": "sampled"}),
+    "pairs": ("pairs", {}),
     "ensemble-of-classes": ("columns and text", {"model.members": 3, "eval.conformal": "per_class"}),
 }
 """What each run's graph has, and its settings."""
@@ -57,6 +60,11 @@ LOGGED_MODEL = "logged-model"
 
 
 def graph(content):
+    if content in ("examples", "edges"):
+        return events.events(25).tables(content, neighbours=2)
+    if content == "pairs":
+        data = events.events(25)
+        return bronx_gnn.Tables(data.pays, data.users[["id", "score"]], label="refunded", edge_features="amount")
     if content == "kinds without times":
         return shop.tables(*shop.shop(60), feature_columns=["score", "price", "colour"])
     if content == "kinds":

@@ -27,7 +27,7 @@ _TAIL_TERMS = tuple(map(float32, quantile.TAIL))
 
 @register_jitable(forceinline=True, fastmath={"contract"})
 def _polynomial(terms: tuple[float32, ...], x: float32) -> float32:
-    """Of nine terms. In halves, since in Horner's rule each product would wait for the one before."""
+    """Evaluate nine terms. It goes in halves, since in Horner's rule each product would wait for the one before."""
     square = x * x
     low = terms[0] + x * terms[1] + square * (terms[2] + x * terms[3])
     high = terms[4] + x * terms[5] + square * (terms[6] + x * terms[7] + square * terms[8])
@@ -36,7 +36,7 @@ def _polynomial(terms: tuple[float32, ...], x: float32) -> float32:
 
 @_inlined
 def exp(x: float32) -> float32:
-    """It saturates at ±87, and keeps a NaN."""
+    """Give the exponential, which saturates at ±87 and keeps a NaN."""
     x = float32(-87) if x < float32(-87) else x
     x = float32(87) if x > float32(87) else x
     exponent = np.rint(x * _LOG2_E)
@@ -46,7 +46,7 @@ def exp(x: float32) -> float32:
 
 @_inlined
 def log(x: float32) -> float32:
-    """For a positive, normal number."""
+    """Give the logarithm of a positive, normal number."""
     bits = float32(x).view(int32)
     exponent = int32(int32(bits - _ROOT_HALF_BITS) >> 23)
     mantissa = int32(bits - (exponent << 23)).view(float32)

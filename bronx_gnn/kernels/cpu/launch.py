@@ -35,7 +35,7 @@ def row_bounds(adjacency: Adjacency, threads: int) -> np.ndarray:
 
 
 def scattering_threads(adjacency: Adjacency) -> int:
-    """For a kernel in which each thread has a copy of the sources' rows. More would cost more than they save."""
+    """Count the threads that pay for themselves in a kernel in which each has a copy of the sources' rows."""
     degree = adjacency.num_edges // max(1, adjacency.num_columns)
     return min(threads_for(adjacency.num_edges), max(2, degree // 2))
 

@@ -87,7 +87,7 @@ def draw(heads: int, channels: int) -> Kernel:
 
 
 def draw_backward(heads: int, channels: int) -> Kernel:
-    """It adds to the gradients. Those of the sources have a copy for each thread, one after another."""
+    """Add the sample's gradients. Those of the sources have a copy for each thread, one after another."""
     width = heads * channels
     edges_at_once = _VALUES_AT_ONCE // heads
 

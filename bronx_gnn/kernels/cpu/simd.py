@@ -170,7 +170,7 @@ def full(_: Any, like: Any, value: Any, width: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def spread(_: Any, lanes: Any, channels: Any) -> Any:
-    """Each lane's value once for each of its channels: `[a, b]` to `[a, a, b, b]`."""
+    """Repeat each lane's value for each of its channels: `[a, b]` to `[a, a, b, b]`."""
     count = channels.literal_value
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -181,7 +181,7 @@ def spread(_: Any, lanes: Any, channels: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def fold(_: Any, block: Any, channels: Any) -> Any:
-    """Each lane's sum over its channels: `[a, b, c, d]` to `[a + b, c + d]`. The transpose of `spread`."""
+    """Sum each lane over its channels: `[a, b, c, d]` to `[a + b, c + d]`. It is the transpose of `spread`."""
     lanes = block.width // channels.literal_value
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:

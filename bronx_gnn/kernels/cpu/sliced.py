@@ -87,7 +87,7 @@ _graphs: WeakKeyDictionary[Adjacency, SlicedGraph] = WeakKeyDictionary()
 def sliced_series(
     kernels: FusedBackend, adjacency: Adjacency, weights: Tensor, x: Tensor, coefficients: Sequence[float], sharing: int
 ) -> Tensor | None:
-    """None where whole rows are quicker."""
+    """Give the series in slices, or None where whole rows are quicker."""
     rows, lanes, channels = x.shape
     if x.nbytes <= LEAST_STATE_BYTES or rows > _MOST_NODES:
         return None

@@ -101,7 +101,7 @@ def descend(lanes: int, channels: int) -> Kernel:
 
 
 def ascend(lanes: int, channels: int) -> Kernel:
-    """On the slices by source. `grad` becomes that of `x`, and each `G[k]` is written over `H[k]`."""
+    """Run the backward pass on the slices by source. `grad` becomes that of `x`, and `G[k]` is written over `H[k]`."""
     width = lanes * channels
     values = HEIGHT * width
     slot_shares = HEIGHT * lanes

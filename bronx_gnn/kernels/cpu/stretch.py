@@ -22,7 +22,7 @@ _jitable = register_jitable(error_model="numpy", fastmath={"contract"})
 
 @_jitable
 def buffers(size: int) -> tuple[ndarray, ...]:
-    """Each starts a cache line, if `size` is a multiple of 16."""
+    """Make buffers that each start a cache line, if `size` is a multiple of 16."""
     room = np.empty(8 * size + 16, float32)
     first = np.int64((uint64(0) - room.ctypes.data) % uint64(64)) // 4
     rows = room[first : first + 8 * size].reshape(8, size)
@@ -144,7 +144,7 @@ def kl_backward(
     grad_mean: ndarray,
     grad_log_scale: ndarray,
 ) -> None:
-    """Only the first `counted` values have a KL. The prior's parameters are replaced by their gradients."""
+    """Replace the prior's parameters by their gradients. Only the first `counted` values have a KL."""
     prefer_wide_vectors()
     factor = float32(grad)
     for place in range(counted):

@@ -12,7 +12,7 @@ import triton.language as tl
 
 @triton.jit
 def node_tile(LANES: tl.constexpr, CHANNELS: tl.constexpr, L: tl.constexpr, C: tl.constexpr):
-    """Each number's place in a node's row, `[L, C]`, and whether it exists."""
+    """Give each number's place in a node's row, `[L, C]`, and whether it exists."""
     lane = tl.arange(0, L)[:, None]
     channel = tl.arange(0, C)[None, :]
     return lane * CHANNELS + channel, (lane < LANES) & (channel < CHANNELS)

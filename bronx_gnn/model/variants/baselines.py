@@ -72,7 +72,7 @@ class DropEdge(Gcn):
 
 
 class GraphDropConnect(Gcn):
-    """Each layer and head has its own mask of the edges, in prediction too (Hasanzadeh et al. 2020).
+    """A GCN with a mask of the edges for each layer and head, in prediction too (Hasanzadeh et al. 2020).
 
     A layer's rate is learned through the concrete relaxation. It is a point estimate under a Bernoulli prior at
     `model.edge_dropout`, where the original gives it a distribution of its own.

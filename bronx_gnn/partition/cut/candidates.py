@@ -75,12 +75,12 @@ class CandidateFinder:
         return met.nodes[best], mass[best]
 
     def _by_places(self, rows: csr_array) -> csr_array:
-        """With the places of the sources for columns."""
+        """Number the columns by the places of their sources."""
         places = self._met.places(rows.indices)
         return csr_array((rows.data.astype(np.float32), places, rows.indptr), (rows.shape[0], len(self._met.nodes)))
 
     def _worth_following(self, nodes: np.ndarray, leaving: np.ndarray, most_edges: int) -> np.ndarray:
-        """Where the nodes are that send the most along an edge. A hub sends next to nothing along each of its many."""
+        """Find the nodes that send the most along an edge. A hub sends next to nothing along each of its many."""
         offsets = self._incoming.indptr
         order = np.argsort(-leaving, kind="stable")
         degrees = offsets[nodes + 1] - offsets[nodes]
@@ -144,7 +144,7 @@ def _extended(values: np.ndarray, length: int) -> np.ndarray:
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:
-    """Where the largest positive values are, at most `count` of them, in rising order of position."""
+    """Find the rising positions of the largest positive values, at most `count` of them."""
     positive = np.flatnonzero(values > 0)
     if not 0 < count < len(positive):
         return positive[:count]

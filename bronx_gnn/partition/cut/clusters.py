@@ -27,7 +27,7 @@ _CLUSTERING_SWEEPS = 4
 
 
 def cluster(structure: Incoming, parts: int, world: World) -> np.ndarray:
-    """Each node's cluster, counted from 0. `structure` is symmetric."""
+    """Give each node a cluster, counted from 0. `structure` is symmetric."""
     sizes = metis.node_weights(structure.indptr)
     most = int(sizes.sum()) // (parts * _CLUSTERS_IN_A_PART)
     labels = np.arange(len(sizes), dtype=np.int32)
@@ -55,7 +55,7 @@ def _packed(structure: Incoming, alone: np.ndarray, labels: np.ndarray, sizes: n
 
 
 def cut(structure: Incoming, clusters: np.ndarray, parts: int, world: World, scratch: Path) -> np.ndarray:
-    """Each node's part."""
+    """Give each node a part."""
     sizes = metis.node_weights(structure.indptr)
     loads = np.bincount(clusters, sizes).astype(np.int64)
     strengths = _between_clusters(structure, clusters, loads, world)

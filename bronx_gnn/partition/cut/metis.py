@@ -69,7 +69,7 @@ def cut_whole(incoming: Incoming, parts: int, method: str, scratch: Path) -> np.
 
 
 def cut_weighted(strengths: csr_array, sizes: np.ndarray, parts: int, scratch: Path) -> np.ndarray:
-    """Of a symmetric graph whose edges and nodes have whole weights. DGL's wrapper takes none for edges."""
+    """Cut a symmetric graph whose edges and nodes have whole weights. DGL's wrapper takes none for edges."""
     arrays = {"offsets": strengths.indptr, "columns": strengths.indices, "strengths": strengths.data, "sizes": sizes}
     return _in_child(arrays, parts, "pymetis", scratch, dict(os.environ))
 

@@ -79,7 +79,7 @@ class Propagation:
 
 
 def _wish() -> Kernel:
-    """Each node in turn takes the label that most of its neighbours have, if that has room. Then all is undone."""
+    """Let each node in turn take the label that most of its neighbours have, if that has room. Then undo it all."""
 
     def kernel(
         _: np.ndarray,

@@ -43,14 +43,14 @@ class Neighbourhoods:
 
     @property
     def all_edges(self) -> int:
-        """With the self-loops."""
+        """The count of edges, with the self-loops."""
         manifest = self._decoder.shards.manifest
         return manifest.num_edges + manifest.num_nodes
 
     def inner_nodes(
         self, indices: np.ndarray, reach: Sequence[float], least: float, most_edges: float
     ) -> np.ndarray | None:
-        """Those whose neighbours would bring the given nodes at least so much, if all edges had their own weights.
+        """Find the nodes whose neighbours would bring the given ones at least so much, under the edges' own weights.
 
         It walks backwards along the edges, a hop for each share of `reach`, and goes on only from those nodes.
         It gives up, with None, once a hop has more than `most_edges`.
@@ -89,7 +89,7 @@ class Neighbourhoods:
         return LocalGraph(nodes, keyed_edges(adjacency, data, nodes.keys), asked, len(nodes), len(sources))
 
     def missed_shares(self, graph: LocalGraph, inner: np.ndarray, reach: Sequence[float]) -> np.ndarray:
-        """For each node of `graph`, the share of what reaches it that would have come from beyond the outer nodes."""
+        """Give for each node of `graph` the share of what reaches it that would come from beyond the outer nodes."""
         adjacency = graph.edges.adjacency
         weights = graph.edges.weigh(torch.ones(adjacency.num_edges, 1)).double().numpy().ravel()
         steps = csr_array((weights, adjacency.columns.numpy(), adjacency.offsets.numpy()), shape=[len(graph.nodes)] * 2)
@@ -105,7 +105,7 @@ class Neighbourhoods:
     def _edges(
         self, places: np.ndarray, is_outer: np.ndarray | None = None, loops: int | None = None
     ) -> tuple[np.ndarray, np.ndarray, EdgeData]:
-        """Of rising places: how many edges each has, their sources' places, and their data."""
+        """Give the counts of edges into some rising places, their sources' places, and their data."""
         found = []
         for part, rows, among in self._by_part(places):
             offsets = part.adjacency.offsets.numpy()
@@ -124,7 +124,7 @@ class Neighbourhoods:
         return np.concatenate(of_rows), self._place_of[np.concatenate(sources)], data[0].with_tensors(tensors)
 
     def _by_part(self, places: np.ndarray) -> Iterator[tuple[_Part, np.ndarray, slice]]:
-        """Each part that has some of these rising places, with their rows there and where they are among `places`."""
+        """Yield each part that has some of these rising places, with their rows there and their span among `places`."""
         bounds = np.searchsorted(places, self._firsts)
         for number in np.flatnonzero(np.diff(bounds)):
             among = slice(bounds[number], bounds[number + 1])

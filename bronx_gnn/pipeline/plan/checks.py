@@ -27,7 +27,7 @@ def schema_for_run(name: str, of_graph: Schema, train_nodes: int, settings: Sett
 
 
 def with_own_labels(name: str, schema: Schema, train_nodes: int, settings: Settings) -> Schema:
-    """With the positive class and the classes' weights that the settings choose."""
+    """Add the positive class and the classes' weights that the settings choose."""
     check_trainable(name, schema, train_nodes)
     return schema.with_labels(task_class(schema.labels.task).choose(schema.labels, settings))
 

@@ -45,7 +45,7 @@ class Needs(NamedTuple):
 
 
 def needs(size: Size, settings: Settings, reading: Reading) -> Needs:
-    """In memory if the graph fits there together with METIS, and otherwise from disk."""
+    """Plan the cut: in memory if the graph fits there together with METIS, and otherwise from disk."""
     parts = int(settings.partition.parts)
     method = GIVEN if reading.is_assigned else metis.choose_method(size.edges, parts, machine.available_memory())
     held = _held(size) + reading.bytes_per_edge * size.edges

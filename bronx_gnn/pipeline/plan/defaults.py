@@ -106,7 +106,7 @@ class GraphFacts:
 
     @property
     def standard_error(self) -> float:
-        """That of the mean training label. An input that says nothing has a gradient of about this size by chance."""
+        """The standard error of the mean training label. By chance, a useless input's gradient is about this size."""
         shares = np.array(self.class_sizes) / max(1, self.train_nodes)
         variance = np.mean(shares * (1 - shares)) if len(shares) else 1.0
         return math.sqrt(variance / max(1, self.train_nodes))
@@ -130,7 +130,7 @@ class Default(NamedTuple):
 
 
 def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) -> list[Default]:
-    """Later ones win. What the user or a preset says of the model's shape decides which of them apply."""
+    """Choose the defaults, of which later ones win. What the user or a preset says of the model decides which apply."""
     if facts is None:
         return []
     kind = str(sources.given.get("model.kind", "bronx"))
@@ -158,7 +158,7 @@ def _asks_for_one_diffusion(given: Flat) -> bool:
 
 
 def _parsed(given: Flat, key: str) -> Settings:
-    """With that one setting, which may be text as it was typed."""
+    """Parse one setting, which may be text as it was typed."""
     return dotted.build({key: given[key]} if key in given else {})
 
 

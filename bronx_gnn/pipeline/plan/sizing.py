@@ -44,7 +44,7 @@ SMALLER_EVALUATION = "Spread the workers over more machines"
 
 
 class Needs(NamedTuple):
-    """In bytes, for each worker."""
+    """The bytes that each worker needs."""
 
     training: float
     evaluation: float
