@@ -369,3 +369,22 @@ def test_pairs_and_labelled_edges_work_without_times():
         run = bronx_gnn.fit(graph, out=out, settings=SHORT | {"train.epochs": 60}, experiment=None)
         assert run.metrics["test/auroc"] > 0.9
         assert predictions_of(out)[["from", "to"]].to_numpy().tolist() == ends.to_numpy().tolist()
+
+
+def test_a_column_named_as_the_label_is_a_feature_of_past_events_and_of_nothing_else(capsys):
+    data = events()
+    orders = data.buys[["at", "amount"]].rename_axis("id").reset_index()
+    edges = {("order", "by", "user"): pd.DataFrame({"source": orders["id"], "target": data.buys["from"]})}
+    nodes = {"order": orders, "user": data.users.assign(amount=data.users["score"] * 2)}
+    examples = data.examples.assign(amount=np.arange(len(data.examples)) % 7)
+    graph = bronx_gnn.Tables(edges, nodes, examples=examples, label="amount", time="at,joined,when")
+    run = fit(graph, settings={"data.task": "regression"})
+    printed = capsys.readouterr().err
+    assert "features numeric: amount\n" in printed
+    assert "of user (named as the label): amount" in printed
+
+    before = run.predict(graph)["prediction"]
+    for kind, matters in (("order", True), ("user", False)):
+        changed = nodes | {kind: nodes[kind].assign(amount=nodes[kind]["amount"] + 9)}
+        after = run.predict(bronx_gnn.Tables(edges, changed, examples=examples))["prediction"]
+        assert np.allclose(before, after) != matters

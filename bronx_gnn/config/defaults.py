@@ -62,7 +62,6 @@ BLOCKS_WITH_SOME_WORDS = {"model.input_dropout": 0.5}
 TYPED_WITH_FEW_LABELS = {"model.block_time": 2.0, "model.node_dropout": 0.5}
 MANY_RELATIONS = {"model.heads": 8}
 IN_TIME = {
-    "model.input_dropout": 0.3,
     "model.amount_dropout": 0.3,
     "model.node_dropout": 0.5,
     "train.epochs": 120,

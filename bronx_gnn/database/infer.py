@@ -74,7 +74,10 @@ def _kind(database: Database, targets: Targets, name: str) -> NodeKind:
     is_timed = database.timeline is not None and "time" in table.rows.roles
     early = database.timeline.nodes[table.indices] < targets.horizon if database.timeline and is_timed else None
     apart = database.matrices.get(name, RawFeatures())
-    columns = list(_features(database, targets, table.rows, early, only_named=apart.matrix is not None))
+    is_past = is_timed and database.examples.source == "examples" and not _has_examples(database, name)
+    columns = list(
+        _features(database, targets, table.rows, early, only_named=apart.matrix is not None, is_past=is_past)
+    )
     features = _feature_schema(columns, apart)
     found = {
         "id_column": table.rows.roles["id"],
@@ -84,6 +87,10 @@ def _kind(database: Database, targets: Targets, name: str) -> NodeKind:
         "summarised": list(_summarised(table.rows, columns, early))[:_SUMMARISED_COLUMNS] if is_timed else [],
     }
     return kind.model_copy(update=found)
+
+
+def _has_examples(database: Database, kind: str) -> bool:
+    return bool(np.any(database.nodes.kinds[database.examples.nodes] == database.nodes.names.position(kind)))
 
 
 def _feature_schema(columns: list[Column], apart: RawFeatures) -> FeatureSchema | None:
@@ -96,9 +103,19 @@ def _feature_schema(columns: list[Column], apart: RawFeatures) -> FeatureSchema 
 
 
 def _features(
-    database: Database, targets: Targets, rows: RowTable, early: np.ndarray | None, *, only_named: bool
+    database: Database,
+    targets: Targets,
+    rows: RowTable,
+    early: np.ndarray | None,
+    *,
+    only_named: bool,
+    is_past: bool = False,
 ) -> Iterator[Column]:
-    """Choose among a table's columns by the rows that are `early`, or by all."""
+    """Choose among a table's columns by the rows that are `early`, or by all.
+
+    In a table of events that examples see only as their past, a column with the label's name is a feature like any
+    other, as earlier orders' amounts are for the next month's amount. Elsewhere it may be the label itself.
+    """
     reading = database.reading
     options = reading.options
     if reading.settings.data.features == "none":
@@ -108,10 +125,13 @@ def _features(
         for names in (options.feature_columns, options.drop_columns, options.categorical, options.text)
     )
     asked_for = named | categorical | texts
-    for label in asked_for.intersection(rows.label_columns):
+    like_labels = [] if is_past else rows.label_columns
+    for label in asked_for.intersection(like_labels):
         raise BadInput(f"The label {label} cannot be a feature. For that, see data.label_input.")
-    taken = {*rows.roles.values(), *(database.examples.id_columns if "id" not in rows.roles else ())}
     labels = targets.labels_in(rows, early)
+    taken = {*rows.roles.values(), *(database.examples.id_columns if "id" not in rows.roles else ())}
+    if labels is None and database.examples.source == "examples":
+        taken -= set(rows.label_columns)
     has_labels = labels is not None and reading.format.labelled(labels).sum() >= _FEWEST_LABELS_TO_COMPARE
     left_out = defaultdict(list)
     for name in (name for name in rows.columns if name in asked_for or name not in taken):
@@ -120,6 +140,8 @@ def _features(
         cells = cells if holds_lists else rows.cells(name).only(early)
         if name in dropped or name in asked_for:
             reason = "dropped" if name in dropped else None
+        elif name in like_labels:
+            reason = "named as the label"
         elif only_named or options.feature_columns:
             reason = "not among --feature-columns"
         else:

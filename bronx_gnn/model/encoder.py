@@ -24,7 +24,7 @@ from bronx_gnn.tasks.base import Task
 
 _AMOUNTS_AT_ONCE = 64
 _LABEL_SPREAD = 0.4
-_SPREAD_OF_A_FLAG = 0.3
+_SPREAD_OF_A_FLAG = 0.1
 """A word or a category varies less than a standardised amount, so it needs longer weights to say as much."""
 _STEPS_TO_ONE_WITHOUT_LABELS = 5
 
