@@ -1,6 +1,7 @@
 """Write the tables of a small shop's payments to the current folder. The data is generated.
 
 A ring of fraudulent accounts shares a few devices and makes large purchases. An account's own columns say little.
+Many of its purchases are charged back. `questions.csv` asks of each account, twice, whether it buys in the next week.
 """
 
 import numpy as np
@@ -47,8 +48,23 @@ def shop_tables(seed: int = 0) -> dict[str, pd.DataFrame]:
             "at": soon_after_opening(buyer),
         }
     )
+    purchases["charged_back"] = rng.random(len(buyer)) < np.where(is_fraud[buyer], 0.6, 0.01)
 
-    return {"accounts": accounts, "merchants": merchants, "logins": logins, "purchases": purchases}
+    questions = pd.concat(
+        pd.DataFrame({"account": accounts["account"], "asked": accounts["opened"] + pd.Timedelta(days=days)})
+        for days in (1, 4)
+    ).reset_index(drop=True)
+    pairs = questions.reset_index().merge(purchases, on="account")
+    soon = pairs["index"][(pairs["at"] - pairs["asked"]).between(pd.Timedelta(0), pd.Timedelta(days=7))]
+    questions["buys_soon"] = questions.index.isin(soon)
+
+    return {
+        "accounts": accounts,
+        "merchants": merchants,
+        "logins": logins,
+        "purchases": purchases,
+        "questions": questions,
+    }
 
 
 if __name__ == "__main__":

@@ -88,6 +88,16 @@ def test_the_typed_example_runs_as_typed_and_its_edges_find_the_rings(cli):
     assert precision["this model"] > 0.6 > 0.3 > precision["no edges"]
 
 
+def test_the_examples_in_time_run_as_typed_and_learn(cli):
+    make, *others = manual.commands(ROOT / "docs/time.md")
+    execute(sys.executable, ROOT / make[1]).ok()
+    for words in others:
+        cli(*words[1:], *(("--no-tracking", "--set", "train.epochs=15") if words[1] == "run" else ())).ok()
+    assert metrics_of("runs/soon")["test/auroc"] > 0.7
+    assert metrics_of("runs/back")["test/auroc"] > 0.7
+    assert pd.read_csv("soon.csv")["account"].equals(pd.read_csv("questions.csv")["account"])
+
+
 @pytest.mark.parametrize(("page", "results"), [("method.md", {"weights"}), ("python.md", {"again", "loss"})])
 def test_the_python_examples_run(page, results):
     names = {}

@@ -60,7 +60,7 @@ def test_a_released_run_predicts_as_it_did_from_its_shards_and_from_its_tables(c
     cli("inspect", run / "shards", "--verify").ok()
     opened = bronx_gnn.Run(run, allow_import=True)
     assert_predicts_as_released(opened, kept)
-    as_of = "own" if opened.settings["tables.edge_time"] else None
+    as_of = "own" if opened.settings["tables.edge_time"] or opened.settings["tables.time"] else None
     assert_predicts_as_released(opened, kept, stored.graph(stored.CASES[kept.name][0]), as_of)
     if Path(f"{kept}-edges.parquet").exists():
         edges = pd.read_parquet(f"{kept}-edges.parquet")

@@ -49,8 +49,8 @@ CASES = {
     "timed-blocks": ("columns and times", BLOCKS),
     "typed-untimed": ("kinds without times", {}),
     "multilabel": ("columns and tags", {"data.task": "multilabel"}),
-    "examples-in-time": ("examples", {}),
-    "edges-in-time": ("edges", {"halo.mode": "sampled"}),
+    "examples-in-time": ("examples", {"model.bins": 2, "partition.parts": 1}),
+    "edges-in-time": ("edges", {"model.bins": 2, "halo.mode": "sampled"}),
     "pairs": ("pairs", {}),
     "ensemble-of-classes": ("columns and text", {"model.members": 3, "eval.conformal": "per_class"}),
 }

@@ -1,0 +1,117 @@
+version: 7
+seed: 0
+data:
+  source: tables
+  task: classification
+  positive: null
+  unknown_nodes: error
+  split_seed: 0
+  features: auto
+  scaling: auto
+  label_input: 0.0
+  noise_keys: id
+tables:
+  edges: null
+  nodes: null
+  examples: null
+  example_ids: []
+  label: leaves
+  id: null
+  feature_file: null
+  feature_columns: []
+  drop_columns: []
+  categorical: []
+  text: []
+  node_type: null
+  split: null
+  time: joined,when
+  val_from: '2024-03-01'
+  test_from: '2024-04-01'
+  observe: '0'
+  as_of: null
+  neighbours: 2
+  hops: 2
+  edge_columns: []
+  edge_weight: null
+  edge_type: null
+  edge_features:
+  - amount
+  - channel
+  outcomes:
+  - refunded
+  edge_time: null
+  directed: false
+  unlabelled: []
+  classes: []
+  decimal: auto
+  encoding: auto
+  delimiter: auto
+  header: auto
+partition:
+  parts: 1
+halo:
+  mode: exact
+  size: 0.5
+  candidates: 1.0
+model:
+  kind: bronx
+  own_modules: every_block
+  members: 1
+  blocks: 2
+  block_time: 0.0
+  norm: layer
+  feature_norm: false
+  bins: 2
+  components: 0
+  width: 8
+  heads: 4
+  edge_channels: 4
+  edge_scale: 1.0
+  likeness: false
+  input_dropout: 0.0
+  amount_dropout: 0.3
+  node_dropout: 0.5
+  output_dropout: 0.2
+  edge_dropout: 0.2
+  readout: linear
+diffusion:
+  solver: series
+  backend: auto
+  time: 5.0
+  source: 1.0
+  symmetric: false
+  tolerance: 0.001
+  states: float32
+train:
+  epochs: 4
+  samples: 1
+  parts_per_step: 4
+  learning_rate: 0.01
+  edge_learning_rate: 0.01
+  rate_warmup: 10
+  averaging: 0.9
+  cooldown: 0.5
+  weight_decay: 0.0
+  sparsity: 0.38
+  kl_weight: 4.1e-05
+  consistency: 0.0
+  consistency_temperature: 0.5
+  distillation: 0.5
+  agreement: 0.0
+  reconstruction: 0.0
+  warmup: 30
+  class_weights: none
+  monitor: val/nll
+  patience: 30
+  checkpoint_seconds: 60.0
+  cache_gb: 0.25
+eval:
+  every: 2
+  validation_samples: 2
+  samples: 16
+  coverage: 0.6
+  conformal: auto
+  conformal_share: 0.33
+  threshold: null
+  drift: warn
+  tolerance: 0.01
