@@ -388,3 +388,29 @@ def test_a_column_named_as_the_label_is_a_feature_of_past_events_and_of_nothing_
         changed = nodes | {kind: nodes[kind].assign(amount=nodes[kind]["amount"] + 9)}
         after = run.predict(bronx_gnn.Tables(edges, changed, examples=examples))["prediction"]
         assert np.allclose(before, after) != matters
+
+
+def test_later_examples_recalibrate_a_run_and_are_then_held_out_no_longer(cli):
+    data = events()
+    save(data)
+    cli("run", *ASKING, *QUICKLY, "--out", "run").ok()
+    data.examples.assign(when=data.examples["when"] + pd.Timedelta(days=200)).to_csv("late.csv", index=False)
+    cli("eval", "run", "--labels", "late.csv", "--out", "check").refused("--examples")
+    cli("eval", "run", "--examples", "late.csv", "--recalibrate", "--out", "again", "--no-tracking").ok()
+    before, after = (json.loads(Path(run, "calibration.json").read_text()) for run in ("run", "again"))
+    assert len(after["scores"]) > 4 * len(before["scores"])
+    assert "no validation or test" in cli("eval", "again", "--examples", "late.csv").out
+
+
+def test_a_time_that_was_not_named_is_refused_and_not_passed_over():
+    data = events()
+    asking = {"examples": data.examples, "label": "leaves", "time": "when"}
+    for name in ("timestamp", "sentAt", "order time"):
+        seconds = data.pays.assign(**{name: data.pays["at"].astype("int64")}).drop(columns="at")
+        with pytest.raises(BadInput, match=f"{name} may be its time.*--edge-time"):
+            fit(Tables({PAYS: seconds}, **asking))
+
+    orders = data.buys[["at", "amount"]].rename_axis("id").reset_index()
+    edges = {("order", "by", "user"): pd.DataFrame({"source": orders["id"], "target": data.buys["from"]})}
+    with pytest.raises(BadInput, match="Add at to --time"):
+        fit(Tables(edges, {"order": orders, "user": data.users}, **asking))

@@ -22,6 +22,7 @@ from bronx_gnn.graph.raw import RawFeatures
 from bronx_gnn.graph.schema import ExampleSchema, NodeKind, Relation, Schema
 from bronx_gnn.tables.cells import Cells
 from bronx_gnn.tables.derived import joined_cells
+from bronx_gnn.tables.times import read_dates
 
 _FEWEST_LABELS_TO_COMPARE = 20
 _EDGE_ROWS_TO_LOOK_AT = 1 << 20
@@ -78,6 +79,8 @@ def _kind(database: Database, targets: Targets, name: str) -> NodeKind:
     columns = list(
         _features(database, targets, table.rows, early, only_named=apart.matrix is not None, is_past=is_past)
     )
+    if database.timeline is not None and not is_timed and not _has_examples(database, name):
+        _refuse_later_dates(database, targets, name, columns)
     features = _feature_schema(columns, apart)
     found = {
         "id_column": table.rows.roles["id"],
@@ -91,6 +94,22 @@ def _kind(database: Database, targets: Targets, name: str) -> NodeKind:
 
 def _has_examples(database: Database, kind: str) -> bool:
     return bool(np.any(database.nodes.kinds[database.examples.nodes] == database.nodes.names.position(kind)))
+
+
+def _refuse_later_dates(database: Database, targets: Targets, kind: str, columns: list[Column]) -> None:
+    """Refuse what may be a table of events whose time was not named. Every example would see all of its rows."""
+    rows = database.nodes.tables[kind].rows
+    position = database.nodes.names.position(kind)
+    untimed = (each.ends[:_EDGE_ROWS_TO_LOOK_AT] for each in database.edges if "time" not in each.rows.roles)
+    if not any(np.any(database.nodes.kinds[ends] == position) for ends in untimed):
+        return
+    named = set(map(rows.table.find, database.reading.options.feature_columns))
+    for name in (column.name for column in columns if column.type == "date" and column.name not in named):
+        if np.any(read_dates(rows.cells(name)) >= targets.horizon):
+            raise BadInput(
+                f"{rows.table.name} has no time, and {name} has dates after the training period, so examples would "
+                f"see later rows. Add {name} to --time, or else to --drop-columns."
+            )
 
 
 def _feature_schema(columns: list[Column], apart: RawFeatures) -> FeatureSchema | None:

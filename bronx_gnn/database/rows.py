@@ -1,5 +1,6 @@
 """A table that has been read, with a role for some of its columns."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from bronx_gnn.tables.inputs import TableInputs
 from bronx_gnn.tables.table import Table, decoded, plain
 from bronx_gnn.tasks.base import LabelFormat, task_class
 
+_NAME_OF_A_TIME = re.compile(r"(?i:(^|[\W_])(ts|at|day|date|time)|timestamp|datetime)$|[a-z](At|Date|Time)$")
 _TOTALS = ("total", "totals", "grandtotal", "sum")
 _ALL = slice(0, None)
 
@@ -196,7 +198,10 @@ def date_columns(table: Table, among: Sequence[str]) -> list[str]:
 
 
 def sole_date_column(table: Table, among: Sequence[str], option: str) -> str | None:
+    """Find a table's time by its dates. Numbers are not guessed to be times, nor passed over if named like one."""
     dates = date_columns(table, among)
     if len(dates) > 1:
         raise BadInput(f"{table.name} has dates in {console.listing(dates)}. Name its time with {option}.")
+    for name in () if dates else filter(_NAME_OF_A_TIME.search, among):
+        raise BadInput(f"{table.name}: {name} may be its time. Name it with {option}, or else with --drop-columns.")
     return dates[0] if dates else None

@@ -60,7 +60,9 @@ def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
     metrics = evaluation.metrics()
     if not metrics:
         raise BadInput("The graph has no validation or test nodes. Give their labels with --labels.")
-    recalibrated = _calibrated_anew(evaluation, TEST if late else VAL) if job.recalibrate else None
+    is_later = scorer.decoder.schema.examples.source != "nodes" and not world.count(evaluation.examples.split == VAL)
+    spent = TEST if late or is_later else VAL
+    recalibrated = _calibrated_anew(evaluation, spent) if job.recalibrate else None
     report = make_report(evaluation)
 
     def write() -> None:
@@ -73,7 +75,7 @@ def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
                 files.write(staged.report / name, content)
             if recalibrated is not None:
                 _write_run(staged, info, scorer, recalibrated)
-                _write_seen(staged, info, scorer, late)
+                _write_seen(staged, info, scorer, late, spent)
                 staged.write_history(History(status="FINISHED", points=points))
             staged.write_metrics(metrics)
         if job.tracking.enabled:
@@ -88,14 +90,14 @@ def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
 
 
 def _late_labels(file: Location, scorer: Scorer) -> _Late:
+    if scorer.decoder.schema.examples.source != "nodes":
+        raise BadInput("--labels is for nodes, and an id does not name this run's examples. Give them with --examples.")
     late = read_late_labels(file, scorer.settings, scorer.decoder.schema)
     known = KnownExamples(scorer.shards)
     asked, rows = known.rows_of(late.ids, late.kinds)
     if np.any(np.diff(asked) == 0):
         name = as_text(late.ids)[asked[np.argmin(np.diff(asked))]]
-        raise BadInput(
-            f'{late.name}: "{name}" has several examples. Add a column node_type, or give the labels in --examples.'
-        )
+        raise BadInput(f'{late.name}: "{name}" is an id among several kinds. Add a column node_type.')
     nodes = known.table.take(rows)
     is_new = positions_in(nodes["split"], SPLITS[:TEST]) < 0
     keys = nodes["key"].to_numpy()
@@ -168,13 +170,13 @@ def _write_run(folder: RunFolder, info: RunInfo, scorer: Scorer, predictor: Pred
         files.write(folder.profile, trained.profile.model_dump_json() + "\n")
 
 
-def _write_seen(folder: RunFolder, info: RunInfo, scorer: Scorer, late: _Late | None) -> None:
+def _write_seen(folder: RunFolder, info: RunInfo, scorer: Scorer, late: _Late | None, spent: int) -> None:
     """The nodes that have calibrated the run are held out no longer."""
     if scorer.run.seen is None:
         return
     if late is None:
         keys, splits, _ = scorer.shards.seen_in(scorer.shards.parts)
-        keys = keys[splits == VAL]
+        keys = keys[splits == spent]
     else:
         keys = late.keys
     write_seen(folder, scorer.run.seen.with_validation(keys), info.key)
