@@ -22,6 +22,8 @@ from bronx_gnn.datasets.generated import generate
 
 EPOCHS = 5
 SHORT = [f"train.epochs={EPOCHS}", "halo.mode=exact", "eval.samples=4", "eval.validation_samples=1"]
+NO_FOLDS = "data.label_input=0"
+"""The release fed a training node its own label. Holding that back takes more passes, and is not what is compared."""
 STAGES = ("Partitioning", "An epoch", "A prediction")
 
 
@@ -63,7 +65,7 @@ def bronx(tree: Path, *words: object) -> tuple[float, float]:
 def measure(tree: Path, source: list[str], folder: Path, how: list[str]) -> list[tuple[float, float]]:
     """Give the seconds and the memory of each stage."""
     cutting = bronx(tree, "partition", *source, "--parts=4", "--out", folder / "shards", *how)
-    settings = (f"--set={each}" for each in SHORT)
+    settings = (f"--set={each}" for each in (*SHORT, NO_FOLDS))
     bronx(tree, "train", folder / "shards", "--out", folder / "run", "--no-tracking", *settings, *how)
     points = json.loads((folder / "run/history.json").read_text())["points"]
     steps = [value for name, epoch, value, _ in points if name == "speed/step_seconds" and epoch > 1]

@@ -91,6 +91,8 @@ def keep_freed_memory(*, large_blocks: bool = False) -> None:
 def release_freed_memory() -> None:
     """Give freed memory back to the system. It is for between stages, whose blocks differ in size."""
     gc.collect()
+    if "pyarrow" in sys.modules:  # It has an allocator of its own.
+        sys.modules["pyarrow"].default_memory_pool().release_unused()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

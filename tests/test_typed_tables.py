@@ -10,8 +10,11 @@ import torch
 
 import bronx_gnn
 from benchmarks.shards import read_whole
+from bronx_gnn.database.static import merge_rows
 from bronx_gnn.datasets import ogb_package
+from bronx_gnn.graph.records import EdgeRows
 from bronx_gnn.graph.whole import digest_of
+from bronx_gnn.graph.workspace import IN_MEMORY
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.partition.read.whole import read_sections
 from tests import shop
@@ -243,3 +246,15 @@ def test_heterodata_a_heterograph_and_ogbs_layouts_are_the_same_graph_as_its_tab
     for number, folder in enumerate(graphs[2:], start=2):
         parts = json.loads(cli("inspect", f"run-{number}/shards", "--json").ok().out)
         assert parts["fingerprint"] in cli("partition", folder, "--from-disk", "--out", f"disk-{number}").ok().out
+
+
+def test_many_rows_are_merged_in_slices_as_pandas_merges_them():
+    rng = np.random.default_rng(0)
+    destinations = np.where(rng.random(150_000) < 0.4, 7, rng.integers(500, size=150_000))  # A hub spans several.
+    rows = pd.DataFrame({"destination": destinations, "source": rng.integers(40, size=150_000), "amount": destinations})
+    given = EdgeRows(
+        rows["source"].to_numpy(), destinations, np.zeros(len(rows), int), rows[["amount"]].to_numpy(), None
+    )
+    found = pd.DataFrame(merge_rows([given], 1, IN_MEMORY))
+    expected = rows.groupby(["destination", "source"])["amount"].agg(["count", "mean"]).reset_index()
+    np.testing.assert_allclose(found[["destination", "source", "count", "mean0"]], expected)

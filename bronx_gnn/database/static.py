@@ -85,7 +85,7 @@ def merge_rows(rows: Iterable[EdgeRows], numbers: int, workspace: Workspace, *, 
         )
     ends = "destination, source, relation"
     query = f"SELECT {ends}, {', '.join(measures)} FROM rows GROUP BY {ends} ORDER BY {ends}"
-    return workspace.join_columns(workspace.query(query, itertools.chain([first], stream)))
+    return workspace.join_columns(workspace.query(query, itertools.chain([first], stream), "destination"))
 
 
 def as_incoming(merged: Columns, nodes: int, numbers: int, workspace: Workspace) -> tuple[Incoming, Columns]:

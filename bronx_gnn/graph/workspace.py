@@ -5,6 +5,7 @@ Readers work in chunks. In memory there is one chunk. From disk, chunks go to ma
 
 import contextlib
 import glob
+import itertools
 import resource
 import sys
 import tempfile
@@ -24,6 +25,8 @@ from bronx_gnn.storage import mapped, scratch
 
 Columns = dict[str, np.ndarray]
 
+_SLICES = 8
+_ROWS_TO_SLICE = 100_000
 _QUERY_BYTES = (200e6, 1.5e9)
 """The least and the most that DuckDB gets from disk. Between them it is a fifth of the machine's memory."""
 
@@ -88,15 +91,17 @@ class Workspace:
     def load(self, archive: NpzFile, key: str) -> np.ndarray:
         return np.asarray(archive[key])
 
-    def query(self, sql: str, blocks: Iterable[Columns]) -> Iterator[Columns]:
+    def query(self, sql: str, blocks: Iterable[Columns], first_key: str | None = None) -> Iterator[Columns]:
         """Run a query on the table `rows`, which these blocks make up, and yield one chunk of its result or more.
 
-        NaN is null in both directions. The query names no text of the user's.
+        NaN is null in both directions. The query names no text of the user's. If it groups and sorts by `first_key`
+        first, it may go through that key's range in slices, since DuckDB's groups take many times the rows' memory.
         """
+        rows = pa.concat_tables(map(_as_table, blocks))
         with _connection({"threads": machine.cores()}) as connection:
-            connection.register("rows", pa.concat_tables(map(_as_table, blocks)))
-            result = _interruptibly(connection, lambda: connection.sql(sql).to_arrow_table())
-        yield _as_columns(result)
+            for some in _slices(rows, first_key) if first_key and len(rows) >= _ROWS_TO_SLICE else [rows]:
+                connection.register("rows", some)
+                yield _as_columns(_interruptibly(connection, lambda: connection.sql(sql).to_arrow_table()))
 
 
 IN_MEMORY = Workspace()
@@ -124,7 +129,7 @@ class DiskWorkspace(Workspace):
         with archive.zip.open(f"{key}.npy") as member:
             return mapped.copy_of_array(member)
 
-    def query(self, sql: str, blocks: Iterable[Columns]) -> Iterator[Columns]:
+    def query(self, sql: str, blocks: Iterable[Columns], first_key: str | None = None) -> Iterator[Columns]:
         with scratch.reporting_full(), tempfile.TemporaryDirectory() as name:
             source = Path(name, "rows.parquet")
             target = Path(name, "result.parquet")
@@ -137,6 +142,14 @@ class DiskWorkspace(Workspace):
                 rows = file.metadata.num_rows
                 batches = file.iter_batches(self.rows_at_once, use_threads=False) if rows else ()
                 yield from map(_as_columns, console.counting("Sorted row", batches, len, rows))
+
+
+def _slices(rows: pa.Table, key: str) -> Iterator[pa.Table]:
+    """Divide the rows about evenly, by rising ranges of the key."""
+    keys = rows[key].to_numpy()
+    limits = np.quantile(keys[:: len(keys) // _ROWS_TO_SLICE], np.arange(1, _SLICES) / _SLICES)
+    for low, high in itertools.pairwise([-np.inf, *limits, np.inf]):
+        yield rows.filter((low <= keys) & (keys < high))
 
 
 def _as_table(block: Columns) -> pa.Table:

@@ -36,6 +36,7 @@ from bronx_gnn.tables.inputs import InMemory, TableInputs
 from bronx_gnn.tracking.artifacts import open_run
 
 _FIXED_BY_THE_GRAPH = ("data.source", "data.split_seed", "data.task", "data.unknown_nodes", "tables.")
+_EDGES_WORTH_A_COLLECTION = 1_000_000
 _MOST_EDGES_SCORED_IN_ONE_PART = 20_000_000
 _FIXED_BY_THE_CUT = ("partition.parts", "halo.candidates")
 
@@ -176,6 +177,8 @@ class Source:
             cutting.check(self.name, self.needs(least)[1], out)
 
         sections, settled, labelled_until = self.graphs(workspace)
+        if sections[0].size.edges > _EDGES_WORTH_A_COLLECTION:
+            machine.release_freed_memory()
         contents = measure_contents(sections, labelled_until)
         schema = contents.graph_schema
         train_nodes = contents.splits["train"]
