@@ -40,7 +40,8 @@ def test_every_kind_and_task_trains_resumes_and_predicts_on_a_pretend_accelerato
         # Pyro reads the loss four times, and we read the terms once. A sampled step here has two parts, to copy over
         # and to count the labels of.
         reads = 4 * (2 if "ensemble" in case else 1)
-        assert sum(syncs.values()) <= 1 + (reads if mode == "exact" else 2 * (reads + 20)), (case, syncs)
+        copies = 28 if "typed" in case else 20  # Its edges have more tensors, and its features are sparse.
+        assert sum(syncs.values()) <= 1 + (reads if mode == "exact" else 2 * (reads + copies)), (case, syncs)
 
 
 @pytest.fixture

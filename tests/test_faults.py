@@ -108,7 +108,7 @@ def test_a_disk_that_fills_while_metis_gets_its_input_is_a_plain_error(small_dis
     fill(small_disk)
     os.truncate(small_disk / "filler", (small_disk / "filler").stat().st_size - 30_000)
     with pytest.raises(JobFailed, match="No space left"):
-        metis.cut_whole(small_graph(3000).incoming, 2, "pymetis", small_disk / "work")
+        metis.cut_whole(small_graph(3000).incoming, 2, "pymetis", small_disk)
 
 
 @pytest.mark.parametrize("free", [20_000, 400_000, 700_000])

@@ -52,7 +52,7 @@ def test_no_edge_from_after_a_cut_off_reaches_the_weights_or_that_splits_predict
             found[out].query(f"split == '{split}'").drop(columns=["prediction_set", "run_id"]) for out in ("run", other)
         )
         assert len(before) > 10
-        return before.to_json(double_precision=15) == after.to_json(double_precision=15)
+        return len({each.to_json(double_precision=15, date_format="iso") for each in (before, after)}) == 1
 
     assert_same_state("after-test", "run")
     assert [same_in(split, "after-test") for split in ("train", "val", "test")] == [True, True, False]

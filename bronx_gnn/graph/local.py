@@ -56,7 +56,8 @@ class SparseRows:
         places = place_of.index_select(0, self.pattern.columns)
         kept = places >= 0
         offsets = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[self.pattern.offsets]
-        return SparseRows(Adjacency(offsets, places[kept], len(chosen)), self.values[kept])
+        entries = kept.nonzero().squeeze(1)  # Once, since it waits for the device.
+        return SparseRows(Adjacency(offsets, places[entries], len(chosen)), self.values[entries])
 
     def to(self, device: torch.device) -> "SparseRows":
         return SparseRows(self.pattern.to(device), self.values.to(device))
