@@ -33,6 +33,8 @@ class Contest:
     """Of the weights, and of the split where that is drawn."""
     source: Callable[[], Any]
     settings: Mapping[str, Any]
+    is_cut: bool = False
+    """Whether it gets the default parts. With exact halos they change nothing, and one is quicker to make."""
 
     @property
     def folder(self) -> Path:
@@ -44,7 +46,7 @@ class Contest:
             task = self.settings.get("data.task", "classification")
             naming, in_memory = describe(self.source(), Data(task=task))
             fixed = {key: value for key, value in self.settings.items() if key in ("data.task", "data.unknown_nodes")}
-            fixed |= {"data.split_seed": self.seed, "partition.parts": 1}
+            fixed |= {"data.split_seed": self.seed} | ({} if self.is_cut else {"partition.parts": 1})
             choices = SettingsSources.checked(None, {}, naming | fixed)
             partition(choices, Inputs(in_memory=in_memory), shards, overwrite=True)
         return shards

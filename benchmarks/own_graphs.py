@@ -35,6 +35,7 @@ class Case(NamedTuple):
     contenders: Sequence[str] = (*OURS, *PEERS)
     tuned: Mapping[str, Any] = {}
     """What a search on validation nodes found better than the defaults."""
+    is_cut: bool = False
 
 
 def _tables(folder: str, edges: str, nodes: str, features: str = "", **options: str) -> Callable[[Path], Any]:
@@ -138,7 +139,7 @@ _UNTUNED = {TUNED: "BRONX", "Frozen noise, tuned": "Frozen noise"}
 
 
 def contest_of(name: str, case: Case, seed: int) -> Contest:
-    return Contest(name, seed, lambda: case.source(data_folder()), case.settings)
+    return Contest(name, seed, lambda: case.source(data_folder()), case.settings, case.is_cut)
 
 
 def run_ours(contest: Contest, who: str, given: Mapping[str, Any]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 # Four machines of two GPUs, with shards and the run in S3. This file is the output of:
 #   bronx k8s render --name products --image bronx-gnn --machines 4 --gpus 2 --cpu 16 --memory 64Gi \
 #     --secret aws --tracking-uri http://mlflow:5000 \
-#     -- train s3://graphs/products --out s3://graphs/runs/products --set train.parts_per_step=8
+#     -- train s3://graphs/products --out s3://graphs/runs/products
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -99,8 +99,6 @@ spec:
         - s3://graphs/products
         - --out
         - s3://graphs/runs/products
-        - --set
-        - train.parts_per_step=8
         workingDir: /tmp
         env:
         - name: HOME

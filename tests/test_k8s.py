@@ -54,7 +54,6 @@ def test_options_and_the_patch_reach_the_pod(cli):
         {"key": "spot", "operator": "Exists"},
     ]
     assert "no --tracking-uri" in warnings
-    assert "add --set train.parts_per_step=6, which changes the result" in warnings
 
 
 def test_a_fault_is_counted_once_for_a_machine_and_no_failure_is_retried_for_ever(cli):

@@ -108,7 +108,7 @@ def test_blocks_give_the_same_on_one_worker_and_three(tmp_path):
         "batch norm": (five, [*blocks, "model.norm=batch"]),
         "uncertain weights": (five, [*blocks, "model.kind=bronx-weights"]),
         "ensemble": (five, [*blocks, "model.members=2", "train.reconstruction=1"]),
-        "sampled": (five, [*blocks, "halo.mode=sampled", "train.parts_per_step=4", "model.members=2"]),
+        "sampled": (five, [*blocks, "halo.mode=sampled", "model.norm=batch", "model.members=2"]),
     }
     for case, found in on_workers(3, cases, tmp_path, epochs=5).items():
         reference = five if case == "sampled" else one

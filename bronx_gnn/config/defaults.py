@@ -69,7 +69,21 @@ IN_TIME = {
 }
 """An example has hundreds of summaries, of which a few matter. Its neighbours' versions are easily learned by heart."""
 
-BLOCKS_ON_PARTS = {"train.epochs": 60, "train.patience": 15}
+MANY_STEPS = {
+    "halo.size": 0.25,
+    "model.edge_scale": 1.0,
+    "model.input_dropout": 0.3,
+    "model.output_dropout": 0.2,
+    "diffusion.tolerance": 0.02,
+    "train.learning_rate": 0.02,
+    "train.cooldown": 0.5,
+    "train.epochs": 30,
+    "train.patience": 12,
+    "eval.every": 3,
+    "eval.validation_samples": 1,
+    "eval.samples": "auto",
+}
+"""For one diffusion over many nodes. The choice of parts and halos is noise enough, so there is less of the others."""
 
 ABLATIONS = ("bronx-mle", "bronx-prior", "bronx-plain-prior", "bronx-weights")
 """They take BRONX's own defaults and presets."""

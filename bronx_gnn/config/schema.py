@@ -230,7 +230,7 @@ class Model(Section):
     block_time: Annotated[Amount, Field(le=1000)] = 0.0
     """How long a block's messages diffuse. 0 is exactly one hop."""
     norm: Literal["layer", "batch"] = "layer"
-    """What each block starts with. `batch` takes its statistics over the whole graph, and so needs exact halos."""
+    """What each block starts with. `batch` takes its statistics over the whole graph."""
     feature_norm: bool = False
     """For `grand-random`: batch norm of the propagated features and of the hidden layer. It needs exact halos."""
     bins: Annotated[Count, Field(le=256)] = 16
@@ -292,8 +292,9 @@ class Train(Section):
     """The most passes over all parts."""
     samples: Count = 2
     """Edge samples in each step."""
-    parts_per_step: Count = 4
-    """With sampled halos, the parts in each step, whatever the number of workers. Workers beyond it sit idle."""
+    parts_per_step: Count | Auto = "auto"
+    """With sampled halos, the parts in each step, whatever the number of workers. Workers beyond it sit idle. `auto` is
+    a sixteenth of the parts that are trained on, and at least 4."""
     learning_rate: Positive = 0.02
     """Adam's."""
     edge_learning_rate: Amount = 3e-3
@@ -334,14 +335,18 @@ class Train(Section):
     cache_gb: Amount = 0.25
     """With sampled halos, the memory in which each worker keeps parts that it has read."""
 
+    def parts_in_a_step(self, parts: int) -> int:
+        return max(4, -(-parts // 16)) if self.parts_per_step == "auto" else self.parts_per_step
+
 
 class Eval(Section):
     every: Count = 10
     """Epochs between validations. The last epoch is always validated."""
     validation_samples: Count = 8
     """Edge samples in each validation during training."""
-    samples: Count = 32
-    """Edge samples in the final evaluation and the predictions."""
+    samples: Count | Auto = 32
+    """Edge samples in the final evaluation and the predictions. `auto` takes from 4 to 32, as many as bring the
+    validation NLL within half a percent of its limit."""
     coverage: Annotated[Share, Field(gt=0)] = 0.9
     """How often a conformal set or interval should hold the truth."""
     conformal: Literal["auto", "marginal", "per_class"] = "auto"
@@ -378,8 +383,6 @@ class Settings(Section):
             raise ValueError(f"model.feature_norm=true cannot have model.components={self.model.components}")
         if self.model.blocks and self.diffusion.solver != "series":
             raise ValueError(f"model.blocks={self.model.blocks} cannot use diffusion.solver={self.diffusion.solver}")
-        if self.model.blocks and self.model.norm == "batch" and self.halo.mode == "sampled":
-            raise ValueError("model.norm=batch cannot have halo.mode=sampled, in which no step sees the whole graph")
         if self.model.feature_norm and self.halo.mode == "sampled":
             raise ValueError("model.feature_norm=true cannot have halo.mode=sampled, in which no step sees all nodes")
         if self.model.likeness and self.tables.directed:

@@ -57,15 +57,15 @@ class Evaluation:
         """A predictor that has no calibration gets one from this graph, and its measure of novelty too."""
         shards = decoder.shards
         graph, halo = loaded or exact_graph(decoder, world, to_disk=predictor.from_disk)
-        if predictor.calibration is None:
-            predictor = predictor.with_novelty(
-                graph, halo, world, shards.manifest.size_of(shards.section(TRAIN).parts)[0]
-            )
+        is_new = predictor.calibration is None
+        if is_new:
+            trained_on = shards.manifest.size_of(shards.section(TRAIN).parts)[0]
+            predictor = predictor.with_novelty(graph, halo, world, trained_on).with_samples(graph, halo, world)
         embeddings = predictor.embeddings(graph, halo) if with_embeddings else None
         predictive = predictor.predict(graph, halo)
         scratch.release()
         check_finite(predictive, world)
-        if predictor.calibration is None:
+        if is_new:
             predictor = predictor.calibrated_on(predictive, graph.examples, world)
         evaluation = cls(predictor, shards, graph, halo, world, predictive, embeddings)
         if world.leads:

@@ -83,7 +83,7 @@ class FewExamples:
         """Grow the neighbourhood until the predictions settle, or give None once it has too many edges."""
         predictor = self.predictor
         tolerance = predictor.settings.eval.tolerance
-        samples = min(predictor.settings.eval.samples, _TRIAL_SAMPLES)
+        samples = min(predictor.samples, _TRIAL_SAMPLES)
         # A trial compares predictions alone, in which novelty has no part.
         trial = replace(predictor, settings=dotted.changed(predictor.settings, {"eval.samples": samples}), novelty=None)
         before = None

@@ -17,9 +17,19 @@ from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.edges import EdgeSummary, summarise_edges
 from bronx_gnn.eval.later import sized_for_later
+from bronx_gnn.eval.metrics import validate
 from bronx_gnn.eval.network import build_network
 from bronx_gnn.eval.novelty import Novelty
-from bronx_gnn.eval.predictive import LargePredictive, Pass, embed, evaluation_passes, executor_for, mean_prediction
+from bronx_gnn.eval.predictive import (
+    LargePredictive,
+    Pass,
+    embed,
+    evaluation_passes,
+    executor_for,
+    mean_prediction,
+    predict,
+)
+from bronx_gnn.eval.samples import MOST_SAMPLES, enough_samples
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import Halo, summed_over_workers
 from bronx_gnn.graph.local import Examples, LocalGraph
@@ -92,6 +102,11 @@ class Predictor:
     def task(self) -> Task:
         return task_for(self.schema, self.settings)
 
+    @property
+    def samples(self) -> int:
+        asked = self.settings.eval.samples
+        return (self.calibration and self.calibration.samples) or MOST_SAMPLES if asked == "auto" else asked
+
     @torch.no_grad()
     def predict(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
         """Predict the graph's examples."""
@@ -117,7 +132,7 @@ class Predictor:
 
     def passes(self, graph: LocalGraph, halo: Halo | None, fold: int | None = None) -> list[Pass]:
         """The passes that predict a fold's nodes, or else the nodes whose labels are not fed in."""
-        samples = self.settings.eval.samples
+        samples = self.samples
         if fold is not None and self._takes_labels:
             # The folds share the samples, so that together they cost as much as the other nodes.
             samples = max(min(samples, _FEWEST_FOLD_SAMPLES), samples // FOLDS)
@@ -159,6 +174,17 @@ class Predictor:
             self, novelty=Novelty.fit(features, self.network, self.task, graph, halo, world, seen_in_training)
         )
 
+    def with_samples(self, graph: LocalGraph, halo: Halo | None, world: World) -> Self:
+        """Settle `eval.samples=auto` on this graph's validation examples."""
+        if self.settings.eval.samples != "auto":
+            return self
+
+        def nll_with(samples: int) -> float | None:
+            found = predict(self.network, self.task, graph, halo, self.settings.seed, samples)
+            return validate(self.task, [(found, graph.examples)], world).get("val/nll")
+
+        return replace(self, calibration=Calibration(samples=enough_samples(nll_with)))
+
     def calibrated_on(self, predictive: Predictive, examples: Examples, world: World) -> Self:
         """Fit a calibration to the validation examples among these."""
         roles = validation_roles(examples, self.settings.eval.conformal_share)
@@ -167,7 +193,7 @@ class Predictor:
         if self.schema.times is not None:
             calibration = sized_for_later(self.task, calibration, predictive, examples, world)
         calibration = self.task.with_thresholds(calibration, Scored.join([choosing, kept]))
-        calibration = calibration.model_copy(update={"has_novelty": self.novelty is not None})
+        calibration = calibration.model_copy(update={"has_novelty": self.novelty is not None, "samples": self.samples})
         energy = choosing.predictive.energy.double()
         if len(energy) > 1 and energy.std() > 0:
             scale = {"energy_mean": float(energy.mean()), "energy_spread": float(energy.std())}

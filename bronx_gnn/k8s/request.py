@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 from bronx_gnn.config import resolve
 from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.resolve import SettingsSources
-from bronx_gnn.config.schema import Train
 from bronx_gnn.errors import BadInput, suggest
 from bronx_gnn.tracking.options import without_password
 
@@ -176,14 +175,6 @@ class JobRequest:
             )
         if out and not out.startswith("s3://") and self.volume_claim is None and self.patch is None:
             found.append(f"{out} will vanish with its pod. Give --volume-claim, or an s3:// URI.")
-        workers = self.machines * self.workers_on_a_machine
-        is_set = any("train.parts_per_step" in word for word in self.command)
-        if self.command[0] in _TRAINING and workers > Train().parts_per_step and not is_set:
-            found.append(
-                f"with sampled halos, only train.parts_per_step of the {workers} workers have work, and that is "
-                f"{Train().parts_per_step} unless a preset or --config says more. To use them all, add --set "
-                f"train.parts_per_step={workers}, which changes the result."
-            )
         return found
 
     def _value_of(self, option: str) -> str | None:

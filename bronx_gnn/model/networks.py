@@ -1,6 +1,6 @@
 """The two networks over the stochastic diffusion layer: the paper's single diffusion, and residual blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.series import coefficients, from_others
 from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.kernels.backends import Backend
-from bronx_gnn.model.batch_norm import BatchNorm
+from bronx_gnn.model.batch_norm import BatchNorm, CarriedBatchNorm
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.heads import Dropout, NodeHead
 from bronx_gnn.model.relations import RelationTerms
@@ -119,9 +119,9 @@ class OneDiffusion(Network):
 class Block(Layer):
     """Weighs a node's own state against what its neighbours send."""
 
-    def __init__(self, width: int, norm: str) -> None:
+    def __init__(self, width: int, norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
-        self.norm = BatchNorm(width) if norm == "batch" else nn.LayerNorm(width)
+        self.norm = norm(width)
         self.value = nn.Linear(width, width)
         self.mix = nn.Linear(3 * width, width)
         self.back = nn.Linear(width, width)
@@ -129,7 +129,7 @@ class Block(Layer):
     def forward(self, steps: Steps, state: State, context: ForwardContext) -> State:
         by_rows = context.executor.by_rows
         if context.training and isinstance(self.norm, BatchNorm):
-            normalised = self.norm.fit_and_apply(state, context.halo)
+            normalised = self.norm.fit_and_apply(state, context)
         else:
             normalised = by_rows(self.norm, state)
         message = steps.propagate(normalised, by_rows(self.value, normalised), context)
@@ -149,7 +149,9 @@ class Blocks(Network):
 
     def __init__(self, settings: Settings) -> None:
         model = settings.model
-        super().__init__([Block(model.width, model.norm) for _ in range(model.blocks)], settings)
+        of_batches = CarriedBatchNorm if settings.halo.mode == "sampled" else BatchNorm
+        norm = of_batches if model.norm == "batch" else nn.LayerNorm
+        super().__init__([Block(model.width, norm) for _ in range(model.blocks)], settings)
 
     def forward(self, steps: Steps, start: State, context: ForwardContext) -> State:
         # A node's own state stays apart from its neighbours', so it sends no message to itself.

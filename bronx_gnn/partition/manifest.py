@@ -1,5 +1,6 @@
 """`manifest.json`: what a folder of shards holds. It is written last, so shards that have one are whole."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
@@ -100,7 +101,7 @@ class Manifest(Contents, frozen=True):
         count = len(self.parts) // self.sections
         return range(split * count, (split + 1) * count)
 
-    def size_of(self, parts: range) -> tuple[int, int]:
+    def size_of(self, parts: Sequence[int]) -> tuple[int, int]:
         """Count their nodes and their edges."""
         return sum(self.parts[at].nodes.rows for at in parts), sum(self.parts[at].edges.rows for at in parts)
 

@@ -45,10 +45,8 @@ def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -
     shards.verify(shards.parts[world.rank :: world.size], contents=False)
     shards.verify(shards.own_parts(world), OWN_TABLES)
     if settings is not None and settings.halo.mode == "sampled":
-        for parts in {shards.section(split).parts for split in (TRAIN, VAL)}:
-            shards.verify(
-                Schedule(parts, settings.train.parts_per_step, settings.seed).all_parts_of(world.rank, world.size)
-            )
+        for split in (TRAIN, VAL)[: shards.manifest.sections]:
+            shards.verify(Schedule.of(shards.section(split), settings).all_parts_of(world.rank, world.size))
 
 
 def seen_in(shards: Shards, world: World) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -82,6 +80,8 @@ def build_trainer(decoder: Decoder, world: World, *, may_import: bool = False) -
     network = build_network(settings, decoder.schema, world, may_import=may_import)
     nodes, edges = manifest.size_of(training.shards.parts)
     _fit_to_sample(network, training, nodes, world)
+    if settings.halo.mode == "sampled":
+        nodes, edges = manifest.size_of(Schedule.of(training.shards, settings).parts)
     totals = Totals(nodes, edges + nodes, manifest.splits["train"])
     objectives = [Objective(member, decoder.task, settings.train, totals) for member in network.members()]
     return Trainer(network, objectives, feed, validation, settings, world)

@@ -62,6 +62,7 @@ from bronx_gnn.train.driver import fit, peak_memory
 from bronx_gnn.train.feeds import ExactFeed
 from bronx_gnn.train.loop import Loop, Progress
 from bronx_gnn.train.resume import ResumeState
+from bronx_gnn.train.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,8 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
     seen = SeenNodes.of(*own).after(inherited) if world.leads else None
     if world.leads:
         warn_of_overridden(job.choices, shards.manifest)
-        announce(settings, world.size, world.device.type, torch.get_num_threads())
+        per_step = Schedule.of(shards.section(TRAIN), settings).parts_per_step
+        announce(settings, per_step, world.size, world.device.type, torch.get_num_threads())
         defaults = defaults_for(job.choices, shards.manifest.name, GraphFacts.of_shards(shards.manifest))
         reasons = explain(defaults, job.choices, settings) if before is None else []
         for line in (*reasons, *decoder.task.advice(settings)):

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, Field, PositiveFloat
 from torch import Tensor
 
 from bronx_gnn.graph.local import Examples
@@ -38,6 +38,8 @@ class Calibration(BaseModel, frozen=True):
     """With a positive class: thresholds, each with its precision, recall and flagged share on the validation nodes."""
     has_novelty: bool = False
     """Whether `ood_score` comes from the run's measure of novelty, and not from its network's energy."""
+    samples: Annotated[int, Field(ge=1)] | None = None
+    """What `eval.samples=auto` has come to."""
     energy_mean: float = 0.0
     energy_spread: PositiveFloat = 1.0
 

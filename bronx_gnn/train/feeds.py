@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.halo import HaloExchange
 from bronx_gnn.distributed.world import World
+from bronx_gnn.graph.categories import positions_in
 from bronx_gnn.graph.local import LocalGraph
+from bronx_gnn.graph.split import SPLITS, VAL
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.sampled import HaloPart, empty_graph
@@ -26,7 +29,7 @@ class Feed(Protocol):
         """The step's graphs, at least one, each with whether it is this worker's last of the step."""
 
     def validation_graphs(self) -> Iterator[LocalGraph]:
-        """Yield one graph or more. Over all workers, they own every node once."""
+        """Yield one graph or more. Over all workers, they have every validation example once."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class SampledFeed:
     halo = None
 
     def __init__(self, decoder: Decoder, settings: Settings, world: World) -> None:
-        self._schedule = Schedule(decoder.shards.parts, settings.train.parts_per_step, settings.seed)
+        self._schedule = Schedule.of(decoder.shards, settings)
         self._cache = PartCache(decoder, int(settings.train.cache_gb * 1e9))
         self._decoder = decoder
         self._world = world
@@ -63,8 +66,14 @@ class SampledFeed:
             yield graph, position == len(parts) - 1
 
     def validation_graphs(self) -> Iterator[LocalGraph]:
-        parts = self._schedule.all_parts_of(self._world.rank, self._world.size)
+        parts = self._validating_parts
         return self._sampled(parts, [], None) if parts else iter([empty_graph(self._decoder).to(self._world.device)])
+
+    @cached_property
+    def _validating_parts(self) -> list[int]:
+        read = self._decoder.shards.read
+        own = self._schedule.all_parts_of(self._world.rank, self._world.size)
+        return [part for part in own if VAL in positions_in(read("examples", part, ["split"])["split"], SPLITS)]
 
     def _sampled(self, parts: Sequence[int], later: Sequence[int], noise: Noise | None) -> Iterator[LocalGraph]:
         following = [*parts[1:], *later, None]

@@ -70,6 +70,8 @@ class Trainer:
     def step(self, number: int) -> Terms:
         """Take a step, and give the terms of all workers. Those of an epoch add up to the whole graph's."""
         local_terms = self.gradients(number)
+        for norm in _norms(self.network):
+            norm.end_step(number, 1 / self.feed.steps_per_epoch, self.world.sum)
         for optimiser, rate in zip(self.optimisers, self._rates, strict=True):
             optimiser.rate = self._rate_at(rate, number)
             optimiser.step()
@@ -119,8 +121,11 @@ def _distributed(objective: Objective) -> nn.Module:
 
 
 def _learned(network: nn.Module) -> list[Tensor]:
-    norms = (module for module in network.modules() if isinstance(module, BatchNorm))
-    return [*network.parameters(), *(statistic for norm in norms for statistic in norm.buffers())]
+    return [*network.parameters(), *(statistic for norm in _norms(network) for statistic in norm.buffers())]
+
+
+def _norms(network: nn.Module) -> list[BatchNorm]:
+    return [module for module in network.modules() if isinstance(module, BatchNorm)]
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -231,7 +231,7 @@ class Gat(Gcn):
 
 
 def _normalised(norm: BatchNorm, state: Tensor, context: ForwardContext) -> Tensor:
-    return norm.fit_and_apply(state, context.halo) if context.training else norm(state)
+    return norm.fit_and_apply(state, context) if context.training else norm(state)
 
 
 def _row_sums(edges: Edges, weights: Float[Tensor, "edges lanes"]) -> Float[Tensor, "nodes lanes"]:

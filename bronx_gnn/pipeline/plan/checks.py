@@ -64,7 +64,7 @@ def check_training(
         )
 
 
-def announce(settings: Settings, workers: int, device: str, threads: int) -> None:
+def announce(settings: Settings, parts_per_step: int, workers: int, device: str, threads: int) -> None:
     parts = int(settings.partition.parts)
     mode = settings.halo.mode
     console.say(
@@ -77,6 +77,6 @@ def announce(settings: Settings, workers: int, device: str, threads: int) -> Non
         )
     if workers > parts:
         console.warn(f"{workers - parts} of {workers} workers have no part and will sit idle. Raise --parts.")
-    elif mode == "sampled" and workers > settings.train.parts_per_step:
-        idle = workers - settings.train.parts_per_step
+    elif mode == "sampled" and workers > parts_per_step:
+        idle = workers - parts_per_step
         console.warn(f"{idle} of {workers} workers will sit idle. Set train.parts_per_step={workers}.")

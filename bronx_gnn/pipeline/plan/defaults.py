@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from bronx_gnn import console
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import (
     ABLATIONS,
     BATCH_NORM,
     BLOCKS,
-    BLOCKS_ON_PARTS,
     BLOCKS_ON_WORDS,
     BLOCKS_WITH_SOME_WORDS,
     COMMON_WORDS,
@@ -22,6 +22,7 @@ from bronx_gnn.config.defaults import (
     MANY_LABELS,
     MANY_NEIGHBOURS,
     MANY_RELATIONS,
+    MANY_STEPS,
     TYPED_WITH_FEW_LABELS,
     UNBALANCED,
 )
@@ -34,6 +35,12 @@ from bronx_gnn.partition.manifest import Manifest, NeighbourLabels
 
 MOST_EXACT_EDGES = 1_000_000
 MOST_EXACT_EDGES_OF_BLOCKS = 5_000_000
+_MOST_EDGES_IN_ONE_PART = 50_000
+_EDGES_IN_A_PART = 1_000_000
+_NODES_FOR_MANY_STEPS = 100_000
+_PARTS_FOR_MANY_STEPS = 64
+_FEWEST_EPOCHS = 20
+_LEAST_PATIENCE = 4
 _PLENTY_FOR_A_CLASS = 500
 _FEW_FEATURES = 16
 _LOW_HOMOPHILY = 0.3
@@ -64,7 +71,7 @@ class GraphFacts:
     """Among the training nodes."""
     neighbours: NeighbourLabels = field(default_factory=NeighbourLabels)
     assigned_parts: int | None = None
-    """Those of a cut that the user has brought."""
+    """Those of a cut that the user has brought, or that has been made."""
     density: float = 0.0
     """Of a bag of words, the share of the vocabulary that a node has on average."""
     has_words: bool = False
@@ -96,6 +103,7 @@ class GraphFacts:
         facts = cls.of(manifest.graph_schema, *sizes, manifest.neighbour_labels)
         return replace(
             facts,
+            assigned_parts=len(manifest.section(TRAIN)),
             is_directed=manifest.settings.get("tables.directed", False),
             hops=manifest.settings.get("tables.hops") if manifest.graph_schema.times else None,
         )
@@ -103,6 +111,15 @@ class GraphFacts:
     @property
     def degree(self) -> float:
         return self.edges / max(1, self.nodes)
+
+    @property
+    def parts(self) -> int:
+        """What `partition.parts=auto` stands for, unless a default asks for more."""
+        if self.assigned_parts:
+            return self.assigned_parts
+        if self.edges <= MOST_EXACT_EDGES:
+            return 1 if self.edges <= _MOST_EDGES_IN_ONE_PART else 4
+        return max(16, 2 ** math.ceil(math.log2(self.edges / _EDGES_IN_A_PART)))
 
     @property
     def standard_error(self) -> float:
@@ -146,11 +163,41 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
         reason = None
     mode = given.get("halo.mode", "auto")
     if reason is None:
+        if kind in ("bronx", *ABLATIONS) and _suits_many_steps(facts, given):
+            return [*_of_one_diffusion(facts, kind), _many_steps(facts)]
         is_exact = mode != "sampled" and facts.edges <= MOST_EXACT_EDGES
         is_two_way = not (facts.is_directed or _parsed(given, "tables.directed").tables.directed)
         return _of_one_diffusion(facts, kind) + (_likeness(facts, kind) if is_exact and is_two_way else [])
     is_exact = mode == "exact" or (mode == "auto" and facts.edges <= MOST_EXACT_EDGES_OF_BLOCKS)
-    return (_of_blocks if facts.hops is None else _in_time)(facts, reason, is_exact=is_exact)
+    chosen = (_of_blocks if facts.hops is None else _in_time)(facts, reason)
+    return chosen if is_exact else [*chosen, _in_epochs_of_parts(chosen[0].settings, facts, given)]
+
+
+def _suits_many_steps(facts: GraphFacts, given: Flat) -> bool:
+    """Not where a preset or the user has shaped the diffusion, since those settings were chosen for fewer steps."""
+    is_open = given.get("halo.mode", "sampled") == "sampled" and not _asks_for_one_diffusion(given)
+    parts = facts.assigned_parts or _parsed(given, "partition.parts").partition.parts
+    has_parts = parts == "auto" or parts >= _PARTS_FOR_MANY_STEPS
+    return is_open and has_parts and facts.has_many_labels and facts.nodes >= _NODES_FOR_MANY_STEPS
+
+
+def _many_steps(facts: GraphFacts) -> Default:
+    cut = {"partition.parts": max(_PARTS_FOR_MANY_STEPS, facts.parts), "halo.mode": "sampled"}
+    settings = MANY_STEPS | cut | (FEW_FEATURES if 0 < facts.width < _FEW_FEATURES else {})
+    return Default(settings, f"on {facts.nodes:,} nodes, many cheap steps get there sooner", ("train.epochs",))
+
+
+def _in_epochs_of_parts(exact: Flat, facts: GraphFacts, given: Flat) -> Default:
+    """Turn a schedule for exact halos, whose epoch is one step, into one with about as many steps or more."""
+    steps = -(-facts.parts // _parsed(given, "train.parts_per_step").train.parts_in_a_step(facts.parts))
+    settings = {
+        "train.epochs": max(_FEWEST_EPOCHS, exact["train.epochs"] // steps),
+        "train.patience": max(_LEAST_PATIENCE, exact["train.patience"] // steps),
+        "eval.every": max(2, exact["eval.every"] // steps),
+        "eval.validation_samples": 1,
+        "eval.samples": "auto",
+    }
+    return Default(settings, f"an epoch over sampled parts has {console.count(steps, 'step')}", ("train.epochs",))
 
 
 def _asks_for_one_diffusion(given: Flat) -> bool:
@@ -165,7 +212,7 @@ def _parsed(given: Flat, key: str) -> Settings:
 def _reason_for_blocks(facts: GraphFacts) -> str | None:
     if facts.features == "typed":
         return "each relation has something of its own to say, which one smoothing would blur"
-    if facts.features is None or not facts.has_many_labels or facts.edges > MOST_EXACT_EDGES_OF_BLOCKS:
+    if facts.features is None or not facts.has_many_labels:
         return None
     if facts.features == "numbers":
         return f"{facts.train_nodes:,} training labels are enough to learn how numeric features interact"
@@ -234,18 +281,16 @@ def _blocks(facts: GraphFacts, depth: int) -> Flat:
     return settings | (MANY_RELATIONS if facts.relations > BLOCKS["model.heads"] else {})
 
 
-def _in_time(facts: GraphFacts, reason: str, *, is_exact: bool) -> list[Default]:
+def _in_time(facts: GraphFacts, reason: str) -> list[Default]:
     settings = _blocks(facts, max(1, facts.hops or 0)) | IN_TIME
     settings["train.sparsity"] = float(f"{_SPARSITY * facts.standard_error:.2g}")
-    if is_exact and min(facts.class_sizes, default=facts.train_nodes) >= _PLENTY_FOR_A_CLASS:
+    if min(facts.class_sizes, default=facts.train_nodes) >= _PLENTY_FOR_A_CLASS:
         settings |= BATCH_NORM
-    if facts.edges > MOST_EXACT_EDGES_OF_BLOCKS:
-        settings |= BLOCKS_ON_PARTS
     reason = "each block hears one hop, and most summaries of the past say nothing of a label"
     return [Default(settings, reason, ("model.blocks", "train.sparsity"))]
 
 
-def _of_blocks(facts: GraphFacts, reason: str, *, is_exact: bool) -> list[Default]:
+def _of_blocks(facts: GraphFacts, reason: str) -> list[Default]:
     is_typed = facts.features == "typed"
     has_few_labels = facts.train_nodes < _PLENTY_FOR_A_CLASS * max(2, len(facts.class_sizes))
     goes_far = is_typed and has_few_labels
@@ -256,15 +301,13 @@ def _of_blocks(facts: GraphFacts, reason: str, *, is_exact: bool) -> list[Defaul
         settings |= BLOCKS_ON_WORDS if facts.features == "words" or goes_far else BLOCKS_WITH_SOME_WORDS
     if averages_many_numbers:
         settings |= MANY_NEIGHBOURS
-    if is_exact and (facts.features == "words" or averages_many_numbers or (is_typed and not goes_far)):
+    if facts.features == "words" or averages_many_numbers or (is_typed and not goes_far):
         settings |= BATCH_NORM
     reason += f"; a node has {facts.degree:.0f} neighbours on average"
     chosen = [Default(settings, reason, ("model.blocks", "train.epochs")), *_labels_as_input(facts)]
     if goes_far:
         reason = f"{facts.train_nodes:,} training labels are few, so messages have to come from further away"
         chosen.append(Default(TYPED_WITH_FEW_LABELS, reason, tuple(TYPED_WITH_FEW_LABELS)))
-    if facts.edges > MOST_EXACT_EDGES_OF_BLOCKS:
-        chosen.append(Default(BLOCKS_ON_PARTS, "an epoch over sampled parts has several steps", ("train.epochs",)))
     rare = min(facts.class_sizes) if len(facts.class_sizes) == 2 else 0
     if _RARE_NODES_TO_RANK_BY <= rare < _RARE * facts.train_nodes:
         reason = f"one class has only {rare / facts.train_nodes:.1%} of the training nodes"

@@ -1,7 +1,5 @@
 """The one place where settings are resolved. Nothing here depends on the machine or the number of workers."""
 
-import math
-
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.dotted import Flat
@@ -11,8 +9,6 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.pipeline.plan.defaults import MOST_EXACT_EDGES, MOST_EXACT_EDGES_OF_BLOCKS, GraphFacts, defaults_for
 
-_MOST_EDGES_IN_ONE_PART = 50_000
-_EDGES_IN_A_PART = 1_000_000
 _SCALINGS = {"words": "unit", "numbers": "standard", "typed": "auto", None: "none"}
 """In a typed graph, each kind gets its own."""
 
@@ -69,7 +65,7 @@ def _automatic(given: Flat, facts: GraphFacts) -> Flat:
     has_features = _has_features(given, facts)
     most_exact = MOST_EXACT_EDGES_OF_BLOCKS if given["model.blocks"] else MOST_EXACT_EDGES
     return {
-        "partition.parts": facts.assigned_parts or _parts_for(facts.edges),
+        "partition.parts": facts.parts,
         "halo.mode": "exact" if facts.edges <= most_exact else "sampled",
         "data.scaling": "none" if not has_features else _SCALINGS[facts.features],
         "data.label_input": 0.0 if has_features else 0.5,
@@ -78,11 +74,3 @@ def _automatic(given: Flat, facts: GraphFacts) -> Flat:
 
 def _has_features(given: Flat, facts: GraphFacts) -> bool:
     return facts.features is not None and given["data.features"] != "none"
-
-
-def _parts_for(num_edges: int) -> int:
-    if num_edges <= _MOST_EDGES_IN_ONE_PART:
-        return 1
-    if num_edges <= MOST_EXACT_EDGES:
-        return 4
-    return max(16, 2 ** math.ceil(math.log2(num_edges / _EDGES_IN_A_PART)))

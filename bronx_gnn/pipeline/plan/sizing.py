@@ -110,7 +110,8 @@ def worker_memory(
     sampled = Size(*(int(with_halo * count) for count in (size.nodes, size.edges + size.nodes, size.feature_values)))
     step = _step(sampled, sampled.nodes, settings, classes, backend, has_attributes=edge_width > 0)
     stored = (1 + settings.halo.candidates) * (5 * size.edges + 4 * size.feature_values) / parts
-    cache = min(settings.train.cache_gb * 1e9, stored * parts / min(workers, settings.train.parts_per_step))
+    busy = min(workers, settings.train.parts_in_a_step(parts))
+    cache = min(settings.train.cache_gb * 1e9, stored * parts / busy)
     return Needs(PROCESS_BYTES + step + cache + 6 * stored, evaluation, step, piece + structure, *on_disk)
 
 

@@ -46,8 +46,7 @@ def search_space(base: Settings, manifest: Manifest, choices: SettingsSources) -
             held.add("data.label_input")
         elif len(features.amounts) == features.width:  # What goes through bins never drops out.
             held.add("model.input_dropout")
-        if base.halo.mode == "exact":
-            space["model.norm"] = CategoricalDistribution(["layer", "batch"])
+        space["model.norm"] = CategoricalDistribution(["layer", "batch"])
         return {key: each for key, each in (space | _OF_BLOCKS).items() if key not in held}
     is_wide = features is not None and features.width > max(_COMPONENTS)
     if base.model.components or (kind == "bronx" and is_wide and not GraphFacts.of_shards(manifest).has_many_labels):
