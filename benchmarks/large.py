@@ -1,4 +1,4 @@
-"""Default settings on graphs that are trained in sampled parts, and on the small one that is copied. It resumes."""
+"""Default settings on graphs that are trained in sampled parts, and on small ones of the same kind. It resumes."""
 
 from pathlib import Path
 
@@ -19,6 +19,20 @@ def copies_of_tolokers(data: Path, copies: int) -> bronx_gnn.Arrays:
     return bronx_gnn.Arrays(edges.T, features, np.tile(labels, copies), np.tile(split, copies))
 
 
+def minesweeper(side: int) -> bronx_gnn.Arrays:
+    """Generate a grid as Platonov et al. describe theirs. Half of the cells show their count of neighbouring mines."""
+    rng = np.random.default_rng(0)
+    cells = np.arange(side * side).reshape(side, side)
+    shifted = [(np.s_[:, 1:], np.s_[:, :-1]), (np.s_[1:], np.s_[:-1])]
+    shifted += [(np.s_[1:, 1:], np.s_[:-1, :-1]), (np.s_[1:, :-1], np.s_[:-1, 1:])]
+    edges = np.hstack([[cells[one].ravel(), cells[other].ravel()] for one, other in shifted])
+    is_mine = rng.random(cells.size) < 0.2
+    counts = np.bincount(edges.ravel(), is_mine[edges[::-1]].ravel()).astype(int)
+    shown = np.where(rng.random(cells.size) < 0.5, np.minimum(counts, 5), 6)
+    split = rng.choice(["train", "val", "test"], cells.size, p=[0.5, 0.25, 0.25])
+    return bronx_gnn.Arrays(edges, np.eye(7, dtype=np.float32)[shown], is_mine, split)
+
+
 def wordnet(data: Path) -> bronx_gnn.Tables:
     folder = data / "wordnet"
     options = {"label": "field", "split": "split", "text": "gloss"}
@@ -28,6 +42,8 @@ def wordnet(data: Path) -> bronx_gnn.Tables:
 CASES = {
     "one-tolokers": Case("auroc", lambda data: copies_of_tolokers(data, 1), contenders=("BRONX",), is_cut=True),
     "six-tolokers": Case("auroc", lambda data: copies_of_tolokers(data, 6), contenders=("BRONX",), is_cut=True),
+    "small-grid": Case("auroc", lambda _: minesweeper(100), contenders=("BRONX",), is_cut=True),
+    "large-grid": Case("auroc", lambda _: minesweeper(870), contenders=("BRONX",), is_cut=True),
     "wordnet": Case("accuracy", wordnet, contenders=("BRONX",), is_cut=True),
 }
 

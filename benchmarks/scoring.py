@@ -95,7 +95,7 @@ def start_up() -> str:
 
 
 def few() -> str:
-    million = trained("million", million_nodes, {"train.epochs": 6, "eval.validation_samples": 1})
+    million = trained("million", million_nodes, {"train.epochs": 6, "eval.validation_samples": 1, "diffusion.time": 2})
     arxiv = trained("arxiv", lambda: "ogbn-arxiv", {"data.features": "none", "train.epochs": 15})
     rows = [few_beside_all("A million nodes, generated", million), few_beside_all("ogbn-arxiv", arxiv)]
     return table(["Graph", "All nodes", f"{FEW} nodes", "Speed", "Largest error"], rows)

@@ -30,6 +30,24 @@ def test_a_thousand_copies_of_a_graph_get_its_model(features):
     assert (one.halo.mode, many.halo.mode, one.model.norm) == ("exact", "sampled", "batch")
 
 
+@pytest.mark.parametrize(
+    ("changes", "flags", "is_quick"),
+    [
+        ({}, {}, True),
+        ({"assigned_parts": 64}, {}, True),
+        ({"assigned_parts": 4}, {}, False),
+        ({"features": None}, {}, False),
+        ({"edges": 9_000_000}, {}, False),
+        ({}, {"halo.mode": "auto"}, False),
+    ],
+)
+def test_a_short_schedule_comes_only_with_the_many_steps_that_it_counts_on(changes, flags, is_quick):
+    facts = replace(GraphFacts(500_000, "words", 200_000, 900, 6000, (3000, 3000)), **changes)
+    settings = resolve_settings(SettingsSources.checked(None, {}, flags), "any", facts)
+    assert (settings.train.epochs <= 30) == is_quick
+    assert (settings.halo.mode == "sampled" and settings.partition.parts >= 64) == is_quick
+
+
 def test_a_part_takes_a_step_only_for_its_training_examples_and_is_validated_only_for_its_own():
     graph = small_graph(200)
     assignment = np.arange(200) % 10

@@ -178,7 +178,9 @@ def _suits_many_steps(facts: GraphFacts, given: Flat) -> bool:
     is_open = given.get("halo.mode", "sampled") == "sampled" and not _asks_for_one_diffusion(given)
     parts = facts.assigned_parts or _parsed(given, "partition.parts").partition.parts
     has_parts = parts == "auto" or parts >= _PARTS_FOR_MANY_STEPS
-    return is_open and has_parts and facts.has_many_labels and facts.nodes >= _NODES_FOR_MANY_STEPS
+    # What comes from far or from many neighbours, as labels alone do, would be lost to a small halo.
+    is_local = facts.features is not None and facts.degree < _HIGH_DEGREE
+    return is_open and has_parts and is_local and facts.has_many_labels and facts.nodes >= _NODES_FOR_MANY_STEPS
 
 
 def _many_steps(facts: GraphFacts) -> Default:
