@@ -7,6 +7,8 @@ import numpy as np
 import bronx_gnn
 from benchmarks import own_graphs
 from benchmarks.own_graphs import Case
+from bronx_gnn.config.schema import Data
+from bronx_gnn.datasets import sources
 
 
 def copies_of_tolokers(data: Path, copies: int) -> bronx_gnn.Arrays:
@@ -39,7 +41,17 @@ def wordnet(data: Path) -> bronx_gnn.Tables:
     return bronx_gnn.Tables(folder / "edges.parquet", folder / "nodes.parquet", **options)
 
 
+def with_many_labels(name: str) -> bronx_gnn.Arrays:
+    """Divide a named graph's nodes 60/20/20."""
+    graph = sources.load(Data(source=name))
+    split = np.random.default_rng(0).choice(["train", "val", "test"], graph.num_nodes, p=[0.6, 0.2, 0.2])
+    return bronx_gnn.Arrays(np.stack(graph.incoming.nonzero()), graph.features, graph.labels, split)
+
+
 CASES = {
+    "arxiv": Case("accuracy", lambda _: "ogbn-arxiv", {"data.features": "none"}, contenders=("BRONX",), is_cut=True),
+    "coauthor-cs": Case("accuracy", lambda _: with_many_labels("coauthor-cs"), contenders=("BRONX",), is_cut=True),
+    "pubmed": Case("accuracy", lambda _: with_many_labels("pubmed"), contenders=("BRONX",), is_cut=True),
     "one-tolokers": Case("auroc", lambda data: copies_of_tolokers(data, 1), contenders=("BRONX",), is_cut=True),
     "six-tolokers": Case("auroc", lambda data: copies_of_tolokers(data, 6), contenders=("BRONX",), is_cut=True),
     "small-grid": Case("auroc", lambda _: minesweeper(100), contenders=("BRONX",), is_cut=True),

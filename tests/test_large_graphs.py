@@ -90,7 +90,7 @@ def test_carried_statistics_resume_bit_for_bit():
 
 @pytest.mark.parametrize(("excess", "samples"), [(0.0, 4), (0.03, 8), (0.07, 16), (1.0, 32)])
 def test_samples_are_as_few_as_bring_the_nll_within_half_a_percent(excess, samples):
-    assert enough_samples(lambda count: 1 + excess / count) == samples
+    assert enough_samples(1 + excess, 1 + excess, 1 + excess / 2) == samples
 
 
 def test_a_run_keeps_the_number_of_samples_that_it_chose():

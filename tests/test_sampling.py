@@ -84,12 +84,12 @@ def test_parts_meet_different_partners_from_epoch_to_epoch():
     assert len({tuple(Schedule(range(8), 2, seed=0).parts_of(step, 0, 1)) for step in range(200)}) == 16
 
 
-def test_the_cache_keeps_what_fits_and_reads_the_next_part_ahead(monkeypatch):
+def test_the_cache_keeps_what_fits(monkeypatch):
     decoder = decoder_for(make_shards(small_graph(), "shards", 4, np.arange(200) % 4))
     budget = sum(HaloPart.read(decoder, part).nbytes for part in (0, 1))
     reads, read = [], HaloPart.read
     monkeypatch.setattr(HaloPart, "read", lambda _, part: reads.append(part) or read(decoder, part))
     cache = PartCache(decoder, budget)
     for part in [0, 1, 2, 3] * 2:
-        assert cache.get(part, (part + 1) % 4).nodes.ids[0] % 4 == part
+        assert cache.get(part).nodes.ids[0] % 4 == part
     assert reads == [0, 1, 2, 3, 2, 3]

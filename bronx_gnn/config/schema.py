@@ -335,6 +335,11 @@ class Train(Section):
     cache_gb: Amount = 0.25
     """With sampled halos, the memory in which each worker keeps parts that it has read."""
 
+    @property
+    def learns_from_all_nodes(self) -> bool:
+        """Whether the loss has terms that need no label."""
+        return bool(self.consistency or self.agreement or self.reconstruction)
+
     def parts_in_a_step(self, parts: int) -> int:
         return max(4, -(-parts // 16)) if self.parts_per_step == "auto" else self.parts_per_step
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from jaxtyping import Float, Int64
+from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from bronx_gnn.graph.indexing import add_at
@@ -23,6 +23,8 @@ class HaloExchange:
     ) -> None:
         """Agree who sends what. `halo_owners` gives the rank that owns each of `halo_ids`, in rising order."""
         self._group = group
+        self._halo_ids = halo_ids
+        self._halo_owners = halo_owners
         self.num_owned = len(owned_ids)
         self.num_rows = len(owned_ids) + len(halo_ids)
 
@@ -41,6 +43,12 @@ class HaloExchange:
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
         self.max_rows, self.max_edges = largest.tolist()
         self.bytes_sent = 0
+
+    def narrowed(self, owned_ids: Tensor, kept: Bool[Tensor, " halo"], num_edges: int) -> "HaloExchange":
+        """Give the exchange for some of the owned rows and some of the halo's."""
+        return HaloExchange(
+            owned_ids, self._halo_ids[kept], self._halo_owners[kept], num_edges=num_edges, group=self._group
+        )
 
     @contextlib.contextmanager
     def filling(self, rows: Float[Tensor, "rows ..."]) -> Iterator[None]:

@@ -58,11 +58,13 @@ class Evaluation:
         shards = decoder.shards
         graph, halo = loaded or exact_graph(decoder, world, to_disk=predictor.from_disk)
         is_new = predictor.calibration is None
+        novelty = None
         if is_new:
             trained_on = shards.manifest.size_of(shards.section(TRAIN).parts)[0]
-            predictor = predictor.with_novelty(graph, halo, world, trained_on).with_samples(graph, halo, world)
+            predictor, novelty = predictor.with_novelty(graph, halo, world, trained_on)
+            predictor = predictor.with_samples(graph, halo, world)
         embeddings = predictor.embeddings(graph, halo) if with_embeddings else None
-        predictive = predictor.predict(graph, halo)
+        predictive = predictor.predict(graph, halo, novelty)
         scratch.release()
         check_finite(predictive, world)
         if is_new:

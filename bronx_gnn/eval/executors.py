@@ -1,7 +1,8 @@
 """Executors that bound the memory of a prediction, by running some rows and some heads at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ class InChunks(Executor):
     host: torch.device
     rows: int
     heads: int
+    _projected: WeakKeyDictionary[object, dict[object, Tensor]] = field(default_factory=WeakKeyDictionary)
 
     def by_rows(self, function: Callable[..., Tensor], *inputs: Tensor | Nodes) -> Tensor:
         rows = len(inputs[0])
@@ -34,10 +36,17 @@ class InChunks(Executor):
         return state  # The host would otherwise hold a normalised copy.
 
     def project(
-        self, function: Callable[[Tensor], Sequence[Tensor]], normalise: Callable[[Tensor], Tensor], prepared: Tensor
+        self,
+        key: object,
+        function: Callable[[Tensor], Sequence[Tensor]],
+        normalise: Callable[[Tensor], Tensor],
+        prepared: Tensor,
     ) -> Sequence[Tensor]:
-        stacked = self.by_rows(lambda rows: torch.stack(list(function(normalise(rows))), dim=1), prepared)
-        return self.on_device(stacked).unbind(1)
+        """The result is kept for as long as the state lives, so all heads and samples that start from it share it."""
+        known = self._projected.setdefault(prepared.untyped_storage(), {})
+        if key not in known:
+            known[key] = self.by_rows(lambda rows: torch.stack(list(function(normalise(rows))), dim=1), prepared)
+        return known[key].unbind(1)
 
     def divided(self, state: Tensor, divisor: float) -> Tensor:
         if state.requires_grad:  # As in an explanation.

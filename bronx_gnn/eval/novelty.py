@@ -6,7 +6,6 @@ So this goes by the features' principal components, diffused over the graph, and
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import torch
@@ -62,8 +61,8 @@ class Novelty:
         halo: Halo | None,
         world: World,
         seen_in_training: int,
-    ) -> Self:
-        """Training has seen the nodes whose indices are below `seen_in_training`."""
+    ) -> tuple[Self, Float[Tensor, " nodes"]]:
+        """Also give this graph's scores. Training has seen the nodes whose indices are below `seen_in_training`."""
         nodes = graph.nodes
         everyone = nodes.ids < seen_in_training
         most = sample_size(features, world.count(everyone))
@@ -73,15 +72,18 @@ class Novelty:
         padding = (0, -len(centre) % 8)  # To a count that pieces divide.
         unfitted = cls(nn.functional.pad(basis, padding), nn.functional.pad(centre, padding), rarity)
         examples = graph.examples[_sampled(graph.examples.keys, graph.examples.trains, _MOST_TRAINING_NODES, world)]
-        local = (on_disk.take(unfitted.places(network, graph, halo), examples.rows), task.groups(examples.labels))
+        of_all = unfitted.places(network, graph, halo)
+        local = (on_disk.take(of_all, examples.rows), task.groups(examples.labels))
         places, groups = (
             torch.cat(each).double() for each in zip(*world.gather([each.cpu() for each in local]), strict=True)
         )
         groups = groups[:, groups.any(0)]
         if unfitted.rarity is not None and groups.shape[1] > 1:
-            return replace(unfitted, probe=_ridge(places, groups).float())
-        whitening, means = _whitened_means(places, groups)
-        return replace(unfitted, whitening=whitening.float(), means=means.float())
+            fitted = replace(unfitted, probe=_ridge(places, groups).float())
+        else:
+            whitening, means = _whitened_means(places, groups)
+            fitted = replace(unfitted, whitening=whitening.float(), means=means.float())
+        return fitted, fitted._scores_at(of_all, network, graph, halo)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -90,31 +92,29 @@ class Novelty:
     def places(self, network: Model, graph: LocalGraph, halo: Halo | None) -> Float[Tensor, "nodes components"]:
         """Give each node's principal components, diffused over the graph as the heads of a network are."""
         edges = graph.edges.to(network.device)
-        components = len(self.centre)
         executor = executor_for(network, graph, halo)
-        executor = replace(executor, heads=math.gcd(components, executor.heads * network.channels))
+        at_once = math.gcd(len(self.centre), executor.heads * network.channels)
         diffusion = Diffusion(executor.backend(network.diffusion.backend, network.device), _TIME, _SOURCE, _TOLERANCE)
         weights = edges.by_chunks(lambda own: own.weigh(torch.ones_like(own.keys, dtype=torch.float32).unsqueeze(1)))
 
-        def diffused(some: range) -> Tensor:
-            own = executor.by_rows(partial(self._project, some=slice(some.start, some.stop)), graph.nodes)
-            return diffusion(edges.adjacency, weights, executor.on_device(own).unsqueeze(1), halo)
-
-        places = executor.by_heads(diffused, components).squeeze(1)
+        places = executor.by_rows(self._project, graph.nodes)
+        for some in places.split(at_once, dim=1):
+            start = executor.on_device(some).unsqueeze(1)
+            on_disk.copy(diffusion(edges.adjacency, weights, start, halo).squeeze(1), some)
         for rows in on_disk.chunks(places):
             own = places[rows]
             own /= 1 + _SOURCE * _TIME if self.rarity is None else own.norm(dim=1, keepdim=True).clamp_min(1e-12)
         return places
 
     def scores(self, network: Model, graph: LocalGraph, halo: Halo | None) -> Float[Tensor, " nodes"]:
-        return on_disk.loaded(
-            executor_for(network, graph, halo).by_rows(self._score, self.places(network, graph, halo))
-        )
+        return self._scores_at(self.places(network, graph, halo), network, graph, halo)
 
-    def _project(self, nodes: Nodes, some: slice) -> Tensor:
+    def _scores_at(self, places: Tensor, network: Model, graph: LocalGraph, halo: Halo | None) -> Tensor:
+        return on_disk.loaded(executor_for(network, graph, halo).by_rows(self._score, places))
+
+    def _project(self, nodes: Nodes) -> Tensor:
         device = nodes.keys.device
-        basis = self.basis[:, some].contiguous().to(device)
-        return times(tamed(nodes, self.rarity), basis) - self.centre[some].to(device)
+        return times(tamed(nodes, self.rarity), self.basis.to(device)) - self.centre.to(device)
 
     def _score(self, places: Tensor) -> Tensor:
         if self.probe is not None:

@@ -1,5 +1,6 @@
 """A trained network with all that it needs to predict. It knows of no job and no shards."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,6 +35,7 @@ from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import Halo, summed_over_workers
 from bronx_gnn.graph.local import Examples, LocalGraph
 from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.split import VAL
 from bronx_gnn.model.base import Model
 from bronx_gnn.model.folds import FOLDS, in_fold
 from bronx_gnn.runs import checkpoint
@@ -108,8 +110,8 @@ class Predictor:
         return (self.calibration and self.calibration.samples) or MOST_SAMPLES if asked == "auto" else asked
 
     @torch.no_grad()
-    def predict(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
-        """Predict the graph's examples."""
+    def predict(self, graph: LocalGraph, halo: Halo | None = None, novelty: Tensor | None = None) -> Predictive:
+        """Predict the graph's examples. `novelty` has its nodes' scores, where `with_novelty` has just given them."""
         are_pairs = graph.examples.are_pairs
 
         def predicted(passes: Sequence[Pass]) -> Predictive:
@@ -122,7 +124,9 @@ class Predictor:
         found = found if are_pairs else found.of_examples(graph)
         if self.novelty is None:
             return found
-        novelty = self._smoothed(self.novelty.scores(self.network, graph, halo), graph, halo)
+        if novelty is None:
+            novelty = self.novelty.scores(self.network, graph, halo)
+        novelty = self._smoothed(novelty, graph, halo)
         return found._replace(energy=on_disk.of_examples(novelty, graph).to(found.energy.device))
 
     def embeddings(self, graph: LocalGraph, halo: Halo | None = None) -> Tensor:
@@ -165,25 +169,34 @@ class Predictor:
         smoothed = Diffusion(backend, _SMOOTHING_TIME)(edges.adjacency, weights, start, halo)
         return smoothed.flatten().to(energy.device)
 
-    def with_novelty(self, graph: LocalGraph, halo: Halo | None, world: World, seen_in_training: int) -> Self:
-        """Fit a measure of novelty to this graph's training examples."""
+    def with_novelty(
+        self, graph: LocalGraph, halo: Halo | None, world: World, seen_in_training: int
+    ) -> tuple[Self, Tensor | None]:
+        """Fit a measure of novelty to this graph's training examples, and give its nodes' scores."""
         features = self.schema.features
         if features is None or graph.nodes.features is None or not world.count(graph.examples.trains):
-            return self
-        return replace(
-            self, novelty=Novelty.fit(features, self.network, self.task, graph, halo, world, seen_in_training)
-        )
+            return self, None
+        novelty, scores = Novelty.fit(features, self.network, self.task, graph, halo, world, seen_in_training)
+        return replace(self, novelty=novelty), scores
 
     def with_samples(self, graph: LocalGraph, halo: Halo | None, world: World) -> Self:
         """Settle `eval.samples=auto` on this graph's validation examples."""
         if self.settings.eval.samples != "auto":
             return self
 
-        def nll_with(samples: int) -> float | None:
-            found = predict(self.network, self.task, graph, halo, self.settings.seed, samples)
-            return validate(self.task, [(found, graph.examples)], world).get("val/nll")
+        validating = graph.examples.split == VAL
+        examples = graph.examples[validating]
+        first, second = (
+            predict(self.network, self.task, graph, halo, seed, 1).take(validating)
+            for seed in (self.settings.seed, self.settings.seed + 1)
+        )
+        both = Predictive(*((one + other) / 2 for one, other in zip(first, second, strict=True)))
 
-        return replace(self, calibration=Calibration(samples=enough_samples(nll_with)))
+        def nll(found: Predictive) -> float:
+            return validate(self.task, [(found, examples)], world).get("val/nll", math.nan)
+
+        samples = enough_samples(nll(first), nll(second), nll(both), in_each=len(self.network.members()))
+        return replace(self, calibration=Calibration(samples=samples))
 
     def calibrated_on(self, predictive: Predictive, examples: Examples, world: World) -> Self:
         """Fit a calibration to the validation examples among these."""

@@ -12,6 +12,7 @@ from jaxtyping import Int32, Int64
 from torch import Tensor
 
 from bronx_gnn.graph.chunks import row_chunks
+from bronx_gnn.graph.transfer import moved
 
 EDGES_AT_ONCE = 1 << 22
 
@@ -100,7 +101,7 @@ class Adjacency:
     def to(self, device: torch.device) -> "Adjacency":
         if self.offsets.device == device:
             return self
-        return Adjacency(self.offsets.to(device), self.columns.to(device), self.num_columns)
+        return Adjacency(moved(self.offsets, device), moved(self.columns, device), self.num_columns)
 
 
 class Chunk(NamedTuple):

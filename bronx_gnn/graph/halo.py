@@ -1,6 +1,7 @@
 """The halo as the model sees it: rows that follow its own, whose values come from elsewhere."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -30,23 +31,31 @@ class Halo(Protocol):
 
 def with_halo(owned: Float[Tensor, "owned ..."], halo: Halo | None) -> Float[Tensor, "rows ..."]:
     """The owned rows followed by the halo's, differentiably."""
-    return owned if halo is None else _WithHalo.apply(owned, halo)
+    with fetching(owned, halo) as rows:
+        return rows
+
+
+@contextmanager
+def fetching(owned: Float[Tensor, "owned ..."], halo: Halo | None) -> Iterator[Float[Tensor, "rows ..."]]:
+    """`with_halo`, while other work goes on. The rows may be read only after the `with` block."""
+    with ExitStack() as under_way:
+        yield owned if halo is None else _WithHalo.apply(owned, halo, under_way)
 
 
 class _WithHalo(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, owned: Tensor, halo: Halo) -> Tensor:
+    def forward(ctx: Any, owned: Tensor, halo: Halo, under_way: ExitStack) -> Tensor:
         ctx.halo = halo
         rows = owned.new_empty(halo.num_rows, *owned.shape[1:])
         rows[: halo.num_owned] = owned
-        with halo.filling(rows):
-            return rows
+        under_way.enter_context(halo.filling(rows.data))
+        return rows
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         grad = grad.clone(memory_format=torch.contiguous_format)
         with ctx.halo.accumulating_to_owners(grad):
-            return grad[: ctx.halo.num_owned], None
+            return grad[: ctx.halo.num_owned], None, None
 
 
 def summed_over_workers(values: Tensor, halo: Halo | None) -> Tensor:

@@ -12,6 +12,11 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     return values.index_select(0, index) if values.device.type == "cpu" else values[index]
 
 
+def first_rows(values: Tensor, count: int) -> Tensor:
+    # A slice of everything would still cost a copy in the backward pass.
+    return values if len(values) == count else values[:count]
+
+
 def add_at(target: Tensor, index: Tensor, values: Tensor) -> Tensor:
     """`target[index] += values`, in place."""
     if target.device.type == "cpu":

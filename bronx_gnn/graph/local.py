@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int8, Int32, Int64
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.indexing import first_rows
 from bronx_gnn.graph.split import TRAIN
+from bronx_gnn.graph.transfer import moved
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +25,7 @@ class SparseRows:
 
     @classmethod
     def joined(cls, pieces: Sequence["SparseRows"]) -> "SparseRows":
-        offsets = torch.nn.functional.pad(torch.cat([each.pattern.offsets.diff() for each in pieces]).cumsum(0), (1, 0))
+        offsets = pad(torch.cat([each.pattern.offsets.diff() for each in pieces]).cumsum(0), (1, 0))
         pattern = Adjacency(
             offsets, torch.cat([each.pattern.columns for each in pieces]), pieces[0].pattern.num_columns
         )
@@ -32,7 +35,7 @@ class SparseRows:
         assert dim == 0
         starts = self.pattern.offsets[rows]
         lengths = self.pattern.offsets[rows + 1] - starts
-        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        offsets = pad(lengths.cumsum(0), (1, 0))
         entries = torch.repeat_interleave(starts - offsets[:-1], lengths)
         entries += torch.arange(len(entries), device=rows.device)
         pattern = Adjacency(offsets, self.pattern.columns.index_select(0, entries), self.pattern.num_columns)
@@ -55,12 +58,12 @@ class SparseRows:
         place_of[chosen] = torch.arange(len(chosen), dtype=torch.int32, device=chosen.device)
         places = place_of.index_select(0, self.pattern.columns)
         kept = places >= 0
-        offsets = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[self.pattern.offsets]
+        offsets = pad(kept.cumsum(0), (1, 0))[self.pattern.offsets]
         entries = kept.nonzero().squeeze(1)  # Once, since it waits for the device.
         return SparseRows(Adjacency(offsets, places[entries], len(chosen)), self.values[entries])
 
     def to(self, device: torch.device) -> "SparseRows":
-        return SparseRows(self.pattern.to(device), self.values.to(device))
+        return SparseRows(self.pattern.to(device), moved(self.values, device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +104,11 @@ class Nodes:
     def to(self, device: torch.device) -> "Nodes":
         if self.ids.device == device:
             return self
-        moved: list[Any] = [None if each is None else each.to(device) for each in vars(self).values()]
-        return Nodes(*moved)
+        own: list[Any] = list(vars(self).values())
+        there: list[Any] = [
+            moved(each, device) if isinstance(each, Tensor) else each and each.to(device) for each in own
+        ]
+        return Nodes(*there)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +159,9 @@ class Examples:
 
     def to(self, device: torch.device) -> "Examples":
         return (
-            self if self.ids.device == device else Examples(*(getattr(self, f.name).to(device) for f in fields(self)))
+            self
+            if self.ids.device == device
+            else Examples(*(moved(getattr(self, f.name), device) for f in fields(self)))
         )
 
 
@@ -179,10 +187,18 @@ class EdgeData:
         return self.with_tensors({name: values[chosen] for name, values in self.tensors.items()})
 
     def to(self, device: torch.device) -> "EdgeData":
-        return self.with_tensors({name: values.to(device) for name, values in self.tensors.items()})
+        return self.with_tensors({name: moved(values, device) for name, values in self.tensors.items()})
 
     def with_tensors(self, tensors: dict[str, Tensor]) -> "EdgeData":
         return EdgeData(**tensors, num_relations=self.num_relations)
+
+    @cached_property
+    def relation_flags(self) -> SparseRows:
+        """The relations, one-hot."""
+        assert self.relations is not None
+        offsets = torch.arange(len(self.relations) + 1, device=self.relations.device)
+        ones = torch.ones_like(self.relations, dtype=torch.float32)
+        return SparseRows(Adjacency(offsets, self.relations, self.num_relations), ones)
 
     @cached_property
     def by_relation(self) -> SparseRows:
@@ -216,9 +232,10 @@ class Edges:
 
     @cached_property
     def without_loops(self) -> "Edges":
+        positions = lru_cache(1)(_after_loops)
+
         def between(edges: Edges, values: Tensor) -> Tensor:
-            is_between = torch.ones_like(edges.keys, dtype=torch.bool)
-            return values[is_between.index_fill_(0, edges.adjacency.offsets[:-1], False)]
+            return values.index_select(0, positions(edges.adjacency))
 
         adjacency = self.adjacency
         offsets = adjacency.offsets - torch.arange(len(adjacency.offsets), device=self.keys.device)
@@ -226,10 +243,38 @@ class Edges:
         data = {name: self.by_chunks(between, values) for name, values in self.data.tensors.items()}
         return type(self)(without, self.by_chunks(between, self.keys), self.data.with_tensors(data))
 
+    @cached_property
+    def square(self) -> "Edges":
+        """The same edges, with an empty row for each column that has none."""
+        adjacency = self.adjacency
+        if adjacency.num_rows == adjacency.num_columns:
+            return replace(self)  # Itself would be a cycle, and outlive its step.
+        return self.leading(Extent(adjacency.num_rows, adjacency.num_edges), adjacency.num_columns)
+
+    def leading(self, into: "Extent", nodes: int) -> "Edges":
+        """Keep the edges into the first rows, in a graph of so many nodes, which must hold their sources."""
+        offsets = pad(self.adjacency.offsets[: into.rows + 1], (0, nodes - into.rows), value=into.edges)
+        kept = slice(into.edges)
+        return Edges(Adjacency(offsets, self.adjacency.columns[kept], nodes), self.keys[kept], self.data[kept])
+
     def to(self, device: torch.device) -> "Edges":
         if self.keys.device == device:
             return self
-        return Edges(self.adjacency.to(device), self.keys.to(device), self.data.to(device))
+        return Edges(self.adjacency.to(device), moved(self.keys, device), self.data.to(device))
+
+
+def _after_loops(adjacency: Adjacency) -> Tensor:
+    """Give the position of each edge that is not the first of its row."""
+    count = adjacency.num_edges - adjacency.num_rows
+    rows = torch.repeat_interleave(adjacency.offsets.diff() - 1, output_size=count)
+    return rows.add_(torch.arange(1, count + 1, device=rows.device))
+
+
+class Extent(NamedTuple):
+    """A graph's first rows, and the count of edges into them."""
+
+    rows: int
+    edges: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -249,6 +294,23 @@ class LocalGraph:
     """The edges into owned nodes that are here."""
     kl_scale: float = 1.0
     """The edges into owned nodes in the whole graph, over those that are here."""
+    halo_keys: Int64[Tensor, " halo"] | None = None
+    """The keys of an exact halo's nodes."""
+    within: Sequence[Extent] = ()
+    """A sampled halo comes nearest first. Entry `k` holds all nodes within `k` hops of what is to be predicted."""
+
+    @cached_property
+    def column_keys(self) -> Int64[Tensor, " columns"]:
+        return self.nodes.keys if self.halo_keys is None else torch.cat([self.nodes.keys, self.halo_keys])
+
+    def rows_within(self, hops: int) -> int:
+        return self.within[hops].rows if hops < len(self.within) else len(self.nodes)
+
+    def for_one_hop(self, hops_after: int) -> "LocalGraph":
+        """Give the square graph for one hop of messages, into the nodes that so many more hops would read."""
+        if hops_after >= len(self.within):
+            return replace(self, edges=self.edges.square)
+        return replace(self, edges=self.edges.leading(self.within[hops_after], self.rows_within(hops_after + 1)))
 
     @cached_property
     def predicts_each_node(self) -> bool:
@@ -257,15 +319,24 @@ class LocalGraph:
         return not self.examples.are_pairs and torch.equal(rows, torch.arange(self.num_owned, device=rows.device))
 
     def owned_rows(self, values: Tensor) -> Tensor:
-        # A slice of everything would still cost a copy in the backward pass.
-        return values if len(values) == self.num_owned else values[: self.num_owned]
+        return first_rows(values, self.num_owned)
 
     def without_loops(self) -> "LocalGraph":
         present = self.num_owned_edges - self.num_owned
         in_all = self.kl_scale * self.num_owned_edges - self.num_owned
-        return replace(self, edges=self.edges.without_loops, num_owned_edges=present, kl_scale=in_all / max(present, 1))
+        return replace(
+            self,
+            edges=self.edges.without_loops,
+            num_owned_edges=present,
+            kl_scale=in_all / max(present, 1),
+            within=[Extent(rows, edges - rows) for rows, edges in self.within],
+        )
 
     def to(self, device: torch.device) -> "LocalGraph":
         return replace(
-            self, nodes=self.nodes.to(device), edges=self.edges.to(device), examples=self.examples.to(device)
+            self,
+            nodes=self.nodes.to(device),
+            edges=self.edges.to(device),
+            examples=self.examples.to(device),
+            halo_keys=None if self.halo_keys is None else self.halo_keys.to(device),
         )

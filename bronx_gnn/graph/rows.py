@@ -187,3 +187,14 @@ class RowsBuilder:
     def finish(self) -> MappedRows:
         weights = self._weights.finish() if self._is_weighted else None
         return MappedRows(self._offsets.cumsum(), self._sources.finish(), weights)
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Find the rising positions of the largest values, at most `count` of them."""
+    if not 0 < count < len(values):
+        return np.arange(len(values))[:count]
+    # `argpartition` breaks ties in a way that depends on the processor. Here the earliest win.
+    threshold = np.partition(values, -count)[-count]
+    is_taken = values > threshold
+    is_taken[np.flatnonzero(values == threshold)[: count - is_taken.sum()]] = True
+    return np.flatnonzero(is_taken)

@@ -147,7 +147,8 @@ class Model(nn.Module):
         rate = self.settings.node_dropout
         if not (context.training and rate):
             return state
-        mask = context.noise.dropout(context.named("node_dropout"), context.graph.nodes.keys, context.num_samples, rate)
+        keys = context.graph.column_keys[: len(state)]
+        mask = context.noise.dropout(context.named("node_dropout"), keys, context.num_samples, rate)
         return state * mask.view(*mask.shape, *[1] * (state.ndim - 2))
 
     def dropout(self, keys: Tensor, context: ForwardContext) -> Dropout:

@@ -57,6 +57,10 @@ class Diffuser(Model):
     def layers(self) -> list[Layer]:
         return cast(list[Layer], list(self.blocks))
 
+    @property
+    def weighs_edges_by_their_ends(self) -> bool:
+        return self.likeness is None
+
     def layer_of(self, context: ForwardContext) -> Layer:
         return self.layers[context.block or 0]
 
@@ -145,10 +149,10 @@ class Diffuser(Model):
         """Apply a module that gives tensors by node and head to the normalised state. They come on the device."""
 
         def for_rows(rows: Tensor) -> list[Tensor]:
-            results = module(rows.flatten(0, 1))
-            return [of_heads(each.unflatten(0, rows.shape[:2]), heads) for each in results]
+            return [each.unflatten(0, rows.shape[:2]) for each in module(rows.flatten(0, 1))]
 
-        return tuple(context.executor.project(for_rows, self._normalised, hidden))
+        projected = context.executor.project(module, for_rows, self._normalised, hidden)
+        return tuple(context.executor.on_device(of_heads(each, heads)) for each in projected)
 
     def edge_scores(self, keys: Tensor, queries: Tensor, context: ForwardContext) -> Float[Tensor, "edges ... heads"]:
         """Dot each source's key with the destination's query. `keys` has the halo's rows too."""

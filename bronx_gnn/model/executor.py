@@ -34,9 +34,13 @@ class Executor:
         return normalise(state)
 
     def project(
-        self, function: Callable[[Tensor], Sequence[Tensor]], normalise: Callable[[Tensor], Tensor], prepared: Tensor
+        self,
+        key: object,
+        function: Callable[[Tensor], Sequence[Tensor]],
+        normalise: Callable[[Tensor], Tensor],
+        prepared: Tensor,
     ) -> Sequence[Tensor]:
-        """Apply a function of each node's normalised state. Its results have one shape, and come on the device."""
+        """Apply a function of each node's normalised state, whose results have one shape. `key` names the function."""
         return function(prepared)
 
     def joined_edges(self, pieces: Iterable[Tensor]) -> Tensor:

@@ -13,7 +13,10 @@ from torch import Tensor, nn
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.series import coefficients, from_others
 from bronx_gnn.diffusion.solvers import Diffusion
+from bronx_gnn.graph.halo import fetching
+from bronx_gnn.graph.indexing import first_rows
 from bronx_gnn.kernels.backends import Backend
+from bronx_gnn.kernels.reference import ONE_HOP
 from bronx_gnn.model.batch_norm import BatchNorm, CarriedBatchNorm
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.heads import Dropout, NodeHead
@@ -37,6 +40,10 @@ class Steps(Protocol):
     """What a network asks of its model."""
 
     encoder: Any
+
+    @property
+    def weighs_edges_by_their_ends(self) -> bool:
+        """Whether an edge's weight needs no more of the graph than that edge and the states of its two ends."""
 
     def propagate(self, hidden: State, values: State, context: ForwardContext) -> State: ...
 
@@ -126,22 +133,46 @@ class Block(Layer):
         self.mix = nn.Linear(3 * width, width)
         self.back = nn.Linear(width, width)
 
-    def forward(self, steps: Steps, state: State, context: ForwardContext) -> State:
+    def forward(self, steps: Steps, state: State, context: ForwardContext, hops_after: int | None = None) -> State:
+        """`hops_after` counts the later blocks, where each takes one hop and the sources' states can all be held."""
         by_rows = context.executor.by_rows
         if context.training and isinstance(self.norm, BatchNorm):
             normalised = self.norm.fit_and_apply(state, context)
         else:
             normalised = by_rows(self.norm, state)
-        message = steps.propagate(normalised, by_rows(self.value, normalised), context)
+        if hops_after is None:
+            message = steps.propagate(normalised, by_rows(self.value, normalised), context)
+            own = by_rows(self._of_own_state, normalised)
+        else:
+            own, message = self._one_hop(steps, normalised, context, hops_after)
+        del normalised
 
-        def update(state: State, normalised: State, message: State, keys: Tensor, degrees: Tensor) -> State:
+        def update(state: State, own: State, message: State, keys: Tensor, degrees: Tensor) -> State:
             # A mean cannot count, so the message also comes scaled by the degree.
             counted = message * steps.encoder.relative_degree(degrees).view(-1, 1, 1)
-            joined = torch.cat([normalised.expand_as(message), message, counted], dim=2)
-            return state + self.back(steps.dropout(keys, context)(nn.functional.gelu(self.mix(joined))))
+            heard = nn.functional.linear(torch.cat([message, counted], dim=2), self.mix.weight[:, state.shape[2] :])
+            return state + self.back(steps.dropout(keys, context)(nn.functional.gelu(own + heard)))
 
         nodes = context.graph.nodes
-        return by_rows(update, state, normalised, message, nodes.keys, nodes.degrees)
+        return by_rows(
+            update, *(first_rows(each, len(own)) for each in (state, own, message, nodes.keys, nodes.degrees))
+        )
+
+    def _one_hop(
+        self, steps: Steps, normalised: State, context: ForwardContext, hops_after: int
+    ) -> tuple[State, State]:
+        """Give the own term and the message of the rows that later blocks read.
+
+        The halo's normalised state is all that crosses the network. Its values, keys and priors follow from that.
+        """
+        by_rows = context.executor.by_rows
+        with fetching(normalised, context.halo) as sources:
+            own = by_rows(self._of_own_state, first_rows(normalised, context.graph.rows_within(hops_after)))
+        alone = replace(context, graph=context.graph.for_one_hop(hops_after), halo=None)
+        return own, steps.propagate(sources, by_rows(self.value, sources), alone)
+
+    def _of_own_state(self, normalised: State) -> State:
+        return nn.functional.linear(normalised, self.mix.weight[:, : normalised.shape[2]], self.mix.bias)
 
 
 class Blocks(Network):
@@ -157,8 +188,12 @@ class Blocks(Network):
         # A node's own state stays apart from its neighbours', so it sends no message to itself.
         between = context.graph.without_loops()
         state = context.executor.by_rows(nn.functional.gelu, start)
+        # A prediction of the whole graph fetches a few heads' rows at a time instead, to bound its memory.
+        holds_sources = context.training or bool(between.within)
+        by_hops = holds_sources and self._of_one_block == ONE_HOP and steps.weighs_edges_by_their_ends
         for number, block in enumerate(self):
-            state = block(steps, state, replace(context, graph=between, block=number))
+            hops_after = len(self) - 1 - number if by_hops else None
+            state = block(steps, state, replace(context, graph=between, block=number), hops_after)
         return state
 
     def terms(self) -> np.ndarray:

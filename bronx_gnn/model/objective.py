@@ -56,6 +56,8 @@ class Objective(nn.Module):
         self._regularisers = Regularisers(task, settings, totals, network.backend)
 
     def forward(self, graph: LocalGraph, halo: Halo | None, noise: Noise) -> Terms:
+        if self.settings.agreement or self.settings.reconstruction:  # They read the halo's last states too.
+            graph = replace(graph, within=())
         share = graph.num_owned / self.totals.nodes
         samples = range(self.settings.samples)
         handoff = _Handoff(self._observed(graph, noise))

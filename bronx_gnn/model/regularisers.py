@@ -74,7 +74,8 @@ class Regularisers:
         with torch.no_grad():
             summaries = self.task.summary(activations.without_dropout())
             beliefs = self.task.consensus(summaries, self.settings.consistency_temperature)
-            same = self.backend.edge_scores(graph.edges.adjacency, with_halo(beliefs, context.halo), beliefs)[owned]
+            beliefs = with_halo(beliefs, context.halo)
+            same = self.backend.edge_scores(graph.edges.adjacency, beliefs, beliefs)[owned]
 
         def of_site(site: EdgeSite) -> Tensor:
             mean = site.posterior.means()[owned]

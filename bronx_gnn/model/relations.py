@@ -4,7 +4,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bronx_gnn.graph.indexing import take
 from bronx_gnn.graph.local import Edges
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.kernels.reference import EdgeOffsets
@@ -28,9 +27,11 @@ class RelationTerms(nn.Module):
     def forward(self, edges: Edges, heads: range, samples: int) -> EdgeOffsets:
         if edges.data.relations is None:
             raise ValueError("This network was trained on edges with relations, and needs them. Use Run.predict.")
-        relations = edges.data.relations.long()  # With 32 bits, torch's backward pass is four times as slow.
-        typical = take(self.typical[:, heads.start : heads.stop], relations)
-        own = sparse_linear(edges.data.by_relation, edges.keys, self.weight[:, heads.start : heads.stop], None, 0.0)
+        # A product, since the backward pass of indexing would sum each relation's edges on one thread of a GPU.
+        typical, own = (
+            sparse_linear(rows, edges.keys, weight[:, heads.start : heads.stop], None, 0.0)
+            for rows, weight in ((edges.data.relation_flags, self.typical), (edges.data.by_relation, self.weight))
+        )
         return EdgeOffsets((typical + own).repeat(1, samples), typical.repeat(1, samples))
 
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from bronx_gnn import console
+from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.network import build_network
@@ -28,6 +30,7 @@ from bronx_gnn.pipeline.plan import sizing
 from bronx_gnn.pipeline.plan.checks import schema_for_run
 from bronx_gnn.storage import scratch
 from bronx_gnn.train.feeds import ExactFeed, Feed, SampledFeed
+from bronx_gnn.train.reach import within_reach
 from bronx_gnn.train.schedule import Schedule
 from bronx_gnn.train.trainer import Trainer
 
@@ -82,6 +85,15 @@ def build_trainer(decoder: Decoder, world: World, *, may_import: bool = False) -
     _fit_to_sample(network, training, nodes, world)
     if settings.halo.mode == "sampled":
         nodes, edges = manifest.size_of(Schedule.of(training.shards, settings).parts)
+    # A baseline's statistics and its KL may be those of all nodes.
+    if isinstance(feed, ExactFeed) and isinstance(validation, ExactFeed) and settings.model.kind not in BASELINES:
+        hops = len(network.reach())
+        examples = validation.graph.examples
+        validation = within_reach(validation, examples[examples.split == VAL], hops, world)
+        if not settings.train.learns_from_all_nodes:
+            feed = within_reach(feed, feed.graph.examples.training, hops, world)
+            graph = feed.graph
+            nodes, edges = world.sum(torch.tensor([graph.num_owned, graph.num_owned_edges - graph.num_owned])).tolist()
     totals = Totals(nodes, edges + nodes, manifest.splits["train"])
     objectives = [Objective(member, decoder.task, settings.train, totals) for member in network.members()]
     return Trainer(network, objectives, feed, validation, settings, world)

@@ -107,7 +107,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
         weights = loop.best_weights
         feed = loop.trainer.feed
         is_whole = plan.decoder.shards.manifest.sections == 1 and not job.resources.from_disk
-        exact = (feed.graph, feed.halo) if isinstance(feed, ExactFeed) and is_whole else None
+        exact = (feed.graph, feed.halo) if isinstance(feed, ExactFeed) and feed.is_whole and is_whole else None
         del loop, feed  # The optimiser and the cache of parts go before the merged graph comes.
         scratch.release()
         machine.release_freed_memory()

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.halo import HaloExchange
@@ -12,6 +12,7 @@ from bronx_gnn.distributed.world import World
 from bronx_gnn.graph.categories import positions_in
 from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.graph.split import SPLITS, VAL
+from bronx_gnn.graph.transfer import pin
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.sampled import HaloPart, empty_graph
@@ -32,10 +33,17 @@ class Feed(Protocol):
         """Yield one graph or more. Over all workers, they have every validation example once."""
 
 
+class _Wanted(NamedTuple):
+    part: int
+    noise: Noise | None
+
+
 @dataclass(frozen=True)
 class ExactFeed:
     graph: LocalGraph
     halo: HaloExchange | None
+    is_whole: bool = True
+    """Otherwise it has only what some examples reach."""
     steps_per_epoch: int = 1
 
     def training_graphs(self, noise: Noise) -> Iterator[tuple[LocalGraph, bool]]:
@@ -46,6 +54,8 @@ class ExactFeed:
 
 
 class SampledFeed:
+    """While one graph is worked on, another thread reads the next part, draws its halo and pins it for a GPU."""
+
     halo = None
 
     def __init__(self, decoder: Decoder, settings: Settings, world: World) -> None:
@@ -54,20 +64,22 @@ class SampledFeed:
         self._decoder = decoder
         self._world = world
         self._share = settings.halo.size
+        self._sampler = ThreadPoolExecutor(1, thread_name_prefix="sampler")
+        self._ahead: dict[_Wanted, Future[LocalGraph]] = {}
         self.steps_per_epoch = self._schedule.steps_per_epoch
 
     def training_graphs(self, noise: Noise) -> Iterator[tuple[LocalGraph, bool]]:
-        rank = self._world.rank
-        workers = self._world.size
-        parts, later = (self._schedule.parts_of(step, rank, workers) for step in (noise.step, noise.step + 1))
-        if not parts:
-            yield empty_graph(self._decoder).to(self._world.device), True
-        for position, graph in enumerate(self._sampled(parts, later, noise)):
-            yield graph, position == len(parts) - 1
+        now, later = (self._of_step(each) for each in (noise, replace(noise, step=noise.step + 1)))
+        for position, graph in enumerate(self._sampled(now, later)):
+            yield graph, position >= len(now) - 1
 
     def validation_graphs(self) -> Iterator[LocalGraph]:
-        parts = self._validating_parts
-        return self._sampled(parts, [], None) if parts else iter([empty_graph(self._decoder).to(self._world.device)])
+        return self._sampled([_Wanted(part, None) for part in self._validating_parts], [])
+
+    def _of_step(self, noise: Noise) -> list[_Wanted]:
+        return [
+            _Wanted(part, noise) for part in self._schedule.parts_of(noise.step, self._world.rank, self._world.size)
+        ]
 
     @cached_property
     def _validating_parts(self) -> list[int]:
@@ -75,14 +87,23 @@ class SampledFeed:
         own = self._schedule.all_parts_of(self._world.rank, self._world.size)
         return [part for part in own if VAL in positions_in(read("examples", part, ["split"])["split"], SPLITS)]
 
-    def _sampled(self, parts: Sequence[int], later: Sequence[int], noise: Noise | None) -> Iterator[LocalGraph]:
-        following = [*parts[1:], *later, None]
-        for part, upcoming in zip(parts, following, strict=False):
-            yield self._cache.get(part, upcoming).sample(self._share, noise).to(self._world.device)
+    def _sampled(self, now: Sequence[_Wanted], later: Sequence[_Wanted]) -> Iterator[LocalGraph]:
+        if not now:
+            yield empty_graph(self._decoder).to(self._world.device)
+        for position, wanted in enumerate(now):
+            ready = self._ahead.get(wanted) or self._sampler.submit(self._prepare, wanted)
+            upcoming = [*now[position + 1 : position + 2], *later][:1]
+            self._ahead = {each: self._sampler.submit(self._prepare, each) for each in upcoming}
+            yield ready.result().to(self._world.device)
+
+    def _prepare(self, wanted: _Wanted) -> LocalGraph:
+        graph = self._cache.get(wanted.part).sample(self._share, wanted.noise)
+        pin(graph, self._world.device)
+        return graph
 
 
 class PartCache:
-    """Reads one part ahead, and keeps the first parts that it reads until `budget` bytes are used.
+    """Keeps the first parts that it reads, until `budget` bytes are used.
 
     Every part is wanted once an epoch, so the one used last is the least likely to be wanted soon, and evicting by
     age would be the worst thing to do.
@@ -90,20 +111,14 @@ class PartCache:
 
     def __init__(self, decoder: Decoder, budget: int) -> None:
         self._decoder = decoder
-        self._room = budget
+        self._spare_bytes = budget
         self._kept: dict[int, HaloPart] = {}
-        self._ahead: dict[int, Future[HaloPart]] = {}
-        self._reader = ThreadPoolExecutor(1, thread_name_prefix="read-ahead")
 
-    def get(self, part: int, upcoming: int | None) -> HaloPart:
-        ahead = self._ahead
-        self._ahead = {}
-        found = self._kept.get(part)
-        if found is None:
-            found = ahead[part].result() if part in ahead else HaloPart.read(self._decoder, part)
-            if found.nbytes <= self._room:
-                self._kept[part] = found
-                self._room -= found.nbytes
-        if upcoming is not None and upcoming not in self._kept:
-            self._ahead[upcoming] = self._reader.submit(HaloPart.read, self._decoder, upcoming)
+    def get(self, part: int) -> HaloPart:
+        if part in self._kept:
+            return self._kept[part]
+        found = HaloPart.read(self._decoder, part)
+        if found.nbytes <= self._spare_bytes:
+            self._kept[part] = found
+            self._spare_bytes -= found.nbytes
         return found

@@ -31,8 +31,9 @@ class Schedule:
     def of(cls, shards: Shards, settings: Settings) -> Self:
         """Leave out the parts without training examples, unless the loss has terms that need no label."""
         train = settings.train
-        needs_all = train.consistency or train.agreement or train.reconstruction
-        parts = [part for part in shards.parts if needs_all or shards.manifest.parts[part].train_nodes]
+        parts = [
+            part for part in shards.parts if train.learns_from_all_nodes or shards.manifest.parts[part].train_nodes
+        ]
         return cls(parts, train.parts_in_a_step(len(parts)), settings.seed, sorted(set(shards.parts) - set(parts)))
 
     @property

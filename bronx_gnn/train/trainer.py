@@ -35,7 +35,7 @@ class Trainer:
         self.network = network
         self.feed = feed
         self.validation = validation
-        """The same feed, unless the validation examples have a section of their own."""
+        """The same feed, unless the validation examples have a section, or a small reach, of their own."""
         self.world = world
         self._seed = settings.seed
         self.task = objectives[0].task

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from bronx_gnn.graph.chunks import row_chunks
-from bronx_gnn.graph.rows import Incoming, run_starts
+from bronx_gnn.graph.rows import Incoming, largest, run_starts
 from bronx_gnn.storage import mapped
 
 _HOPS = 3
@@ -146,10 +146,4 @@ def _extended(values: np.ndarray, length: int) -> np.ndarray:
 def _largest(values: np.ndarray, count: int) -> np.ndarray:
     """Find the rising positions of the largest positive values, at most `count` of them."""
     positive = np.flatnonzero(values > 0)
-    if not 0 < count < len(positive):
-        return positive[:count]
-    # `argpartition` breaks ties in a way that depends on the processor. Here the earliest win.
-    threshold = np.partition(values[positive], -count)[-count]
-    above = positive[values[positive] > threshold]
-    level = positive[values[positive] == threshold]
-    return np.sort(np.concatenate([above, level[: count - len(above)]]))
+    return positive[largest(values[positive], count)]

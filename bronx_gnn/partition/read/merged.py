@@ -47,7 +47,8 @@ def exact_graph(decoder: Decoder, world: World, *, to_disk: bool = False) -> tup
         halo = HaloExchange(*ids, num_edges=adjacency.num_edges, group=world.new_group())
     column_keys = with_halo(nodes.keys.to(world.device), halo).cpu()
     edges = keyed_edges(adjacency, data, column_keys)
-    return LocalGraph(nodes, edges, examples, len(nodes), adjacency.num_edges), halo
+    halo_keys = None if halo is None else column_keys[len(nodes) :].clone()
+    return LocalGraph(nodes, edges, examples, len(nodes), adjacency.num_edges, halo_keys=halo_keys), halo
 
 
 def _nodes_to_disk(decoder: Decoder, parts: Sequence[int]) -> Nodes:

@@ -12,9 +12,13 @@ from torch import Tensor
 
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.arrow import tensor
-from bronx_gnn.graph.local import EdgeData, Edges, Examples, LocalGraph, Nodes, SparseRows
+from bronx_gnn.graph.local import EdgeData, Edges, Examples, Extent, LocalGraph, Nodes, SparseRows
+from bronx_gnn.graph.rows import largest
 from bronx_gnn.noise.addressed import Noise
+from bronx_gnn.noise.splitmix import uniform_in_torch
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
+
+_HOPS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,8 @@ class HaloPart:
     """The owned nodes, then the candidates."""
     examples: Examples
     mass: Tensor
+    hops: Tensor
+    """How far each candidate is from the part at least."""
     incoming: csr_array
     """The edges among `nodes`, self-loops included. Where there is `data`, each entry is its position in that."""
     data: EdgeData
@@ -52,7 +58,7 @@ class HaloPart:
             decoder.read_examples([part]),
             lambda own: tensor(pc.index_in(pa.chunked_array([own.numpy()]), ids).fill_null(-1)),
         )
-        return cls(nodes, examples, mass, incoming, data, info.edges.rows + info.nodes.rows)
+        return cls(nodes, examples, mass, _hops(incoming, mass), incoming, data, info.edges.rows + info.nodes.rows)
 
     @property
     def nbytes(self) -> int:
@@ -67,13 +73,12 @@ class HaloPart:
         lateness = 1 / self.mass
         if noise is not None:
             # The first k to arrive in a race of exponential clocks are a weighted sample without replacement.
-            lateness *= -noise.uniform("halo", self.nodes.keys[num_owned:]).squeeze(1).log()
-        halo = (
-            lateness.argsort(stable=True)[: max(math.ceil(share * num_owned), int(self.mass.isinf().sum()))]
-            .sort()
-            .values
-        )
-        kept = torch.cat([torch.arange(num_owned), halo + num_owned])
+            # It is off the main thread, where Numba's pool may not be used.
+            lateness *= -uniform_in_torch(noise.stream("halo"), self.nodes.keys[num_owned:], range(1)).squeeze(1).log()
+        size = max(math.ceil(share * num_owned), int(self.mass.isinf().sum()))
+        halo = largest(-lateness.numpy(), size)
+        hops = self.hops.numpy()[halo]
+        kept = torch.from_numpy(np.concatenate([np.arange(num_owned), halo[hops.argsort(kind="stable")] + num_owned]))
 
         nodes = self.nodes[kept]
         among = self.incoming[kept.numpy()][:, kept.numpy()]
@@ -81,9 +86,23 @@ class HaloPart:
         edges = keyed_edges(adjacency, self.data[torch.from_numpy(among.data)], nodes.keys)
         present = int(adjacency.offsets[num_owned])
         examples = self.examples
+        rows = (num_owned + np.bincount(hops, minlength=_HOPS).cumsum()[:_HOPS]).tolist()
         if examples.are_pairs:
-            examples = replace(examples, nodes=torch.searchsorted(kept, examples.nodes))
-        return LocalGraph(nodes, edges, examples, num_owned, present, kl_scale=self.num_owned_edges / max(present, 1))
+            examples = replace(examples, nodes=torch.searchsorted(kept[: rows[0]], examples.nodes))
+        within = [Extent(count, int(among.indptr[count])) for count in rows]
+        kl_scale = self.num_owned_edges / max(present, 1)
+        return LocalGraph(nodes, edges, examples, num_owned, present, kl_scale, within=within)
+
+
+def _hops(incoming: csr_array, mass: Tensor) -> Tensor:
+    """Count each candidate's hops to the part, up to `_HOPS`. The partners of its examples have none."""
+    owned = incoming.shape[0] - len(mass)
+    hops = np.concatenate([np.zeros(owned), np.where(mass.isinf().numpy(), 0, _HOPS)]).astype(np.int8)
+    for hop in range(1, _HOPS):
+        is_source = np.zeros(len(hops), bool)
+        is_source[incoming.indices[np.repeat(hops == hop - 1, np.diff(incoming.indptr))]] = True
+        hops[is_source & (hops > hop)] = hop
+    return torch.from_numpy(hops[owned:])
 
 
 def empty_graph(decoder: Decoder) -> LocalGraph:
