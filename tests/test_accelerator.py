@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import bronx_gnn
 from bronx_gnn.config import dotted
 from bronx_gnn.distributed import devices, world
 from bronx_gnn.errors import BadInput, JobFailed, PeerLost
@@ -21,8 +22,10 @@ from bronx_gnn.model.kinds import KINDS
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.pipeline.plan import sizing
 from bronx_gnn.train.trainer import Trainer
-from tests.commands import UNTRACKED, execute
+from tests.commands import UNTRACKED, execute, torchrun
+from tests.device_cases import BLOCKS, SHORT
 from tests.graphs import make_shards, make_trainer, small_graph
+from tests.runs import metrics_of
 
 ROOT = Path(__file__).parents[1]
 GPU = torch.device("cuda", 0)
@@ -42,6 +45,21 @@ def test_every_kind_and_task_trains_resumes_and_predicts_on_a_pretend_accelerato
         reads = 4 * (2 if "ensemble" in case else 1)
         copies = 28 if "typed" in case else 20  # Its edges have more tensors, and its features are sparse.
         assert sum(syncs.values()) <= 1 + (reads if mode == "exact" else 2 * (reads + copies)), (case, syncs)
+
+
+def test_two_pretend_accelerators_exchange_only_contiguous_tensors_of_their_own_and_match_one_cpu():
+    shards = str(make_shards(small_graph(60, features=4), "shards", parts=2).folder)
+    quick = SHORT | {"train.epochs": 2}
+    cases = {
+        "diffusion": (shards, quick | {"model.likeness": True}),
+        "blocks": (shards, quick | BLOCKS | {"model.norm": "batch", "eval.samples": "auto"}),
+        "sampled": (shards, quick | BLOCKS | {"model.norm": "batch", "halo.mode": "sampled"}),
+    }
+    torchrun(2, "-m", "tests.collectives_probe", json.dumps(cases), env=os.environ | {"PYTHONPATH": str(ROOT)}).ok()
+    assert json.loads(Path("calls.json").read_text()).keys() == {"all_reduce", "all_to_all_single"}
+    for name, (_, settings) in cases.items():
+        expected = bronx_gnn.fit(shards, settings=settings, out=f"cpu/{name}", experiment=None).metrics
+        assert metrics_of(f"device/{name}")["test/nll"] == pytest.approx(expected["test/nll"], rel=1e-3), name
 
 
 @pytest.fixture

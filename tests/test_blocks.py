@@ -30,7 +30,7 @@ from bronx_gnn.model.kinds import KINDS
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.partition.manifest import NeighbourLabels
 from bronx_gnn.partition.statistics import measure_neighbour_labels
-from bronx_gnn.pipeline.plan.defaults import GraphFacts
+from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.settings import resolve_settings, settings_for_shards
 from bronx_gnn.train.trainer import under
 from tests.commands import UNTRACKED

@@ -14,7 +14,7 @@ import bronx_gnn
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.manifest import NeighbourLabels
-from bronx_gnn.pipeline.plan.defaults import GraphFacts
+from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.settings import resolve_settings
 from tests import shop
 from tests.graphs import make_shards, make_trainer, small_graph

@@ -12,7 +12,7 @@ from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.eval.samples import enough_samples
 from bronx_gnn.graph.split import NONE, TRAIN, VAL
 from bronx_gnn.partition.manifest import NeighbourLabels
-from bronx_gnn.pipeline.plan.defaults import GraphFacts
+from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.settings import resolve_settings
 from tests.graphs import make_shards, make_trainer, small_graph
 from tests.runs import assert_same_state, predictions_of

@@ -19,7 +19,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.partition.manifest import NeighbourLabels
-from bronx_gnn.pipeline.plan.defaults import GraphFacts
+from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.settings import resolve_settings
 from tests import shop
 from tests.commands import UNTRACKED

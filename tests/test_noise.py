@@ -53,7 +53,8 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 
 @pytest.mark.parametrize(("width", "rate"), [(8, 0.0), (8, 0.4), (192, 0.4)])
-def test_sparse_dropout_is_the_dense_product_under_the_mask_of_each_node_and_feature(width, rate):
+def test_sparse_dropout_is_the_dense_product_under_the_mask_of_each_node_and_feature(width, rate, monkeypatch):
+    monkeypatch.setattr("bronx_gnn.kernels.sparse._ENTRIES_IN_A_BAG", 100 if rate else 1)
     generator, noise = torch.Generator().manual_seed(0), Noise(3, 7)
     x = torch.randn(20, 600, generator=generator) * (torch.rand(20, 600, generator=generator) < 0.6)
     x[4] = 0

@@ -37,6 +37,7 @@ def test_every_kernel_compiles_as_the_backend_would_launch_it(capability, tmp_pa
     from triton.compiler import ASTSource
 
     from bronx_gnn.kernels.gpu.backend import WARPS, TritonBackend, arguments, tile
+    from bronx_gnn.noise.gpu_kernel import NUMBERS_IN_A_PROGRAM, fill
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
@@ -59,6 +60,9 @@ def test_every_kernel_compiles_as_the_backend_would_launch_it(capability, tmp_pa
     x = torch.ones(1, 8, 16, requires_grad=True)
     Compiling().series(adjacency, x[..., 0], x, (0.2, 0.5, 0.3), state_type=torch.bfloat16).sum().backward()
     assert set(binaries) == {"normalise", "normalise_backward", "product", "adjoint", "dots", "draw", "draw_backward"}
+    kinds = ["*i64", "i64", "i32", "i32", "i32", "*fp32", "constexpr"]
+    source = ASTSource(fill, dict(zip(fill.arg_names, kinds, strict=True)), {"NUMBERS": NUMBERS_IN_A_PROGRAM})
+    binaries["fill"] = triton.compile(source, GPUTarget("cuda", capability, 32)).asm
     assert all(asm["cubin"] and f".target sm_{capability}" in asm["ptx"] for asm in binaries.values())
 
 
@@ -100,6 +104,13 @@ def test_diffuse_on_the_gpu_agrees_with_the_matrix_exponential(shape):
 @pytest.mark.parametrize("shape", [(0, 1, 4, 4), (5000, 2, 3, 5), (5000, 1, 8, 4), (900, 1, 32, 8)])
 def test_the_sample_and_the_kl_on_the_gpu_agree_with_their_formulas(shape):
     check_sample_edges(backends.choose_backend("triton", torch.device("cuda", 0)), *shape, device="cuda")
+
+
+@pytest.mark.gpu
+def test_a_hub_and_its_offsets_on_the_gpu_agree_with_the_reference(monkeypatch):
+    monkeypatch.setattr("bronx_gnn.kernels.gpu.hubs.MOST_EDGES", 3)
+    device = torch.device("cuda", 0)
+    assert disagreement(backends.choose_backend("triton", device), device) is None
 
 
 @pytest.mark.gpu

@@ -69,19 +69,27 @@ IN_TIME = {
 }
 """An example has hundreds of summaries, of which a few matter. Its neighbours' versions are easily learned by heart."""
 
-MANY_STEPS = {
-    "halo.size": 0.25,
+FEW_STEPS = {
     "model.edge_scale": 1.0,
-    "model.input_dropout": 0.3,
     "model.output_dropout": 0.2,
     "diffusion.tolerance": 0.02,
-    "train.learning_rate": 0.02,
+    "train.learning_rate": 0.04,
+    "train.edge_learning_rate": 0.01,
     "train.cooldown": 0.5,
+    "train.epochs": 100,
+    "eval.validation_samples": 1,
+    "eval.samples": "auto",
+}
+"""For one diffusion over many labels. A step's gradient is then steady enough for long strides, the posterior's too."""
+
+MANY_STEPS = FEW_STEPS | {
+    "halo.size": 0.25,
+    "model.input_dropout": 0.3,
+    "train.learning_rate": 0.02,
+    "train.edge_learning_rate": 1e-3,
     "train.epochs": 30,
     "train.patience": 12,
     "eval.every": 3,
-    "eval.validation_samples": 1,
-    "eval.samples": "auto",
 }
 """For one diffusion over many nodes. The choice of parts and halos is noise enough, so there is less of the others."""
 

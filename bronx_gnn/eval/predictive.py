@@ -25,6 +25,7 @@ from bronx_gnn.tasks.calibration import Predictive
 
 PIECE_BYTES = 512 << 20
 _ROWS_AT_ONCE = 1 << 16
+_ROWS_IN_A_CACHE = 1 << 12
 _MOST_SAMPLES_AT_ONCE = 4
 _EVALUATION_STEP = -1
 """No training step has it, and every evaluation sees the same noise, so that they differ only by the weights."""
@@ -139,7 +140,10 @@ def executor_for(network: Model, graph: LocalGraph, halo: Halo | None) -> InChun
     """Choose the executor that bounds the memory of a pass without gradients."""
     heads = largest_divisor(network.heads, _lanes_at_once(network, graph, halo))
     kind = FromDisk if isinstance(graph.edges, on_disk.MappedEdges) else InChunks
-    return kind(network.device, graph.nodes.ids.device, _ROWS_AT_ONCE, heads)
+    # Rows go through several small steps, and a CPU takes those quickest on a chunk that stays in its cache.
+    is_cached = kind is InChunks and network.device.type == "cpu"
+    rows = min(_ROWS_AT_ONCE, _ROWS_IN_A_CACHE * torch.get_num_threads()) if is_cached else _ROWS_AT_ONCE
+    return kind(network.device, graph.nodes.ids.device, rows, heads)
 
 
 def _lanes_at_once(network: Model, graph: LocalGraph, halo: Halo | None) -> int:

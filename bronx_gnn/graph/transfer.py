@@ -9,7 +9,7 @@ from torch import Tensor
 
 def moved(values: Tensor, device: torch.device) -> Tensor:
     """Copy to the device. From pinned memory that only joins its queue, and torch keeps the source until it is done."""
-    return values.to(device, non_blocking=device.type == "cuda")
+    return values.to(device, non_blocking=torch.device(device).type == "cuda")
 
 
 def pin(record: Any, device: torch.device) -> None:

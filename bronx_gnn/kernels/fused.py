@@ -45,7 +45,6 @@ class FusedBackend(Reference, abc.ABC):
     """The most numbers that a node has in one block."""
     most_state_bytes: int
     """Blocks narrow on graphs so large that one state would pass this size."""
-    draws_with_offsets = False
 
     @abc.abstractmethod
     def normalise(self, adjacency: Adjacency, weights: Tensor, shares: Tensor) -> None:
@@ -138,7 +137,7 @@ class FusedBackend(Reference, abc.ABC):
     ) -> EdgeSample:
         keys, mean_queries, scale_queries, base_log_scale, offsets = posterior
         fits = keys.dtype == torch.float32 and keys.shape[1:].numel() <= 2 * MAX_CHANNELS
-        if not fits or (offsets is not None and not self.draws_with_offsets):
+        if not fits:
             return super().sample_edges(adjacency, posterior, prior, counted, noise)
         inputs = (each.contiguous() for each in (keys, mean_queries, scale_queries, *prior, *(offsets or ())))
         return EdgeSample(*_SampleEdges.apply(self, Draw(adjacency, noise, counted, base_log_scale), *inputs))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bronx_gnn.graph.adjacency import Adjacency
-from bronx_gnn.kernels.reference import EdgeFactors, EdgeNoise, NormalParameters, Reference
+from bronx_gnn.kernels.reference import EdgeFactors, EdgeNoise, EdgeOffsets, NormalParameters, Reference
 from bronx_gnn.noise.addressed import Noise
 
 
@@ -41,9 +41,11 @@ def _results(backend: Reference, device: torch.device) -> dict[str, Tensor]:
     noise = EdgeNoise(Noise(0, 0), "edges", torch.arange(edges, device=device) << 31, range(1, 1 + 2 * lanes))
     diffused = backend.series(adjacency, weights, x, (0.2, 0.5, 0.3))
     scores = backend.edge_scores(adjacency, x, queries)
-    sample = backend.sample_edges(adjacency, EdgeFactors(x, queries, scale_queries, -1.5), prior, edges - 9, noise)
+    offsets = EdgeOffsets(leaf(edges, lanes), leaf(edges, lanes))
+    factors = EdgeFactors(x, queries, scale_queries, -1.5, offsets)
+    sample = backend.sample_edges(adjacency, factors, prior, edges - 9, noise)
     total = diffused.square().sum() + scores.square().mean() + sample.weights.square().sum() + sample.kl / 7
-    gradients = torch.autograd.grad(total, (weights, x, queries, scale_queries, *prior))
+    gradients = torch.autograd.grad(total, (weights, x, queries, scale_queries, *prior, *offsets))
     return {
         "diffusion": diffused,
         "edge scores": scores,

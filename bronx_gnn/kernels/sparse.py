@@ -1,5 +1,6 @@
 """Sparse features, with dropout, times a dense matrix."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from bronx_gnn.graph.local import SparseRows
-from bronx_gnn.noise.addressed import Noise
+from bronx_gnn.noise.addressed import Noise, uniform
 from bronx_gnn.noise.keys import pair_keys
-from bronx_gnn.noise.splitmix import uniform_in_torch
+
+_ENTRIES_IN_A_BAG = 1024
 
 
 def dropped_linear(
@@ -65,12 +67,13 @@ def times_in_torch(
         return dense.new_zeros(pattern.num_rows, dense.shape[1])
     if rate:
         keys = row_keys.index_select(0, pattern.rows) + column_keys.index_select(0, pattern.columns)
-        values = values * (uniform_in_torch(stream, keys, range(1)).squeeze(1) >= rate) / (1 - rate)
-    return torch.nn.functional.embedding_bag(
-        pattern.columns,
-        dense.detach().contiguous(),
-        pattern.offsets,
-        mode="sum",
-        per_sample_weights=values,
-        include_last_offset=True,
-    )
+        values = values * (uniform(stream, keys, range(1)).squeeze(1) >= rate) / (1 - rate)
+    bags = partial(torch.nn.functional.embedding_bag, mode="sum", include_last_offset=True)
+    # A GPU gives each bag one thread, and a relation or a bin has a row with most of the entries. So rows are cut at
+    # fixed places, and then their pieces are summed.
+    cuts = torch.arange(0, pattern.num_edges, _ENTRIES_IN_A_BAG, device=dense.device)
+    pieces = torch.cat([pattern.offsets, cuts]).sort().values
+    sums = bags(pattern.columns, dense.detach().contiguous(), pieces, per_sample_weights=values)
+    cuts_before = (pattern.offsets + _ENTRIES_IN_A_BAG - 1) // _ENTRIES_IN_A_BAG
+    firsts = torch.arange(len(cuts_before), device=dense.device) + cuts_before
+    return bags(torch.arange(len(sums), device=dense.device), sums, firsts)

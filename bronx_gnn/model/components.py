@@ -14,6 +14,8 @@ _MOST_NODES = 20_000
 _MOST_ENTRIES = 5_000_000
 """Of the sample that gives the components, which every worker holds."""
 _ITERATIONS = 8
+_LARGEST = 1e19
+"""Its square fits float32."""
 
 
 class Components(nn.Module):
@@ -76,15 +78,22 @@ def tamed(nodes: Nodes, rarity: Tensor | None) -> Tensor | SparseRows:
     features = nodes.features
     assert features is not None
     if not isinstance(features, SparseRows):
-        numbers = features.float().nan_to_num().asinh()
+        numbers = _asinh(features.float())
         return numbers if rarity is None else nn.functional.normalize(numbers * rarity.to(numbers.device))
     pattern = features.pattern
-    values = features.values.nan_to_num().asinh()
+    values = _asinh(features.values)
     if rarity is not None:
         values = values * take(rarity.to(values.device), pattern.columns)
         lengths = add_at(values.new_zeros(pattern.num_rows), pattern.rows, values.square()).sqrt()
         values = values / take(lengths.clamp_min(1e-12), pattern.rows)
     return SparseRows(pattern, values)
+
+
+def _asinh(values: Tensor) -> Tensor:
+    """Give the inverse hyperbolic sine, with 0 for a NaN. On a CPU, torch's own takes one number at a time."""
+    size = values.nan_to_num().abs().clamp_max_(_LARGEST)
+    square = size.square()
+    return (size + square / (1 + (1 + square).sqrt_())).log1p_().copysign_(values)
 
 
 def times(rows: Tensor | SparseRows, dense: Tensor) -> Tensor:

@@ -5,10 +5,14 @@ So every worker that holds an edge gives it the same sample without a word excha
 the graph was cut, and resuming needs no generator state.
 """
 
+import contextlib
+import functools
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Float32, Int64
 from torch import Tensor
 
@@ -30,10 +34,6 @@ class Noise:
 
     def uniform(self, purpose: str, keys: Int64[Tensor, " n"], lanes: range = range(1)) -> Float32[Tensor, "n lanes"]:
         """Strictly between 0 and 1, and the same bits on every device."""
-        if keys.device.type != "cpu":
-            return uniform_in_torch(self.stream(purpose), keys, lanes)
-        from bronx_gnn.noise.kernel import uniform  # Late, so that a GPU job need not wait for Numba.
-
         return uniform(self.stream(purpose), keys, lanes)
 
     def normal(self, purpose: str, keys: Int64[Tensor, " n"], lanes: range = range(1)) -> Float32[Tensor, "n lanes"]:
@@ -42,6 +42,27 @@ class Noise:
     def dropout(self, purpose: str, keys: Int64[Tensor, " n"], lanes: int, rate: float) -> Float32[Tensor, "n lanes"]:
         """A mask with mean 1 that is 0 with probability `rate`."""
         return self.uniform(purpose, keys, range(lanes)).ge_(rate).div_(1 - rate)
+
+
+def uniform(stream: int, keys: Int64[Tensor, " n"], lanes: range) -> Float32[Tensor, "n lanes"]:
+    return _hash_on(keys.device)(stream, keys, lanes)
+
+
+@functools.cache
+def _hash_on(device: torch.device) -> Callable[[int, Tensor, range], Tensor]:
+    """Choose the quickest that gives the right bits. The imports are late, so that a job waits only for its own."""
+    if device.type == "cpu":
+        from bronx_gnn.noise import kernel
+
+        return kernel.uniform
+    trial = (-(3**39), torch.arange(-9, 9, device=device) << 31, range(2, 7))
+    # A missing compiler or an old driver each raise something else, and the backend's own check reports them.
+    with contextlib.suppress(Exception):
+        from bronx_gnn.noise import gpu_kernel
+
+        if device.type == "cuda" and torch.equal(gpu_kernel.uniform(*trial), uniform_in_torch(*trial)):
+            return gpu_kernel.uniform
+    return uniform_in_torch
 
 
 def node_hash(purpose: str, keys: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from bronx_gnn.partition.statistics import measure_contents
 from bronx_gnn.pipeline.plan import cutting, sizing
 from bronx_gnn.pipeline.plan.checks import check_trainable
 from bronx_gnn.pipeline.plan.cutting import GIVEN
-from bronx_gnn.pipeline.plan.defaults import GraphFacts
+from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.settings import resolve_settings
 from bronx_gnn.runs.trained import Trained
 from bronx_gnn.storage.location import Downloads, Location, locate

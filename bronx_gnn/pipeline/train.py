@@ -45,7 +45,8 @@ from bronx_gnn.pipeline.plan.checks import (
     warn_of_overridden,
     with_own_labels,
 )
-from bronx_gnn.pipeline.plan.defaults import GraphFacts, defaults_for, explain
+from bronx_gnn.pipeline.plan.defaults import defaults_for, explain
+from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.scoring import check_metrics_are_held_out
 from bronx_gnn.pipeline.plan.settings import settings_for_shards
 from bronx_gnn.runs.checkpoint import origin

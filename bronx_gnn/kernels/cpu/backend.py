@@ -33,7 +33,6 @@ class NumbaBackend(FusedBackend):
     name = "numba"
     block_width = 128  # Eight AVX-512 registers.
     most_state_bytes = 256 << 20
-    draws_with_offsets = True
 
     def widest_block(self, rows: int) -> int:
         return min(super().widest_block(rows), max(_LEAST_CACHED_WIDTH, _LAST_CACHE_BYTES // (4 * rows + 1)))

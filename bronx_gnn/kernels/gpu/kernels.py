@@ -1,7 +1,7 @@
 """The GPU kernels. `FusedBackend` says what they compute.
 
-One program takes one row and walks its edges `STEP` at a time. No two programs write to the same place, so there are no
-atomics and results repeat bit for bit.
+One program takes one row, or one segment of a hub's, and walks its edges `STEP` at a time. No two programs write to the
+same place, so there are no atomics and results repeat bit for bit.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -25,6 +25,7 @@ def _inverse_total(weights, stride, first, stop, floor, LANES: tl.constexpr, L: 
 def normalise(
     offsets,
     columns,
+    rows,
     weights,
     weights_stride,
     shares,
@@ -34,7 +35,7 @@ def normalise(
     L: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
     first = tl.load(offsets + row)
     stop = tl.load(offsets + row + 1)
     inverse = _inverse_total(weights, weights_stride, first, stop, floor, LANES, L, STEP)
@@ -49,6 +50,7 @@ def normalise(
 def normalise_backward(
     offsets,
     columns,
+    rows,
     weights,
     weights_stride,
     grad_shares,
@@ -60,7 +62,7 @@ def normalise_backward(
     L: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
     start = tl.load(offsets + row)
     stop = tl.load(offsets + row + 1)
     inverse = _inverse_total(weights, weights_stride, start, stop, floor, LANES, L, STEP)
@@ -85,7 +87,6 @@ def product(
     offsets,
     columns,
     rows,
-    rows_stride,
     shares,
     shares_stride,
     state,
@@ -101,7 +102,7 @@ def product(
     CHANNELS: tl.constexpr,
     C: tl.constexpr,
 ):
-    row = tl.load(rows + tl.program_id(0) * rows_stride).to(tl.int64)
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
     first = tl.load(offsets + row)
     stop = tl.load(offsets + row + 1)
     place, exists = node_tile(LANES, CHANNELS, L, C)
@@ -120,7 +121,6 @@ def adjoint(
     offsets,
     columns,
     rows,
-    rows_stride,
     shares,
     shares_stride,
     grad,
@@ -135,7 +135,7 @@ def adjoint(
     CHANNELS: tl.constexpr,
     C: tl.constexpr,
 ):
-    row = tl.load(rows + tl.program_id(0) * rows_stride).to(tl.int64)
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
     first = tl.load(offsets + row)
     stop = tl.load(offsets + row + 1)
     place, exists = node_tile(LANES, CHANNELS, L, C)
@@ -158,6 +158,7 @@ def adjoint(
 def dots(
     offsets,
     columns,
+    rows,
     keys,
     keys_stride,
     queries,
@@ -170,7 +171,7 @@ def dots(
     CHANNELS: tl.constexpr,
     C: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
     first = tl.load(offsets + row)
     stop = tl.load(offsets + row + 1)
     place, exists = node_tile(LANES, CHANNELS, L, C)

@@ -11,12 +11,9 @@ import triton.language as tl
 
 from bronx_gnn.kernels.gpu.tiles import edge_tile, gather, node_tile
 from bronx_gnn.kernels.reference import LEAST_WEIGHT, LOG_SCALE_RANGE
-from bronx_gnn.noise import quantile, splitmix
+from bronx_gnn.noise import quantile
+from bronx_gnn.noise.gpu_kernel import lane_values, seeded
 
-_GAMMA = tl.constexpr(splitmix.GAMMA)
-_FIRST, _SECOND = map(tl.constexpr, splitmix.MULTIPLIERS)
-_UNUSED_BITS = tl.constexpr(64 - splitmix.BITS)
-_LAST_PLACE = tl.constexpr(2.0**-splitmix.BITS)
 _CENTRE = tl.constexpr(quantile.CENTRE)
 _TAIL = tl.constexpr(quantile.TAIL)
 _ROOT_TWO = tl.constexpr(math.sqrt(2))
@@ -25,16 +22,8 @@ _LOWEST, _HIGHEST = map(tl.constexpr, LOG_SCALE_RANGE)
 
 
 @triton.jit
-def _mix(value):
-    value = (value ^ (value >> 30)) * _FIRST
-    value = (value ^ (value >> 27)) * _SECOND
-    return value ^ (value >> 31)
-
-
-@triton.jit
 def _standard_normal(seeds, lanes):
-    bits = _mix(seeds + (lanes + 1).to(tl.uint64) * _GAMMA) >> _UNUSED_BITS
-    share = (bits.to(tl.float32) + 0.5) * _LAST_PLACE
+    share = lane_values(seeds, lanes)
     depth = -tl.log(4 * share * (1 - share))
     is_central = depth < 5
     x = tl.where(is_central, depth - 2.5, tl.sqrt(tl.abs(depth)) - 3)
@@ -54,17 +43,26 @@ def _of_sources(array, stride, columns, first, stop, LANES: tl.constexpr, L: tl.
 
 
 @triton.jit
+def _of_edges(array, stride, exists, first, stop, LANES: tl.constexpr, L: tl.constexpr, STEP: tl.constexpr):
+    """The lanes of the next edges, `[STEP, L]`, or zeros where there is no such array."""
+    pointers, present = edge_tile(array, stride, first, stop * exists, LANES, L, STEP)
+    return tl.load(pointers, mask=present, other=0.0)
+
+
+@triton.jit
 def _held(log_scale):
     """Within its range. A NaN is kept."""
     return tl.where(log_scale < _LOWEST, _LOWEST, tl.where(log_scale > _HIGHEST, _HIGHEST, log_scale))
 
 
-@triton.jit(do_not_specialize=["repeats", "counted", "stream", "first_lane"])
+@triton.jit(do_not_specialize=["repeats", "counted", "has_offsets", "stream", "first_lane"])
 def draw(
     offsets,
     columns,
+    rows,
     repeats,
     counted,
+    has_offsets,
     base,
     keys,
     keys_stride,
@@ -76,6 +74,10 @@ def draw(
     prior_means_stride,
     prior_log_scales,
     prior_log_scales_stride,
+    mean_offsets,
+    mean_offsets_stride,
+    prior_offsets,
+    prior_offsets_stride,
     edge_keys,
     edge_keys_stride,
     stream,
@@ -91,7 +93,7 @@ def draw(
     C: tl.constexpr,
 ):
     """`kl` gets each row's sum."""
-    row = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
     first = tl.load(offsets + row)
     stop = tl.load(offsets + row + 1)
     place, exists = node_tile(LANES, CHANNELS, L, C)
@@ -102,16 +104,18 @@ def draw(
         edge = first + tl.arange(0, STEP)[:, None]
         key = gather(keys, keys_stride, columns, first, stop, place, exists, STEP)
         mean = tl.sum(key * mean_query[None, :, :], 2)
+        mean += _of_edges(mean_offsets, mean_offsets_stride, has_offsets, first, stop, LANES, L, STEP)
         log_scale = _held(tl.sum(key * scale_query[None, :, :], 2) + base)
         scale = tl.exp(log_scale)
         gap = mean - _of_sources(prior_means, prior_means_stride, columns, first, stop, LANES, L, STEP)
+        gap -= _of_edges(prior_offsets, prior_offsets_stride, has_offsets, first, stop, LANES, L, STEP)
         prior_log_scale = _of_sources(prior_log_scales, prior_log_scales_stride, columns, first, stop, LANES, L, STEP)
         ratio = (scale * scale + gap * gap) * tl.exp(-2 * prior_log_scale)
         targets, present = edge_tile(weights, weights_stride, first, stop, LANES, L, STEP)
         total += tl.where(present & (edge < counted), 0.5 * (ratio - 1) + (prior_log_scale - log_scale), 0.0)
 
         edge_key = tl.load(edge_keys + edge * edge_keys_stride, mask=edge < stop, other=0)
-        seeds = _mix((edge_key ^ stream).to(tl.uint64, bitcast=True))
+        seeds = seeded(edge_key, stream)
         done = 0
         while done < repeats * LANES:
             noise = _standard_normal(seeds, first_lane + done + tl.arange(0, L)[None, :])
@@ -122,12 +126,14 @@ def draw(
     tl.store(kl + row * kl_stride, tl.sum(total))
 
 
-@triton.jit(do_not_specialize=["repeats", "counted"])
+@triton.jit(do_not_specialize=["repeats", "counted", "has_offsets"])
 def draw_backward(
     offsets,
     columns,
+    rows,
     repeats,
     counted,
+    has_offsets,
     base,
     keys,
     keys_stride,
@@ -139,6 +145,10 @@ def draw_backward(
     prior_means_stride,
     prior_log_scales,
     prior_log_scales_stride,
+    mean_offsets,
+    mean_offsets_stride,
+    prior_offsets,
+    prior_offsets_stride,
     grad_kl,
     grad_kl_stride,
     weights,
@@ -161,7 +171,7 @@ def draw_backward(
 
     Adding those up by source here would take atomics. The noise is the weight's logit less the mean, as on a CPU.
     """
-    row = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
     first = tl.load(offsets + row)
     stop = tl.load(offsets + row + 1)
     place, exists = node_tile(LANES, CHANNELS, L, C)
@@ -174,8 +184,10 @@ def draw_backward(
         is_counted = first + tl.arange(0, STEP)[:, None] < counted
         key = gather(keys, keys_stride, columns, first, stop, place, exists, STEP)
         mean = tl.sum(key * mean_query[None, :, :], 2)
+        mean += _of_edges(mean_offsets, mean_offsets_stride, has_offsets, first, stop, LANES, L, STEP)
         log_scale = _held(tl.sum(key * scale_query[None, :, :], 2) + base)
         gap = mean - _of_sources(prior_means, prior_means_stride, columns, first, stop, LANES, L, STEP)
+        gap -= _of_edges(prior_offsets, prior_offsets_stride, has_offsets, first, stop, LANES, L, STEP)
         prior_log_scale = _of_sources(prior_log_scales, prior_log_scales_stride, columns, first, stop, LANES, L, STEP)
         pull = tl.where(is_counted, factor * gap * tl.exp(-2 * prior_log_scale), 0.0)
         widening = tl.where(is_counted, factor * (tl.exp(2 * (log_scale - prior_log_scale)) - 1), 0.0)

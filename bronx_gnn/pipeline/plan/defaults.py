@@ -1,13 +1,8 @@
 """Defaults that follow from facts about the graph's training and validation nodes, each with its reason."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Self
+from dataclasses import replace
 
-import numpy as np
-
-from bronx_gnn import console
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import (
     ABLATIONS,
@@ -22,30 +17,20 @@ from bronx_gnn.config.defaults import (
     MANY_LABELS,
     MANY_NEIGHBOURS,
     MANY_RELATIONS,
-    MANY_STEPS,
     TYPED_WITH_FEW_LABELS,
     UNBALANCED,
 )
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.graph.schema import Schema, has_many_labels, is_unbalanced
-from bronx_gnn.graph.split import TRAIN
-from bronx_gnn.partition.manifest import Manifest, NeighbourLabels
+from bronx_gnn.graph.schema import is_unbalanced
+from bronx_gnn.pipeline.plan.facts import MOST_EXACT_EDGES, Default, GraphFacts, parsed
+from bronx_gnn.pipeline.plan.pace import pace_of_blocks, pace_of_one_diffusion
 
-MOST_EXACT_EDGES = 1_000_000
-MOST_EXACT_EDGES_OF_BLOCKS = 5_000_000
-_MOST_EDGES_IN_ONE_PART = 50_000
-_EDGES_IN_A_PART = 1_000_000
-_NODES_FOR_MANY_STEPS = 100_000
-_PARTS_FOR_MANY_STEPS = 64
-_FEWEST_EPOCHS = 20
-_LEAST_PATIENCE = 4
 _PLENTY_FOR_A_CLASS = 500
 _FEW_FEATURES = 16
 _LOW_HOMOPHILY = 0.3
 _CLEAN_HOMOPHILY = 0.6
-_HIGH_DEGREE = 20
 _ENOUGH_REACH = 0.5
 _ENOUGH_LABELLED_NEIGHBOURS = 5
 _COMMON_WORDS = 0.2
@@ -58,94 +43,6 @@ _KL_OF_AN_EDGE = 1e-3
 _OF_ONE_DIFFUSION = ("diffusion.time", "diffusion.source", "diffusion.symmetric", "diffusion.solver", "model.readout")
 
 
-@dataclass(frozen=True)
-class GraphFacts:
-    """The facts about a graph from which default settings are chosen."""
-
-    edges: int
-    features: Literal["words", "numbers", "typed"] | None
-    nodes: int = 0
-    width: int = 0
-    train_nodes: int = 0
-    class_sizes: Sequence[int] = ()
-    """Among the training nodes."""
-    neighbours: NeighbourLabels = field(default_factory=NeighbourLabels)
-    assigned_parts: int | None = None
-    """Those of a cut that the user has brought, or that has been made."""
-    density: float = 0.0
-    """Of a bag of words, the share of the vocabulary that a node has on average."""
-    has_words: bool = False
-    relations: int = 1
-    """The most that lead into one kind of node."""
-    is_directed: bool = False
-    hops: int | None = None
-    """Where time is unrolled, how far an example reaches."""
-
-    @classmethod
-    def of(cls, schema: Schema, nodes: int, edges: int, train_nodes: int, neighbours: NeighbourLabels) -> Self:
-        features = schema.features
-        return cls(
-            edges=edges,
-            features=_kind_of_features(schema),
-            nodes=nodes,
-            width=0 if features is None else features.width,
-            train_nodes=train_nodes,
-            class_sizes=schema.labels.train_nodes,
-            neighbours=neighbours,
-            density=0.0 if features is None else features.entries / max(1, nodes * features.width),
-            has_words=features is not None and features.has_words,
-            relations=schema.most_relations_into_a_kind,
-        )
-
-    @classmethod
-    def of_shards(cls, manifest: Manifest) -> Self:
-        sizes = (*manifest.size_of(manifest.section(TRAIN)), manifest.splits["train"])
-        facts = cls.of(manifest.graph_schema, *sizes, manifest.neighbour_labels)
-        return replace(
-            facts,
-            assigned_parts=len(manifest.section(TRAIN)),
-            is_directed=manifest.settings.get("tables.directed", False),
-            hops=manifest.settings.get("tables.hops") if manifest.graph_schema.times else None,
-        )
-
-    @property
-    def degree(self) -> float:
-        return self.edges / max(1, self.nodes)
-
-    @property
-    def parts(self) -> int:
-        """What `partition.parts=auto` stands for, unless a default asks for more."""
-        if self.assigned_parts:
-            return self.assigned_parts
-        if self.edges <= MOST_EXACT_EDGES:
-            return 1 if self.edges <= _MOST_EDGES_IN_ONE_PART else 4
-        return max(16, 2 ** math.ceil(math.log2(self.edges / _EDGES_IN_A_PART)))
-
-    @property
-    def standard_error(self) -> float:
-        """The standard error of the mean training label. By chance, a useless input's gradient is about this size."""
-        shares = np.array(self.class_sizes) / max(1, self.train_nodes)
-        variance = np.mean(shares * (1 - shares)) if len(shares) else 1.0
-        return math.sqrt(variance / max(1, self.train_nodes))
-
-    @property
-    def has_many_labels(self) -> bool:
-        return has_many_labels(self.train_nodes, self.class_sizes)
-
-
-def _kind_of_features(schema: Schema) -> Literal["words", "numbers", "typed"] | None:
-    if schema.features is None:
-        return None
-    return "typed" if schema.edge_width else "words" if schema.features.is_bag_of_words else "numbers"
-
-
-class Default(NamedTuple):
-    settings: Flat
-    reason: str
-    shown: Sequence[str]
-    """The keys that are worth printing."""
-
-
 def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) -> list[Default]:
     """Choose the defaults, of which later ones win. What the user or a preset says of the model decides which apply."""
     if facts is None:
@@ -156,59 +53,28 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
     if given.get("data.features") == "none":
         facts = replace(facts, features=None)
     if "model.blocks" in given:
-        reason = "as asked" if _parsed(given, "model.blocks").model.blocks else None
+        reason = "as asked" if parsed(given, "model.blocks").model.blocks else None
     elif kind in ("bronx", *ABLATIONS) and not _asks_for_one_diffusion(given):
         reason = _reason_for_blocks(facts)
     else:
         reason = None
-    mode = given.get("halo.mode", "auto")
-    if reason is None:
-        if kind in ("bronx", *ABLATIONS) and _suits_many_steps(facts, given):
-            return [*_of_one_diffusion(facts, kind), _many_steps(facts)]
-        is_exact = mode != "sampled" and facts.edges <= MOST_EXACT_EDGES
-        is_two_way = not (facts.is_directed or _parsed(given, "tables.directed").tables.directed)
-        return _of_one_diffusion(facts, kind) + (_likeness(facts, kind) if is_exact and is_two_way else [])
-    is_exact = mode == "exact" or (mode == "auto" and facts.edges <= MOST_EXACT_EDGES_OF_BLOCKS)
-    chosen = (_of_blocks if facts.hops is None else _in_time)(facts, reason)
-    return chosen if is_exact else [*chosen, _in_epochs_of_parts(chosen[0].settings, facts, given)]
+    if reason is not None:
+        chosen = (_of_blocks if facts.hops is None else _in_time)(facts, reason)
+        return chosen + pace_of_blocks(facts, merged(chosen), given)
+    chosen = _of_one_diffusion(facts, kind)
+    is_two_way = not (facts.is_directed or parsed(given, "tables.directed").tables.directed)
+    if is_two_way and given.get("halo.mode") != "sampled" and facts.edges <= MOST_EXACT_EDGES:
+        chosen += _likeness(facts, kind)
+    is_plain = kind in ("bronx", *ABLATIONS) and not _asks_for_one_diffusion(given)
+    return chosen + pace_of_one_diffusion(facts, merged(chosen), given, is_plain=is_plain)
 
 
-def _suits_many_steps(facts: GraphFacts, given: Flat) -> bool:
-    """Not where a preset or the user has shaped the diffusion, since those settings were chosen for fewer steps."""
-    is_open = given.get("halo.mode", "sampled") == "sampled" and not _asks_for_one_diffusion(given)
-    parts = facts.assigned_parts or _parsed(given, "partition.parts").partition.parts
-    has_parts = parts == "auto" or parts >= _PARTS_FOR_MANY_STEPS
-    # What comes from far or from many neighbours, as labels alone do, would be lost to a small halo.
-    is_local = facts.features is not None and facts.degree < _HIGH_DEGREE
-    return is_open and has_parts and is_local and facts.has_many_labels and facts.nodes >= _NODES_FOR_MANY_STEPS
-
-
-def _many_steps(facts: GraphFacts) -> Default:
-    cut = {"partition.parts": max(_PARTS_FOR_MANY_STEPS, facts.parts), "halo.mode": "sampled"}
-    settings = MANY_STEPS | cut | (FEW_FEATURES if 0 < facts.width < _FEW_FEATURES else {})
-    return Default(settings, f"on {facts.nodes:,} nodes, many cheap steps get there sooner", ("train.epochs",))
-
-
-def _in_epochs_of_parts(exact: Flat, facts: GraphFacts, given: Flat) -> Default:
-    """Turn a schedule for exact halos, whose epoch is one step, into one with about as many steps or more."""
-    steps = -(-facts.parts // _parsed(given, "train.parts_per_step").train.parts_in_a_step(facts.parts))
-    settings = {
-        "train.epochs": max(_FEWEST_EPOCHS, exact["train.epochs"] // steps),
-        "train.patience": max(_LEAST_PATIENCE, exact["train.patience"] // steps),
-        "eval.every": max(2, exact["eval.every"] // steps),
-        "eval.validation_samples": 1,
-        "eval.samples": "auto",
-    }
-    return Default(settings, f"an epoch over sampled parts has {console.count(steps, 'step')}", ("train.epochs",))
+def merged(defaults: Sequence[Default]) -> Flat:
+    return {key: value for default in defaults for key, value in default.settings.items()}
 
 
 def _asks_for_one_diffusion(given: Flat) -> bool:
-    return any(key in given for key in _OF_ONE_DIFFUSION) or _parsed(given, "model.components").model.components > 0
-
-
-def _parsed(given: Flat, key: str) -> Settings:
-    """Parse one setting, which may be text as it was typed."""
-    return dotted.build({key: given[key]} if key in given else {})
+    return any(key in given for key in _OF_ONE_DIFFUSION) or parsed(given, "model.components").model.components > 0
 
 
 def _reason_for_blocks(facts: GraphFacts) -> str | None:
@@ -272,7 +138,7 @@ def _labels_as_input(facts: GraphFacts) -> list[Default]:
 def _depth(facts: GraphFacts) -> int:
     if facts.features == "typed":
         return 2
-    if facts.degree >= _HIGH_DEGREE:
+    if facts.is_dense:
         return 3
     return 6 if _neighbours_differ(facts) else 4
 
@@ -296,8 +162,7 @@ def _of_blocks(facts: GraphFacts, reason: str) -> list[Default]:
     is_typed = facts.features == "typed"
     has_few_labels = facts.train_nodes < _PLENTY_FOR_A_CLASS * max(2, len(facts.class_sizes))
     goes_far = is_typed and has_few_labels
-    is_dense = facts.degree >= _HIGH_DEGREE
-    averages_many_numbers = is_dense and facts.features == "numbers"
+    averages_many_numbers = facts.is_dense and facts.features == "numbers"
     settings = _blocks(facts, _depth(facts))
     if facts.features == "words" or facts.has_words:
         settings |= BLOCKS_ON_WORDS if facts.features == "words" or goes_far else BLOCKS_WITH_SOME_WORDS

@@ -7,7 +7,8 @@ from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.manifest import Manifest
-from bronx_gnn.pipeline.plan.defaults import MOST_EXACT_EDGES, MOST_EXACT_EDGES_OF_BLOCKS, GraphFacts, defaults_for
+from bronx_gnn.pipeline.plan.defaults import defaults_for, merged
+from bronx_gnn.pipeline.plan.facts import GraphFacts
 
 _SCALINGS = {"words": "unit", "numbers": "standard", "typed": "auto", None: "none"}
 """In a typed graph, each kind gets its own."""
@@ -35,9 +36,7 @@ def resolve_settings(
     fixed = fixed or {}
     kind = str(sources.given.get("model.kind", earlier.model.kind if earlier else "bronx"))
     if earlier is None:
-        layers = {
-            key: value for default in defaults_for(sources, name, facts) for key, value in default.settings.items()
-        }
+        layers = merged(defaults_for(sources, name, facts))
         layers |= BASELINES.get(kind, {}) | sources.preset_for(name, kind)
     else:
         layers = dotted.flatten(earlier) | sources.preset_for(name, kind, default="none")
@@ -63,10 +62,9 @@ def settings_for_shards(sources: SettingsSources, manifest: Manifest, earlier: S
 def _automatic(given: Flat, facts: GraphFacts) -> Flat:
     """What `auto` stands for."""
     has_features = _has_features(given, facts)
-    most_exact = MOST_EXACT_EDGES_OF_BLOCKS if given["model.blocks"] else MOST_EXACT_EDGES
     return {
         "partition.parts": facts.parts,
-        "halo.mode": "exact" if facts.edges <= most_exact else "sampled",
+        "halo.mode": facts.automatic_halo(has_blocks=given["model.blocks"] > 0),
         "data.scaling": "none" if not has_features else _SCALINGS[facts.features],
         "data.label_input": 0.0 if has_features else 0.5,
     }

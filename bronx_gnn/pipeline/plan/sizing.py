@@ -39,7 +39,7 @@ _CUDA_BYTES = 800e6
 _BYTES_PER_EDGE = 16
 """Its two ends and its key."""
 _TENSORS_OF_A_TYPED_SAMPLE = 12
-"""Typed edges are sampled in plain torch, which keeps this many numbers for each head."""
+"""For each head: the offsets of typed edges, their gradients, and the temporaries that they come from."""
 SMALLER_EVALUATION = "Spread the workers over more machines"
 
 
@@ -88,6 +88,7 @@ def worker_memory(
     channels = model.width // model.heads
     lanes = min(lanes_that_fit(int(rows), int(edges), channels), 4 * model.heads)
     state = 4 * owned * (model.width * (1 + max(1, lanes // model.heads)) + 3 * classes)
+    state += 4 * owned * model.heads * (3 * model.edge_channels + 2)  # What the edges' distributions are made from.
     if model.blocks:  # The state, its norm, the values, the message and the next state.
         state += 4 * owned * model.width * 5 * max(1, lanes // model.heads)
     if size.feature_values:  # The measure of novelty comes afterwards, beside the predictive.
@@ -144,6 +145,8 @@ def _step(size: Size, rows: float, settings: Settings, classes: int, backend: st
         of_edge += samples * sites * model.heads * _TENSORS_OF_A_TYPED_SAMPLE
     if backend == "triton":  # The four gradients that are then summed by source.
         of_edge += 5 * model.heads * (samples if model.blocks else 1)
+    # Dropout keeps a mask as wide as the state. Without Triton, hashing it takes three tensors of 64 bits more.
+    of_nodes += nodes * samples * model.width * (7 if backend == "torch" else 1) * (model.output_dropout > 0)
     if backend == "torch":  # Autograd keeps every product's messages twice, and each step of the sampling and the KL.
         history = 0
         of_edge += samples * (model.width * (2 * terms + 2) + sites * model.heads * (4 * model.edge_channels + 16))

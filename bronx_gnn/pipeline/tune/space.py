@@ -8,7 +8,7 @@ from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.resolve import WITHOUT_OUR_ADDITIONS, SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.partition.manifest import Manifest
-from bronx_gnn.pipeline.plan.defaults import GraphFacts
+from bronx_gnn.pipeline.plan.facts import GraphFacts
 
 _COMPONENTS = (0, 8, 16, 32, 64, 128)
 _OF_BLOCKS: dict[str, BaseDistribution] = {

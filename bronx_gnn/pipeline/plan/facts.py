@@ -1,0 +1,126 @@
+"""The facts about a graph from which default settings are chosen, and the form of such a default."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+
+from bronx_gnn.config import dotted
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.schema import Settings
+from bronx_gnn.graph.schema import Schema, has_many_labels
+from bronx_gnn.graph.split import TRAIN
+from bronx_gnn.partition.manifest import Manifest, NeighbourLabels
+
+MOST_EXACT_EDGES = 1_000_000
+_MOST_EXACT_EDGES_OF_BLOCKS = 5_000_000
+_MOST_EXACT_EDGES_OF_DENSE_BLOCKS = 10_000_000
+"""A dense part loses so many neighbours that it has to have a large halo, which takes away what sampling saves."""
+_MOST_EDGES_IN_ONE_PART = 50_000
+_EDGES_IN_A_PART = 1_000_000
+_HIGH_DEGREE = 20
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    edges: int
+    features: Literal["words", "numbers", "typed"] | None
+    nodes: int = 0
+    width: int = 0
+    train_nodes: int = 0
+    class_sizes: Sequence[int] = ()
+    """Among the training nodes."""
+    neighbours: NeighbourLabels = field(default_factory=NeighbourLabels)
+    assigned_parts: int | None = None
+    """Those of a cut that the user has brought, or that has been made."""
+    cut_share: float | None = None
+    """Once the graph has been cut, the share of its edges that join two parts."""
+    density: float = 0.0
+    """Of a bag of words, the share of the vocabulary that a node has on average."""
+    has_words: bool = False
+    relations: int = 1
+    """The most that lead into one kind of node."""
+    is_directed: bool = False
+    hops: int | None = None
+    """Where time is unrolled, how far an example reaches."""
+
+    @classmethod
+    def of(cls, schema: Schema, nodes: int, edges: int, train_nodes: int, neighbours: NeighbourLabels) -> Self:
+        features = schema.features
+        return cls(
+            edges=edges,
+            features=_kind_of_features(schema),
+            nodes=nodes,
+            width=0 if features is None else features.width,
+            train_nodes=train_nodes,
+            class_sizes=schema.labels.train_nodes,
+            neighbours=neighbours,
+            density=0.0 if features is None else features.entries / max(1, nodes * features.width),
+            has_words=features is not None and features.has_words,
+            relations=schema.most_relations_into_a_kind,
+        )
+
+    @classmethod
+    def of_shards(cls, manifest: Manifest) -> Self:
+        sizes = (*manifest.size_of(manifest.section(TRAIN)), manifest.splits["train"])
+        facts = cls.of(manifest.graph_schema, *sizes, manifest.neighbour_labels)
+        return replace(
+            facts,
+            assigned_parts=len(manifest.section(TRAIN)),
+            cut_share=sum(manifest.parts[part].cut_edges for part in manifest.section(TRAIN)) / max(1, facts.edges),
+            is_directed=manifest.settings.get("tables.directed", False),
+            hops=manifest.settings.get("tables.hops") if manifest.graph_schema.times else None,
+        )
+
+    @property
+    def degree(self) -> float:
+        return self.edges / max(1, self.nodes)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.degree >= _HIGH_DEGREE
+
+    def automatic_halo(self, *, has_blocks: bool) -> str:
+        """What `halo.mode=auto` stands for, unless a default asks for many steps."""
+        of_blocks = _MOST_EXACT_EDGES_OF_DENSE_BLOCKS if self.is_dense else _MOST_EXACT_EDGES_OF_BLOCKS
+        return "exact" if self.edges <= (of_blocks if has_blocks else MOST_EXACT_EDGES) else "sampled"
+
+    @property
+    def parts(self) -> int:
+        """What `partition.parts=auto` stands for, unless a default asks for more."""
+        if self.assigned_parts:
+            return self.assigned_parts
+        if self.edges <= MOST_EXACT_EDGES:
+            return 1 if self.edges <= _MOST_EDGES_IN_ONE_PART else 4
+        return max(16, 2 ** math.ceil(math.log2(self.edges / _EDGES_IN_A_PART)))
+
+    @property
+    def standard_error(self) -> float:
+        """The standard error of the mean training label. By chance, a useless input's gradient is about this size."""
+        shares = np.array(self.class_sizes) / max(1, self.train_nodes)
+        variance = np.mean(shares * (1 - shares)) if len(shares) else 1.0
+        return math.sqrt(variance / max(1, self.train_nodes))
+
+    @property
+    def has_many_labels(self) -> bool:
+        return has_many_labels(self.train_nodes, self.class_sizes)
+
+
+def _kind_of_features(schema: Schema) -> Literal["words", "numbers", "typed"] | None:
+    if schema.features is None:
+        return None
+    return "typed" if schema.edge_width else "words" if schema.features.is_bag_of_words else "numbers"
+
+
+class Default(NamedTuple):
+    settings: Flat
+    reason: str
+    shown: Sequence[str]
+    """The keys that are worth printing."""
+
+
+def parsed(given: Flat, key: str) -> Settings:
+    """Parse one setting, which may be text as it was typed."""
+    return dotted.build({key: given[key]} if key in given else {})
