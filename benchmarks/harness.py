@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -34,10 +34,41 @@ def hardware() -> str:
 
 def export_release(folder: Path) -> Path:
     """Write out the tree of the latest release. Python takes its code from there when it is started in that folder."""
-    folder.mkdir()
+    folder.mkdir(parents=True, exist_ok=True)
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    """Of all its processes."""
+    peak_gb: float
+    """Of the largest of them."""
+
+
+def bronx(tree: Path, *words: object) -> Cost:
+    """Run that tree's command, with one thread for each worker."""
+    command = [sys.executable, "-m", "bronx_gnn", *map(str, words), "--threads=1", "--overwrite"]
+    env = os.environ | {"PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1"}
+    started = time.perf_counter()
+    with subprocess.Popen(command, cwd=tree, env=env, stdout=sys.stderr) as job:
+        _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, command)
+    return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
+
+
+def importing(modules: str) -> float:
+    """Give the seconds that a new Python takes to import these."""
+    command = [sys.executable, "-c", f"import {modules}, os; os._exit(0)"]
+    return seconds(lambda: subprocess.run(command, check=True), at_least=0)
+
+
+def points_of(run: Path) -> list[tuple[str, int, float, int]]:
+    """Give a run's curves: each point's name, epoch, value and time in milliseconds."""
+    return json.loads((run / "history.json").read_text())["points"]
 
 
 def kept(file: Path, work: Callable[[], Any]) -> Any:

@@ -1,63 +1,166 @@
-"""Default settings on graphs that are trained in sampled parts, and on small ones of the same kind. It resumes."""
+"""Whole commands under the defaults on large graphs, beside small ones and beside the latest release. It resumes.
 
+Each worker has one thread. It needs a clone with its history.
+"""
+
+import argparse
+import json
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
+from benchmarks import training
+from benchmarks.harness import ROOT, Cost, bronx, export_release, hardware, kept, points_of, table
+from benchmarks.large_graphs import FOLDER, metric_of, words_for
+from bronx_gnn.partition import report
+from bronx_gnn.partition.read.shards import Shards
+from bronx_gnn.runs import checkpoint
+from bronx_gnn.runs.folder import RunFolder
 
-import bronx_gnn
-from benchmarks import own_graphs
-from benchmarks.own_graphs import Case
-from bronx_gnn.config.schema import Data
-from bronx_gnn.datasets import sources
-
-
-def copies_of_tolokers(data: Path, copies: int) -> bronx_gnn.Arrays:
-    """Put copies side by side, each with the first split."""
-    arrays = np.load(data / "tolokers/tolokers.npz")
-    labels = arrays["node_labels"]
-    split = np.select([arrays[f"{name}_masks"][0] for name in ("train", "val")], ["train", "val"], "test")
-    edges = np.vstack([arrays["edges"] + copy * len(labels) for copy in range(copies)])
-    features = np.tile(arrays["node_features"], (copies, 1))
-    return bronx_gnn.Arrays(edges.T, features, np.tile(labels, copies), np.tile(split, copies))
+PAPERS_PARTS = 4096
+PAPERS_STEPS = 16
+BYTES_A_SECOND = 125e6
+"""What the projection takes each worker's network and disk to carry: one gigabit."""
 
 
-def minesweeper(side: int) -> bronx_gnn.Arrays:
-    """Generate a grid as Platonov et al. describe theirs. Half of the cells show their count of neighbouring mines."""
-    rng = np.random.default_rng(0)
-    cells = np.arange(side * side).reshape(side, side)
-    shifted = [(np.s_[:, 1:], np.s_[:, :-1]), (np.s_[1:], np.s_[:-1])]
-    shifted += [(np.s_[1:, 1:], np.s_[:-1, :-1]), (np.s_[1:, :-1], np.s_[:-1, 1:])]
-    edges = np.hstack([[cells[one].ravel(), cells[other].ravel()] for one, other in shifted])
-    is_mine = rng.random(cells.size) < 0.2
-    counts = np.bincount(edges.ravel(), is_mine[edges[::-1]].ravel()).astype(int)
-    shown = np.where(rng.random(cells.size) < 0.5, np.minimum(counts, 5), 6)
-    split = rng.choice(["train", "val", "test"], cells.size, p=[0.5, 0.25, 0.25])
-    return bronx_gnn.Arrays(edges, np.eye(7, dtype=np.float32)[shown], is_mine, split)
+@cache
+def release() -> Path:
+    tree = FOLDER / "release"
+    return tree if tree.exists() else export_release(tree)
 
 
-def wordnet(data: Path) -> bronx_gnn.Tables:
-    folder = data / "wordnet"
-    options = {"label": "field", "split": "split", "text": "gloss"}
-    return bronx_gnn.Tables(folder / "edges.parquet", folder / "nodes.parquet", **options)
+def out_of(name: str, tree: Path, variant: object = 0) -> Path:
+    return FOLDER / name / f"{'now' if tree == ROOT else 'then'}-{variant}"
 
 
-def with_many_labels(name: str) -> bronx_gnn.Arrays:
-    """Divide a named graph's nodes 60/20/20."""
-    graph = sources.load(Data(source=name))
-    split = np.random.default_rng(0).choice(["train", "val", "test"], graph.num_nodes, p=[0.6, 0.2, 0.2])
-    return bronx_gnn.Arrays(np.stack(graph.incoming.nonzero()), graph.features, graph.labels, split)
+def run(name: str, tree: Path, variant: object, *words: str) -> dict[str, float]:
+    """Give the cost and the metrics of `bronx run`."""
+    out = out_of(name, tree, variant)
+
+    def work() -> dict[str, float]:
+        cost = bronx(tree, "run", *words_for(name), "--out", out, "--no-tracking", *words)
+        return cost._asdict() | json.loads((out / "metrics.json").read_text())
+
+    return kept(out.with_suffix(".json"), work)
 
 
-CASES = {
-    "arxiv": Case("accuracy", lambda _: "ogbn-arxiv", {"data.features": "none"}, contenders=("BRONX",), is_cut=True),
-    "coauthor-cs": Case("accuracy", lambda _: with_many_labels("coauthor-cs"), contenders=("BRONX",), is_cut=True),
-    "pubmed": Case("accuracy", lambda _: with_many_labels("pubmed"), contenders=("BRONX",), is_cut=True),
-    "one-tolokers": Case("auroc", lambda data: copies_of_tolokers(data, 1), contenders=("BRONX",), is_cut=True),
-    "six-tolokers": Case("auroc", lambda data: copies_of_tolokers(data, 6), contenders=("BRONX",), is_cut=True),
-    "small-grid": Case("auroc", lambda _: minesweeper(100), contenders=("BRONX",), is_cut=True),
-    "large-grid": Case("auroc", lambda _: minesweeper(870), contenders=("BRONX",), is_cut=True),
-    "wordnet": Case("accuracy", wordnet, contenders=("BRONX",), is_cut=True),
-}
+def by_seed(name: str, seeds: int, tree: Path = ROOT) -> tuple[list[str], float]:
+    """Give the cells of a row, and the median CPU time."""
+    results = [run(name, tree, seed, f"--seed={seed}") for seed in range(seeds)]
+    scores = [100 * each[f"test/{metric_of(name)}"] for each in results]
+    cpu = statistics.median(each["cpu_seconds"] for each in results)
+    return [f"{statistics.mean(scores):.1f}", " ".join(f"{each:.1f}" for each in scores), f"{cpu:.0f} s"], cpu
+
+
+def sizes(seeds: int) -> str:
+    rows = []
+    for small, large in (("one-tolokers", "six-tolokers"), ("small-grid", "large-grid")):
+        (of_small, small_cpu), (of_large, large_cpu) = (by_seed(name, seeds) for name in (small, large))
+        rows += [[small, *of_small, ""], [large, *of_large, f"{large_cpu / small_cpu:.1f}×"]]
+    return table(["Graph", "Test AUROC", "By seed", "CPU", "Over the small one's"], rows)
+
+
+def beside_the_release(seeds: int) -> str:
+    rows = []
+    for name in ("facebook", "coauthor-cs", "wordnet", "ogbn-arxiv"):
+        run(name, release(), "warm", "--set=train.epochs=1", "--set=eval.samples=4")
+        (then, _, then_shown), then_cpu = by_seed(name, 1, release())
+        cells, cpu = by_seed(name, seeds)
+        rows.append([name, *cells, then, then_shown, f"{cpu / then_cpu:.2f}"])
+    return table(["Graph", "Test accuracy", "By seed", "CPU", "The release's", "Its CPU", "Ours over that"], rows)
+
+
+def epoch_seconds(out: Path) -> float:
+    """Give the mean time from one epoch's end to the next, with its share of the validations."""
+    ends = [time for name, _, _, time in points_of(out) if name == "train/loss"]
+    return (ends[-1] - ends[0]) / 1000 / (len(ends) - 1)
+
+
+def few_labels(_: int) -> str:
+    names = ("patches", "large-grid")
+    for name in names:
+        run(name, ROOT, 0, "--seed=0")
+    few, full = (epoch_seconds(out_of(name, ROOT)) for name in names)
+    return f"An epoch takes {few:.2f} s with 1% of the grid labelled, and {full:.2f} s with all: {few / full:.3f}."
+
+
+def workers(_: int) -> str:
+    rows = []
+    for name in ("wordnet", "six-tolokers"):
+        run(name, ROOT, 0, "--seed=0")
+
+        def train(variant: str, count: int, name: str = name) -> list[float]:
+            out = out_of(name, ROOT, variant)
+            words = ("train", out_of(name, ROOT) / "shards", "--out", out, "--no-tracking", f"--workers={count}")
+            return kept(out.with_suffix(".json"), lambda: [bronx(ROOT, *words).seconds, epoch_seconds(out)])
+
+        one, two = train("one", 1), train("two", 2)
+        with ThreadPoolExecutor(2) as pool:
+            side_by_side = list(pool.map(partial(train, count=1), ("left", "right")))
+        for at, what in enumerate(("The whole command", "An epoch")):
+            ours = one[at] / two[at]
+            of_jobs = 2 * one[at] / statistics.mean(each[at] for each in side_by_side)
+            rows.append([name, what, f"{one[at]:.2f} s", f"{ours:.2f}×", f"{of_jobs:.2f}×", f"{ours / of_jobs:.0%}"])
+    return table(["Graph", "Time of", "One worker", "Speed-up with two", "Of two jobs", "Share"], rows)
+
+
+def halo_bytes(_: int) -> str:
+    shards = FOLDER / "one-tolokers/released-shards"
+    bronx(release(), "partition", *words_for("one-tolokers"), "--parts=4", "--out", shards)
+    blocks = ("model.blocks=3", "model.width=32", "model.heads=4")
+    now, then = (training.measure(shards, "exact", 2, 1, 3, *blocks, tree=tree) for tree in (ROOT, release()))
+    share = now["bytes_sent"] / then["bytes_sent"]
+    return f"A step of 3 blocks on two workers sends {now['bytes_sent'] / 1e6:.1f} MB: {share:.0%} of the release's."
+
+
+def scoring(_: int) -> str:
+    """The release has no blocks at this size, so the like of its model comes first."""
+    rows = []
+    shapes = [(release(), "0", "diffusion"), (ROOT, "0", "diffusion"), (ROOT, None, "blocks")]
+    for tree, blocks, variant in shapes:
+        words = ["--set=train.epochs=6", *([f"--set=model.blocks={blocks}"] if blocks else [])]
+        nll = run("million", tree, variant, *words)["test/nll"]
+        out = out_of("million", tree, variant)
+        predicting = partial(bronx, tree, "predict", out, "--out", out.with_suffix(".parquet"))
+        cost = Cost(*kept(out.with_suffix(".predict.json"), predicting))
+        settled = nll
+        if tree == ROOT:
+            of_32 = out.with_name(f"{out.name}-32")
+            kept(of_32.with_suffix(".json"), partial(bronx, tree, "eval", out, "--set=eval.samples=32", "--out", of_32))
+            settled = json.loads((of_32 / "metrics.json").read_text())["test/nll"]
+        rows.append([out.name, f"{cost.seconds:.1f} s", f"{nll:.4f}", f"{settled:.4f}"])
+    return table(["Model", "`bronx predict`", "Test NLL", "With 32 samples"], rows)
+
+
+def projection(_: int) -> str:
+    """Every part is read anew at each step, as it would be in a graph too large for any cache."""
+    options = ("halo.mode=sampled", "train.epochs=2", "train.cache_gb=0", "eval.samples=1")
+    run("like-papers", ROOT, 0, "--parts=8", *(f"--set={each}" for each in options))
+    out = out_of("like-papers", ROOT)
+    of_part = min(value for name, _, value, _ in points_of(out) if name == "speed/step_seconds") / 4
+    read = report.summarise(Shards.open(out / "shards").manifest)["bytes"] / 8
+    gradients = sum(each.nbytes for each in checkpoint.load(RunFolder(out).best_checkpoint).tensors.values())
+    rows = []
+    for count in (8, 64):
+        working, reading = (PAPERS_PARTS / count * each for each in (of_part, read / BYTES_A_SECOND))
+        exchanging = PAPERS_STEPS * 2 * gradients / BYTES_A_SECOND
+        rows.append(
+            [count, *(f"{each:.1f} s" for each in (working, reading, exchanging, max(working, reading) + exchanging))]
+        )
+    measured = f"A part takes {of_part:.2f} s and {read / 1e6:.0f} MB, and the gradients {gradients / 1e6:.2f} MB.\n"
+    return measured + table(["Workers", "Working", "Reading, meanwhile", "Exchanging", "An epoch"], rows)
+
 
 if __name__ == "__main__":
-    own_graphs.main(CASES, {}, __doc__)
+    parts = {
+        each.__name__: each
+        for each in (sizes, beside_the_release, few_labels, workers, halo_bytes, scoring, projection)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    print(hardware())
+    for part in args.parts:
+        print(parts[part](args.seeds), flush=True)

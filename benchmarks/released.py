@@ -5,19 +5,14 @@ Both get the same settings and one thread. It needs a clone with its history.
 
 import argparse
 import itertools
-import json
-import os
 import statistics
-import subprocess
-import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import ROOT, export_release, hardware, table
+from benchmarks.harness import ROOT, bronx, export_release, hardware, points_of, table
 from bronx_gnn.datasets.generated import generate
 
 EPOCHS = 5
@@ -51,27 +46,20 @@ def typed_tables(folder: Path, users: int = 80_000, items: int = 20_000) -> list
     return words
 
 
-def bronx(tree: Path, *words: object) -> tuple[float, float]:
-    """Run that tree's command. Give its seconds, and the peak in GB of the largest of its processes."""
-    command = [sys.executable, "-m", "bronx_gnn", *map(str, words), "--threads=1", "--overwrite"]
-    started = time.perf_counter()
-    with subprocess.Popen(command, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}, stdout=sys.stderr) as job:
-        _, status, usage = os.wait4(job.pid, 0)
-    if status:
-        raise subprocess.CalledProcessError(status, command)
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
-
-
 def measure(tree: Path, source: list[str], folder: Path, how: list[str]) -> list[tuple[float, float]]:
     """Give the seconds and the memory of each stage."""
     cutting = bronx(tree, "partition", *source, "--parts=4", "--out", folder / "shards", *how)
     settings = (f"--set={each}" for each in (*SHORT, NO_FOLDS))
     bronx(tree, "train", folder / "shards", "--out", folder / "run", "--no-tracking", *settings, *how)
-    points = json.loads((folder / "run/history.json").read_text())["points"]
+    points = points_of(folder / "run")
     steps = [value for name, epoch, value, _ in points if name == "speed/step_seconds" and epoch > 1]
     [peak] = [value for name, epoch, value, _ in points if name == "memory/peak_gb" and epoch == EPOCHS]
     predicting = bronx(tree, "predict", folder / "run", "--out", folder / "predictions.parquet", *how)
-    return [cutting, (statistics.median(steps), peak), predicting]
+    return [
+        (cutting.seconds, cutting.peak_gb),
+        (statistics.median(steps), peak),
+        (predicting.seconds, predicting.peak_gb),
+    ]
 
 
 def main() -> None:

@@ -1,122 +1,100 @@
-"""The time in which BRONX, GraphSAGE and Cluster-GCN reach the same validation accuracy on PubMed's real features.
+"""How soon default settings reach the best peer's final validation metric, and how soon that peer does. It resumes.
 
-Every node outside the public validation and test sets is a training node. The models are those of `epoch`. Each gets
-its best of three learning rates, and only training is timed.
+Everyone starts as a new process with one thread, from the same shards, and is scored on the same validation nodes.
+Each peer gets the best of a few settings, and stops once its metric has not risen for a while.
 """
 
 import argparse
 import math
-import statistics
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
+import pandas as pd
 import torch
-from torch import Tensor
+from sklearn.metrics import roc_auc_score
 
-from benchmarks import epoch_peers, training
-from benchmarks.epoch_peers import PARTS, Peer
-from benchmarks.harness import apart, hardware, table
-from benchmarks.shards import write_shards
-from bronx_gnn.config.schema import Data
-from bronx_gnn.datasets import sources
-from bronx_gnn.datasets.dataset import Dataset
-from bronx_gnn.distributed import world
-from bronx_gnn.eval.predictive import predict
-from bronx_gnn.graph.split import NONE, TRAIN, VAL
-from bronx_gnn.partition.cut import metis
-from bronx_gnn.partition.read.merged import exact_graph
-from bronx_gnn.pipeline import assembly
+from benchmarks.harness import ROOT, apart, bronx, hardware, importing, kept, points_of, table
+from benchmarks.large_graphs import FOLDER, metric_of, words_for
+from benchmarks.peers import Options, Problem
+from benchmarks.sampling_peers import PEERS
+from benchmarks.shards import read_whole
+from bronx_gnn.partition.read.shards import Shards
 
-RATES = (0.003, 0.01, 0.03)
-EPOCHS = 10
-CONTENDERS = ("BRONX", "GraphSAGE", "Cluster-GCN")
+PATIENCE = 10
+MOST_SECONDS = 120
+_ON_WORDS = [
+    {"rate": 0.01, "decay": 2e-5, "dropout": 0.5, "labels": False},
+    {"rate": 0.01, "decay": 1e-4, "dropout": 0.3, "labels": False},
+    {"rate": 0.003, "decay": 2e-5, "dropout": 0.5, "labels": False},
+]
+_ON_NUMBERS = [{"rate": rate, "decay": 0.0, "dropout": 0.2, "labels": True} for rate in (0.003, 0.01)]
+TRIALS = {"wordnet": _ON_WORDS, "six-tolokers": _ON_NUMBERS, "pubmed": _ON_WORDS}
 Curve = list[tuple[float, float]]
-"""After each epoch, the seconds of training so far and the validation accuracy."""
+"""The seconds since the process started, and the validation metric then."""
 
 
-def pubmed() -> Dataset:
-    graph = sources.load(Data(source="pubmed"))
-    return replace(graph, split=np.where(graph.split == NONE, TRAIN, graph.split))
+def curve_of_peer(who: str, folder: str, options: Options, metric: str) -> Curve:
+    torch.manual_seed(0)
+    # What this process has imported of ours is not the peer's to pay for.
+    start_up = importing("torch, scipy.sparse, pyarrow.parquet")
+    started = time.time() - start_up
+    shards = Shards.open(Path(folder))
+    problem = Problem.of_shards(shards.folder)
+    parts = [shards.read("nodes", part, ["index"])["index"].to_numpy() for part in shards.parts]
+    labels = problem.labels[problem.choosing]
+    curve: Curve = []
+    for logits in PEERS[who](problem, parts, options):
+        reached = roc_auc_score(labels, np.diff(logits)) if metric == "auroc" else np.mean(logits.argmax(1) == labels)
+        curve.append((time.time() - started, float(reached)))
+        if len(curve) - np.argmax(curve, axis=0)[1] > PATIENCE or curve[-1][0] > MOST_SECONDS:
+            break
+    return curve
 
 
-def bronx(shards: Path, rate: float, seed: int, joined: world.World) -> Peer:
-    decoder = training.decoder_for(shards, "sampled", f"train.learning_rate={rate}", f"seed={seed}")
-    trainer = assembly.build_trainer(decoder, joined)
-    whole, _ = exact_graph(decoder, joined)
-    done = 0
-
-    def epoch() -> None:
-        nonlocal done
-        for step in range(done, done + trainer.feed.steps_per_epoch):
-            trainer.step(step)
-        done += trainer.feed.steps_per_epoch
-
-    def logits() -> Tensor:
-        return predict(trainer.network, trainer.task, whole, None, seed, 2).moments[whole.nodes.ids.argsort()].log()
-
-    return Peer(epoch, logits)
+def curve_of_ours(shards: Path, metric: str) -> Curve:
+    """The last point is of the whole command, whose evaluation is exact."""
+    out = shards.with_name("raced")
+    started = time.time()
+    cost = bronx(ROOT, "train", shards, "--out", out, "--no-tracking")
+    *during, _ = [(at / 1000 - started, value) for name, _, value, at in points_of(out) if name == f"val/{metric}"]
+    problem = Problem.of_shards(shards)
+    found = pd.read_parquet(out / "predictions.parquet", columns=["node_id", "probabilities"]).set_index("node_id")
+    ids = read_whole(Shards.open(shards), with_features=False).ids.to_pylist()
+    logits = np.log(np.stack(found["probabilities"][ids]).clip(1e-30))
+    return [*during, (cost.seconds, problem.score(logits, problem.choosing)[metric])]
 
 
-def curves(who: str, folder: str, seeds: int) -> list[list[Curve]]:
-    """By learning rate and seed."""
-    graph = pubmed()
-    validates = graph.split == VAL
-    # Rows of length 1, as ours have. The peers learn more slowly from PubMed's own, which sum to 1.
-    features = graph.features.toarray()
-    graph = replace(graph, features=features / np.linalg.norm(features, axis=1, keepdims=True))
-    assignment = np.load(Path(folder, "assignment.npy"))
-
-    def curve(make: Callable[[float, int], Peer], rate: float, seed: int, epochs: int = EPOCHS) -> Curve:
-        torch.manual_seed(seed)
-        model = make(rate, seed)
-        points = []
-        spent = 0.0
-        for _ in range(epochs):
-            started = time.perf_counter()
-            model.epoch()
-            spent += time.perf_counter() - started
-            with torch.no_grad():
-                points.append((spent, float(np.mean((model.logits().argmax(1).numpy() == graph.labels)[validates]))))
-        return points
-
-    with world.join("cpu", 120, print) as joined:
-        make = {
-            "BRONX": lambda rate, seed: bronx(Path(folder), rate, seed, joined),
-            "GraphSAGE": lambda rate, _: epoch_peers.graphsage(graph, rate),
-            "Cluster-GCN": lambda rate, _: epoch_peers.cluster_gcn(graph, assignment, rate),
-        }[who]
-        curve(make, RATES[0], 0, epochs=1)
-        return [[curve(make, rate, seed) for seed in range(seeds)] for rate in RATES]
+def seconds_to(target: float, curve: Curve) -> float:
+    return next((spent for spent, reached in curve if reached >= target), math.inf)
 
 
-def seconds_to(accuracy: float, curve: Curve) -> float:
-    return next((spent for spent, reached in curve if reached >= accuracy), math.inf)
+def best_of(curve: Curve) -> float:
+    return max(reached for _, reached in curve)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seeds", type=int, default=3)
-    args = parser.parse_args()
-    with TemporaryDirectory() as name:
-        folder = Path(name)
-        graph = pubmed()
-        assignment = metis.cut_whole(graph.incoming, PARTS, metis.choose_method(graph.num_edges, PARTS, 8e9), folder)
-        np.save(folder / "assignment.npy", assignment)
-        write_shards(graph, assignment, folder, PARTS)
-        found = {who: apart(curves, who, name, args.seeds, threads=args.threads) for who in CONTENDERS}
-    best = {who: np.median(np.array(by_rate)[..., 1].max(axis=2), axis=1).max() for who, by_rate in found.items()}
-    target = min(best.values())
+    parser.add_argument("graphs", nargs="*", default=list(TRIALS))
     rows = []
-    for who, by_rate in found.items():
-        spent = min(statistics.median(seconds_to(target, curve) for curve in by_seed) for by_seed in by_rate)
-        rows.append([who, f"{spent:.2f} s", f"{best[who]:.3f}"])
-    print(f"{hardware()}; {args.threads} threads; medians over {args.seeds} seeds")
-    print(table(["Model", f"Time to {target:.3f}", f"Best in {EPOCHS} epochs"], rows))
+    for name in parser.parse_args().graphs:
+        metric = metric_of(name)
+        folder = FOLDER / name
+        shards, of_peers = folder / "shards", folder / "shards-of-64"
+        for out, words in ((shards, []), (of_peers, ["--parts=64"])):
+            kept(out.with_suffix(".json"), partial(bronx, ROOT, "partition", *words_for(name), "--out", out, *words))
+        curves = {"BRONX": kept(folder / "raced.json", partial(curve_of_ours, shards, metric))}
+        for who in PEERS:
+            trials = [
+                partial(apart, curve_of_peer, who, str(of_peers), each, metric, threads=1) for each in TRIALS[name]
+            ]
+            curves[who] = max((kept(folder / f"{who}-{at}.json", each) for at, each in enumerate(trials)), key=best_of)
+        target = max(best_of(curves[who]) for who in PEERS)
+        for who, curve in curves.items():
+            times = (seconds_to(each, curve) for each in (best_of(curve), target))
+            rows.append([name, who, f"{100 * best_of(curve):.1f}", *(f"{each:.1f} s" for each in times)])
+    print(hardware(), table(["Graph", "Model", "Best", "Time to that", "To the best peer's"], rows), sep="\n")
 
 
 if __name__ == "__main__":
