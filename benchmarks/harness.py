@@ -1,5 +1,6 @@
 """Timing, measuring memory, and running a contender in a process of its own."""
 
+import itertools
 import json
 import os
 import platform
@@ -49,8 +50,12 @@ class Cost(NamedTuple):
 
 
 def bronx(tree: Path, *words: object) -> Cost:
-    """Run that tree's command, with one thread for each worker."""
-    command = [sys.executable, "-m", "bronx_gnn", *map(str, words), "--threads=1", "--overwrite"]
+    """Run that tree's command, with one thread for each worker, after removing what it is to write."""
+    for flag, path in itertools.pairwise(words):
+        if flag in ("--out", "--edges-out"):
+            files.remove(Path(str(path)))
+    workers = [word for word in words if str(word).startswith("--workers")]
+    command = [sys.executable, "-m", "bronx_gnn", *map(str, words), *(["--threads=1"] if workers else [])]
     env = os.environ | {"PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1"}
     started = time.perf_counter()
     with subprocess.Popen(command, cwd=tree, env=env, stdout=sys.stderr) as job:

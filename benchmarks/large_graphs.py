@@ -81,7 +81,7 @@ def as_tables(name: str, make: Callable[[], Graph]) -> list[str]:
         pd.DataFrame(graph.edges.T, columns=["source", "target"]).to_parquet(folder / "edges.parquet")
     [features] = folder.glob("features.*")
     tables = [f"--{role}={folder}/{role}.parquet" for role in ("nodes", "edges")]
-    return [*tables, f"--features={features}", "--label=label", "--split=split"]
+    return [*tables, f"--feature-file={features}", "--label=label", "--split=split"]
 
 
 _WRITTEN: dict[str, Callable[[], Graph]] = {
@@ -107,7 +107,7 @@ def words_for(name: str) -> list[str]:
         return [*tables, "--label=field", "--split=split", "--text=gloss"]
     if name == "facebook":
         tables = [f"--nodes={data}/facebook_target.csv", f"--edges={data}/facebook_edges.csv"]
-        return [*tables, f"--features={data}/facebook.json", "--label=page_type"]
+        return [*tables, f"--feature-file={data}/facebook.json", "--label=page_type"]
     return as_tables(name, _WRITTEN[name])
 
 

@@ -21,6 +21,9 @@ from bronx_gnn.version import __version__
 
 _PACKAGES = ("torch", "pyro-ppl", "numba", "triton", "torchdiffeq", "dgl", "pymetis", "numpy", "pyarrow", "mlflow")
 
+_MEMORY_WORTH_A_COLLECTION = 1e9
+"""Going through the libraries' objects takes a third of a second, which a small job would notice."""
+
 
 def versions() -> dict[str, str]:
     found = {"bronx-gnn": __version__, "python": platform.python_version()}
@@ -90,7 +93,8 @@ def keep_freed_memory(*, large_blocks: bool = False) -> None:
 
 def release_freed_memory() -> None:
     """Give freed memory back to the system. It is for between stages, whose blocks differ in size."""
-    gc.collect()
+    if peak_memory() > _MEMORY_WORTH_A_COLLECTION:
+        gc.collect()
     if "pyarrow" in sys.modules:  # It has an allocator of its own.
         sys.modules["pyarrow"].default_memory_pool().release_unused()
     if platform.libc_ver()[0] == "glibc":

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bronx_gnn.api.graphs import Tables
-from bronx_gnn.api.request_limits import check_limits, check_table_size
+from bronx_gnn.api.request_limits import check_limits, check_table_size, instances
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.database.names import Names
 from bronx_gnn.errors import BadInput
@@ -105,14 +105,15 @@ def _table(role: str, rows: Any, example: list[Any]) -> Any:
             return np.array(rows, np.float64, ndmin=2)
         except (TypeError, ValueError):
             raise BadInput('"features" should have a list of numbers for each node, all equally long.') from None
-    if rows is None or not all(isinstance(row, Mapping) for row in rows):
+    if rows is None or len(instances(rows, Mapping)) < len(rows):
         raise BadInput(f'"{role}" should be a list of rows, such as {json.dumps(example[:1])[:300]}.')
     if not rows:
         return pd.DataFrame(columns=list(example[0]))
     spellings = _columns(role, rows, list(example[0]))
     check_table_size(role, len(rows), len(set(spellings.values())))
     kept = [{spellings[key]: value for key, value in row.items() if key in spellings} for row in rows]
-    if any(map(_is_nested, itertools.chain.from_iterable(row.values() for row in kept))):
+    cells = list(itertools.chain.from_iterable(map(dict.values, kept)))
+    if any(map(_is_nested, instances(cells, Mapping | list | tuple))):
         raise BadInput(f'A value in "{role}" should be a number, text, a truth value, or one list of those.')
     return pd.DataFrame(kept)
 

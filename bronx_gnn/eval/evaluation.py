@@ -63,8 +63,7 @@ class Evaluation:
             trained_on = shards.manifest.size_of(shards.section(TRAIN).parts)[0]
             predictor, novelty = predictor.with_novelty(graph, halo, world, trained_on)
             predictor = predictor.with_samples(graph, halo, world)
-        embeddings = predictor.embeddings(graph, halo) if with_embeddings else None
-        predictive = predictor.predict(graph, halo, novelty)
+        predictive, embeddings = predictor.outputs(graph, halo, with_embeddings=with_embeddings, novelty=novelty)
         scratch.release()
         check_finite(predictive, world)
         if is_new:

@@ -48,10 +48,10 @@ class FewExamples:
         graph = self._quicker_than_the_whole()
         if graph is None:
             return self._among(whole())
-        predictive = predictor.predict(graph)
+        predictive, embeddings = predictor.outputs(graph, None, with_embeddings=with_embeddings)
         check_finite(predictive, World())
         predictor.warn_of_calibration()
-        return predictor.table(self.known, predictive, predictor.embeddings(graph) if with_embeddings else None)
+        return predictor.table(self.known, predictive, embeddings)
 
     def _among(self, evaluation: Evaluation) -> pa.Table:
         ids, order = evaluation.examples.ids.cpu().sort()

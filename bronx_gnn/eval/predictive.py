@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 
 from bronx_gnn import console
@@ -66,49 +65,54 @@ def predict(network: Model, task: Task, graph: LocalGraph, halo: Halo | None, se
 
 def mean_prediction(task: Task, passes: Sequence[Pass]) -> LargePredictive:
     """Predict the owned nodes, or the examples if they are pairs. The result is on the device that has the nodes."""
-
-    def sums(member: Model, context: ForwardContext) -> Tensor:
-        return context.executor.by_rows(lambda rows: torch.column_stack(task.sums(rows)), member.run(context).logits)
-
-    mean = _mean(sums, passes)
-    return LargePredictive(mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]))
+    return LargePredictive(*mean_outputs(task, passes))
 
 
-def embed(network: Model, passes: Sequence[Pass]) -> Float[Tensor, "nodes width"]:
-    """The mean of the state that the readout takes. Those of an ensemble's members stand side by side."""
-    members = network.members()
+def mean_outputs(task: Task, passes: Sequence[Pass], embedding: Model | None = None) -> list[Tensor]:
+    """Give the fields of `mean_prediction`, and after them the embeddings if their network is named.
 
-    def sums(member: Model, context: ForwardContext) -> Tensor:
-        state = member.run(context).state
-        if state is None:
-            raise BadInput(f"model.kind={network.settings.kind} has no hidden state to give. Leave out --embeddings.")
+    An embedding is the mean of the state that the head takes. Those of an ensemble's members stand side by side.
+    """
+
+    def sums(member: Model, context: ForwardContext) -> list[Tensor]:
+        by_rows = context.executor.by_rows
+        found = member.run(context)
+        of_logits = by_rows(lambda rows: torch.column_stack(task.sums(rows)), found.logits)
+        if embedding is None:
+            return [of_logits]
+        if found.state is None:
+            raise BadInput(f"model.kind={member.settings.kind} has no hidden state to give. Leave out --embeddings.")
+        members = embedding.members()
         before = members.index(member)
-        padding = (before * network.width, (len(members) - 1 - before) * network.width)
-        return context.executor.by_rows(lambda rows: nn.functional.pad(len(members) * rows.sum(1), padding), state)
+        padding = (before * member.width, (len(members) - 1 - before) * member.width)
+        return [of_logits, by_rows(lambda rows: nn.functional.pad(len(members) * rows.sum(1), padding), found.state)]
 
-    return _mean(sums, passes)
+    mean, *states = _means(sums, passes)
+    return [mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]), *states]
 
 
 @torch.no_grad()
-def _mean(sums_of: Callable[[Model, ForwardContext], Tensor], passes: Sequence[Pass]) -> Tensor:
+def _means(sums_of: Callable[[Model, ForwardContext], list[Tensor]], passes: Sequence[Pass]) -> list[Tensor]:
     samples = sum(each.context.num_samples for each in passes)
-    total = None
+    totals: list[Tensor] = []
     encodings: dict[object, Tensor] = {}
     shows = isinstance(passes[0].context.executor, FromDisk) and leads()
     for member, context in console.counting(
         "Sample", passes, lambda each: each.context.num_samples, samples, show=shows
     ):
-        sums = sums_of(member, replace(context, encodings=encodings))
-        if total is None:
-            total = sums
-        else:
-            for rows in on_disk.chunks(total):
-                total[rows] += sums[rows]
-        del sums
-    assert total is not None
+        found = sums_of(member, replace(context, encodings=encodings))
+        for total in totals:
+            _add(total, found.pop(0))
+        totals = totals or found
+    for total in totals:
+        for rows in on_disk.chunks(total):
+            total[rows] /= samples
+    return totals
+
+
+def _add(total: Tensor, more: Tensor) -> None:
     for rows in on_disk.chunks(total):
-        total[rows] /= samples
-    return total
+        total[rows] += more[rows]
 
 
 def evaluation_passes(

@@ -24,10 +24,9 @@ from bronx_gnn.eval.novelty import Novelty
 from bronx_gnn.eval.predictive import (
     LargePredictive,
     Pass,
-    embed,
     evaluation_passes,
     executor_for,
-    mean_prediction,
+    mean_outputs,
     predict,
 )
 from bronx_gnn.eval.samples import MOST_SAMPLES, enough_samples
@@ -109,30 +108,37 @@ class Predictor:
         asked = self.settings.eval.samples
         return (self.calibration and self.calibration.samples) or MOST_SAMPLES if asked == "auto" else asked
 
+    def predict(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
+        """Predict the graph's examples."""
+        return self.outputs(graph, halo)[0]
+
     @torch.no_grad()
-    def predict(self, graph: LocalGraph, halo: Halo | None = None, novelty: Tensor | None = None) -> Predictive:
-        """Predict the graph's examples. `novelty` has its nodes' scores, where `with_novelty` has just given them."""
+    def outputs(
+        self, graph: LocalGraph, halo: Halo | None, *, with_embeddings: bool = False, novelty: Tensor | None = None
+    ) -> tuple[Predictive, Tensor | None]:
+        """Give the examples' predictions, and perhaps the mean state of each one's first node.
+
+        `novelty` has the nodes' scores, where `with_novelty` has just given them.
+        """
         are_pairs = graph.examples.are_pairs
 
-        def predicted(passes: Sequence[Pass]) -> Predictive:
-            found = mean_prediction(self.task, passes)
-            return (
-                found if self.novelty or are_pairs else found._replace(energy=self._smoothed(found.energy, graph, halo))
+        def predicted(passes: Sequence[Pass]) -> list[Tensor]:
+            moments, aleatoric, energy, *states = mean_outputs(
+                self.task, passes, self.network if with_embeddings else None
             )
+            if self.novelty is None and not are_pairs:
+                energy = self._smoothed(energy, graph, halo)
+            return [moments, aleatoric, energy, *states]
 
-        found = LargePredictive(*self._without_own_labels(predicted, graph, halo))
+        moments, aleatoric, energy, *states = self._without_own_labels(predicted, graph, halo)
+        found = LargePredictive(moments, aleatoric, energy)
         found = found if are_pairs else found.of_examples(graph)
-        if self.novelty is None:
-            return found
-        if novelty is None:
-            novelty = self.novelty.scores(self.network, graph, halo)
-        novelty = self._smoothed(novelty, graph, halo)
-        return found._replace(energy=on_disk.of_examples(novelty, graph).to(found.energy.device))
-
-    def embeddings(self, graph: LocalGraph, halo: Halo | None = None) -> Tensor:
-        """Give the mean state of each example's first node."""
-        [states] = self._without_own_labels(lambda passes: [embed(self.network, passes)], graph, halo)
-        return on_disk.of_examples(states, graph)
+        if self.novelty is not None:
+            if novelty is None:
+                novelty = self.novelty.scores(self.network, graph, halo)
+            novelty = self._smoothed(novelty, graph, halo)
+            found = found._replace(energy=on_disk.of_examples(novelty, graph).to(found.energy.device))
+        return found, on_disk.of_examples(states[0], graph) if states else None
 
     def passes(self, graph: LocalGraph, halo: Halo | None, fold: int | None = None) -> list[Pass]:
         """The passes that predict a fold's nodes, or else the nodes whose labels are not fed in."""

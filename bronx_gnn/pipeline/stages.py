@@ -180,9 +180,9 @@ class Stages:
         def cut() -> np.ndarray:
             structure = section.structure() if plan.parts > 1 else section.incoming
             if plan.method != clusters.METHOD or not structure.nnz or structure.shape[0] < plan.parts:
-                return self.world.from_leader(
-                    lambda: metis.cut_whole(structure, plan.parts, plan.method, self._temporary)
-                )
+                # Importing DGL takes longer than cutting most graphs, so only the training section pays for that.
+                method = "pymetis" if suffix else plan.method
+                return self.world.from_leader(lambda: metis.cut_whole(structure, plan.parts, method, self._temporary))
             structure = MappedRows(structure.indptr, structure.indices, None)
             found = self._once(f"clusters{suffix}", lambda: clusters.cluster(structure, plan.parts, self.world))
             return clusters.cut(structure, found, plan.parts, self.world, self._temporary)
