@@ -17,10 +17,12 @@ from torch_geometric.nn import SAGEConv
 from benchmarks import training
 from benchmarks.diffusion import finished
 from benchmarks.epoch_peers import BATCH, FAN_OUTS, WIDTH, layer_widths
-from benchmarks.harness import hardware, seconds, table
+from benchmarks.harness import ROOT, bronx, hardware, seconds, table
+from benchmarks.released import typed_tables
 from benchmarks.shards import write_shards
 from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.datasets.generated import generate
+from bronx_gnn.graph.rows import two_way
 from bronx_gnn.graph.split import TRAIN, VAL
 from bronx_gnn.machine import cores
 
@@ -64,6 +66,11 @@ def sage_epochs(graph: Dataset, device: str) -> dict[str, Callable[[], None]]:
     return {"GraphSAGE, fan-out 15/10/5, batch 1,024": on_samples, "GraphSAGE on the whole graph": on_the_whole_graph}
 
 
+def with_a_hub(graph: Dataset) -> Dataset:
+    others = np.arange(1, graph.num_nodes)
+    return replace(graph, incoming=graph.incoming + two_way(np.zeros_like(others), others, graph.num_nodes))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=170_000)
@@ -71,10 +78,16 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     graph = generate(nodes, degree=14, features=WIDTH, classes=40)
     graph = replace(graph, split=np.where(np.arange(nodes) % 2, TRAIN, VAL).astype(graph.split.dtype))
-    with TemporaryDirectory() as folder:
-        write_shards(graph, np.zeros(nodes, np.int32), Path(folder), 1)
-        ours = training.measure(Path(folder), "exact", 1, cores(), epochs=10)["seconds"]
-    times = {"BRONX, exact": ours}
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        for kind, each in (("plain", graph), ("hub", with_a_hub(graph))):
+            write_shards(each, np.zeros(nodes, np.int32), folder / kind, 1)
+        bronx(ROOT, "partition", *typed_tables(folder, nodes // 2, nodes // 8), "--parts=1", "--out", folder / "typed")
+        ours, of_hub, of_typed = (
+            training.measure(folder / kind, "exact", 1, cores(), epochs=10)["seconds"]
+            for kind in ("plain", "hub", "typed")
+        )
+    times = {"BRONX, exact": ours, "The same with a hub of all nodes": of_hub, "A typed graph of fewer edges": of_typed}
     times |= {name: seconds(finished(epoch, device), at_least=1) for name, epoch in sage_epochs(graph, device).items()}
     print(f"{hardware() if device == 'cpu' else torch.cuda.get_device_name()}; {nodes:,} generated nodes\n")
     rows = [[name, f"{time:.3f} s", f"{time / ours:.1f}×"] for name, time in times.items()]

@@ -59,7 +59,7 @@ CHECKS = [
     Check("A resume, bit for bit", _tests("gpu_resumes"), "", []),
     Check("The diffusion against cuSPARSE", ["benchmarks.diffusion", "generated"], "", []),
     Check(
-        "An epoch against GraphSAGE",
+        "An epoch against GraphSAGE, with a hub, and on a typed graph",
         ["benchmarks.device_epoch"],
         "a small graph on the CPU",
         ["benchmarks.device_epoch", "--nodes=8000"],

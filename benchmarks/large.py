@@ -119,7 +119,7 @@ def scoring(_: int) -> str:
     rows = []
     shapes = [(release(), "0", "diffusion"), (ROOT, "0", "diffusion"), (ROOT, None, "blocks")]
     for tree, blocks, variant in shapes:
-        words = ["--set=train.epochs=6", *([f"--set=model.blocks={blocks}"] if blocks else [])]
+        words = ["--set=train.epochs=4", *([f"--set=model.blocks={blocks}"] if blocks else [])]
         nll = run("million", tree, variant, *words)["test/nll"]
         out = out_of("million", tree, variant)
         predicting = partial(bronx, tree, "predict", out, "--out", out.with_suffix(".parquet"))

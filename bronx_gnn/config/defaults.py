@@ -84,12 +84,12 @@ FEW_STEPS = {
 
 MANY_STEPS = FEW_STEPS | {
     "halo.size": 0.25,
-    "model.input_dropout": 0.3,
+    "model.input_dropout": 0.25,
     "train.learning_rate": 0.02,
-    "train.edge_learning_rate": 1e-3,
-    "train.epochs": 30,
-    "train.patience": 12,
-    "eval.every": 3,
+    "train.edge_learning_rate": 5e-3,
+    "train.epochs": 20,
+    "train.patience": 10,
+    "eval.every": 5,
 }
 """For one diffusion over many nodes. The choice of parts and halos is noise enough, so there is less of the others."""
 

@@ -211,7 +211,8 @@ class Partition(Section):
 
 class Halo(Section):
     mode: Literal["auto", "exact", "sampled"] = "auto"
-    """`auto` is `exact` up to a million directed edges, or five with blocks, and `sampled` above."""
+    """`auto` is `exact` up to a million directed edges, and `sampled` above. Blocks stay exact up to five million,
+    or ten in a dense graph."""
     size: Amount = 0.5
     """The nodes in a sampled halo, as a share of those in its part."""
     candidates: Amount = 1.0
