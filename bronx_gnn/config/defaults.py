@@ -58,6 +58,8 @@ BATCH_NORM = {"model.norm": "batch"}
 """It takes out what all nodes have in common, which is much for rows of words, beside other kinds, or in a
 mean over many neighbours."""
 MANY_NEIGHBOURS = {"model.node_dropout": 0.3}
+LONG_STEPS = {"train.learning_rate": 0.02, "train.rate_warmup": 0}
+"""A mean over many neighbours, after batch norm, is steady enough for these from the start."""
 BLOCKS_WITH_SOME_WORDS = {"model.input_dropout": 0.5}
 TYPED_WITH_FEW_LABELS = {"model.block_time": 2.0, "model.node_dropout": 0.5}
 MANY_RELATIONS = {"model.heads": 8}

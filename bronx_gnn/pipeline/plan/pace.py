@@ -4,9 +4,9 @@ import math
 
 from bronx_gnn import console
 from bronx_gnn.config import dotted
-from bronx_gnn.config.defaults import FEW_FEATURES, FEW_STEPS, MANY_STEPS
+from bronx_gnn.config.defaults import FEW_FEATURES, FEW_STEPS, LONG_STEPS, MANY_STEPS
 from bronx_gnn.config.dotted import Flat
-from bronx_gnn.pipeline.plan.facts import Default, GraphFacts, parsed
+from bronx_gnn.pipeline.plan.facts import MOST_EXACT_EDGES, Default, GraphFacts, parsed
 
 _NODES_FOR_FEW_STEPS = 10_000
 _NODES_FOR_MANY_STEPS = 100_000
@@ -40,6 +40,8 @@ def pace_of_one_diffusion(facts: GraphFacts, chosen: Flat, given: Flat, *, is_pl
 
 def pace_of_blocks(facts: GraphFacts, chosen: Flat, given: Flat) -> list[Default]:
     is_exact = _is_exact(facts, given, has_blocks=True)
+    if is_exact and facts.is_dense and facts.features == "numbers" and facts.edges > MOST_EXACT_EDGES:
+        return [Default(LONG_STEPS, f"a step over {facts.edges:,} edges is dear, and steady", ("train.learning_rate",))]
     if facts.hops is not None or not _suits_many_steps(facts, given):
         return [] if is_exact else [_WIDE_HALO, *_in_epochs_of_parts(chosen, facts, given)]
     small = min(_MOST_SMALL_PARTS, 2 ** round(math.log2(facts.nodes / _NODES_IN_A_SMALL_PART)))
