@@ -19,7 +19,16 @@ EXPERIMENT = "arxiv-halos"
 COLUMNS = ("val/accuracy", "test/ogb_accuracy", "test/nll", "speed/step_seconds")
 SHORT = ("train.epochs=15", "train.parts_per_step=4", "train.cooldown=0")
 """For the comparison of sizes."""
-BLOCKS = {"sampled": ("halo.mode=sampled", "train.epochs=60"), "exact": ("halo.mode=exact",)}
+WIDE = (
+    "model.width=128",
+    "model.heads=8",
+    "model.edge_scale=3",
+    "diffusion.symmetric=false",
+    "diffusion.tolerance=1e-3",
+)
+WIDE += ("data.label_input=0.7", "train.edge_learning_rate=1e-3", "train.weight_decay=0", "eval.samples=8")
+"""The model on which halos are compared."""
+BLOCKS = {"sampled": ("halo.mode=sampled", "halo.size=0.5", "train.epochs=60"), "exact": ("halo.mode=exact",)}
 
 
 def measure(name: str, *overrides: str, options: Sequence[str] = ("--workers=2",)) -> dict[str, float]:
@@ -52,8 +61,10 @@ def main() -> None:
     parser.add_argument("--blocks", nargs="*", choices=BLOCKS, help="The halo modes to run, if not both.")
     args = parser.parse_args()
     if args.blocks is None:
-        sampled = {size: measure(f"{size:g}", f"halo.size={size}", *SHORT) for size in args.sizes}
-        exact = measure("exact", "halo.mode=exact", f"train.epochs={args.exact_epochs}", "eval.every=20")
+        sampled = {
+            size: measure(f"{size:g}", f"halo.size={size}", *WIDE, *SHORT, "eval.every=5") for size in args.sizes
+        }
+        exact = measure("exact", *WIDE, "halo.mode=exact", f"train.epochs={args.exact_epochs}", "eval.every=20")
         plot(sampled, exact, args.plot)
         results = sampled | {"exact": exact}
     else:

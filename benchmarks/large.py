@@ -87,7 +87,7 @@ def few_labels(_: int) -> str:
 
 def workers(_: int) -> str:
     rows = []
-    for name in ("wordnet", "six-tolokers"):
+    for name in ("wordnet", "one-tolokers"):
         run(name, ROOT, 0, "--seed=0")
 
         def train(variant: str, count: int, name: str = name) -> list[float]:
@@ -124,12 +124,12 @@ def scoring(_: int) -> str:
         out = out_of("million", tree, variant)
         predicting = partial(bronx, tree, "predict", out, "--out", out.with_suffix(".parquet"))
         cost = Cost(*kept(out.with_suffix(".predict.json"), predicting))
-        settled = nll
-        if tree == ROOT:
+        settled = ""
+        if tree == ROOT and variant == "diffusion":
             of_32 = out.with_name(f"{out.name}-32")
             kept(of_32.with_suffix(".json"), partial(bronx, tree, "eval", out, "--set=eval.samples=32", "--out", of_32))
-            settled = json.loads((of_32 / "metrics.json").read_text())["test/nll"]
-        rows.append([out.name, f"{cost.seconds:.1f} s", f"{nll:.4f}", f"{settled:.4f}"])
+            settled = format(json.loads((of_32 / "metrics.json").read_text())["test/nll"], ".4f")
+        rows.append([out.name, f"{cost.seconds:.1f} s", f"{nll:.4f}", settled])
     return table(["Model", "`bronx predict`", "Test NLL", "With 32 samples"], rows)
 
 
