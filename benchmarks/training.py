@@ -56,7 +56,7 @@ def work(decoder: Decoder, epochs: int, joined: world.World) -> dict[str, float]
         for step in range(steps):
             trainer.step(epoch * steps + step)
         marks.append(time.perf_counter())
-    # A ring all-reduce sends 2 (n − 1) / n of the gradients from each of n workers.
+    # A sum of long gradients sends 2 (n − 1) / n of the gradients from each of n workers.
     sent = sum(weight.nbytes for weight in trainer.network.parameters()) * 2 * (joined.size - 1) / joined.size
     sent += trainer.feed.halo.bytes_sent / epochs if trainer.feed.halo else 0
     durations = torch.tensor(marks, dtype=torch.float64).diff()

@@ -38,14 +38,19 @@ def as_nccl(name):
 class OneBucket(nn.Module):
     """Stands in for DDP, whose compiled reducer knows no such device. It calls our hook after the backward pass."""
 
-    def __init__(self, module, bucket_cap_mb):
+    def __init__(self, module, **options):
         super().__init__()
         self.module = module
 
     def register_comm_hook(self, state, hook):
-        weights = list(self.parameters())
-        bucket = SimpleNamespace(parameters=lambda: weights, gradients=lambda: [w.grad for w in weights], buffer=list)
-        self.exchange = lambda: hook(state, bucket).wait()
+        def exchange():
+            gradients = [weight.grad for weight in self.parameters()]
+            flat = torch.cat([each.flatten() for each in gradients])
+            total = hook(state, SimpleNamespace(buffer=lambda: flat)).wait()
+            for gradient, piece in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
+                gradient.copy_(piece.view_as(gradient))
+
+        self.exchange = exchange
 
     def forward(self, *args):
         terms = self.module(*args)

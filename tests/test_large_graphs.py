@@ -23,10 +23,10 @@ from tests.runs import assert_same_state, predictions_of
 FROM_LABELS = ["train.consistency=0", "train.agreement=0"]
 
 
-@pytest.mark.parametrize("features", ["numbers", "words", "typed"])
+@pytest.mark.parametrize("features", ["numbers", "words", "both"])
 def test_a_thousand_copies_of_a_graph_get_its_model(features):
     neighbours = NeighbourLabels(homophily=0.1, reach=0.9)
-    small = GraphFacts(400_000, features, 10_000, 10, 6000, (3000, 3000), neighbours)
+    small = GraphFacts(400_000, features, 10_000, 10, 6000, (3000, 3000), neighbours, edges_differ=features == "both")
     large = replace(small, edges=400_000_000, nodes=10_000_000, train_nodes=6_000_000, class_sizes=(3_000_000,) * 2)
     one, many = (resolve_settings(SettingsSources(), "any", facts) for facts in (small, large))
     assert (many.model, many.data) == (one.model, one.data)

@@ -97,11 +97,11 @@ def _of_weights(
     """Yield each relation's weights, of a few edges into each chosen node. A hub's would outnumber all others."""
     if not schema.is_weighted:
         return
-    edges = shards.read("edges", part, ["destination", "weight", *(["relation"] if schema.edge_width else [])])
+    edges = shards.read("edges", part, ["destination", "weight", *(["relation"] if len(schema.relations) > 1 else [])])
     edges = edges.filter(np.isin(array(edges["destination"]), array(stored.table["index"])[is_chosen]))
     _, nodes, degrees = np.unique(array(edges["destination"]), return_inverse=True, return_counts=True)
     edges = edges.filter(_hashes(np.arange(len(edges))) < _EDGES_OF_A_NODE / degrees[nodes])
-    relations = array(edges["relation"]) if schema.edge_width else np.zeros(len(edges), int)
+    relations = array(edges["relation"]) if len(schema.relations) > 1 else np.zeros(len(edges), int)
     for position, relation in enumerate(schema.relations):
         yield relation.summary_title(WEIGHTS), _numbers(array(edges["weight"])[relations == position])
 

@@ -37,7 +37,7 @@ def make_report(evaluation: Evaluation) -> dict[str, bytes]:
     made["baselines.csv"] = _table([{"model": name, **metrics} for name, metrics in comparison.items()])
     if world.leads:
         _say_worth(comparison, evaluation.predictor.task, SPLITS[split])
-    if evaluation.predictor.schema.edge_width:
+    if evaluation.predictor.schema.edges_differ:
         made |= _by_relation(evaluation)
     scored = evaluation.scored(splits == split)
     made |= evaluation.predictor.task.report(scored, evaluation.calibration, SPLITS[split], world)

@@ -47,20 +47,19 @@ class RequestReader:
             options["as_of"] = request["as_of"]
         if self._settings.data.label_input and "nodes" in tables:
             options["label"] = self._settings.tables.label or "label"
-            for nodes in tables["nodes"].values() if self._schema.edge_width else [tables["nodes"]]:
+            for nodes in tables["nodes"].values():
                 self._check_labels_are_used(nodes, options["label"])
-        return Tables(tables["edges"], tables.get("nodes"), features=tables.get("features"), **options), request.get(
-            "only"
-        )
+        graph = Tables(tables["edges"], tables.get("nodes"), features=tables.get("features"), **options)
+        return graph, request.get("only")
 
-    def _tables(self, role: str, given: Any) -> Any:
-        """Text in a request is never taken for the path of a file."""
+    def _tables(self, role: str, given: Any) -> dict[str | None, Any]:
+        """Give the tables by name. Text in a request is never taken for the path of a file."""
         example = self._example[role]
-        if not self._schema.edge_width:
-            return _table(role, given, example)
+        if not isinstance(example, Mapping):
+            return {None: _table(role, given, example)}
         if not isinstance(given, Mapping):
             raise BadInput(f'"{role}" should have a list of rows under each of these names: {", ".join(example)}.')
-        tables = {}
+        tables: dict[str | None, Any] = {}
         for name, rows in (given or dict.fromkeys(example if role == "edges" else (), ())).items():
             known = self._known_name(role, str(name))
             if known in tables:
@@ -78,7 +77,7 @@ class RequestReader:
         alike = [each for each in relations if Names([each.name]).position(name) == 0]
         if len(alike) != 1:
             raise BadInput(f'"{role}" has "{name[:80]}", which the model does not know. It takes: {", ".join(names)}.')
-        return alike[0].spelt
+        return str(alike[0].spelt)
 
     def _check_labels_are_used(self, nodes: pd.DataFrame, label: str) -> None:
         present = {plain(str(name)): name for name in nodes.columns}

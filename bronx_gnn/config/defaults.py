@@ -61,7 +61,7 @@ MANY_NEIGHBOURS = {"model.node_dropout": 0.3}
 LONG_STEPS = {"train.learning_rate": 0.02, "train.rate_warmup": 0}
 """A mean over many neighbours, after batch norm, is steady enough for these from the start."""
 BLOCKS_WITH_SOME_WORDS = {"model.input_dropout": 0.5}
-TYPED_WITH_FEW_LABELS = {"model.block_time": 2.0, "model.node_dropout": 0.5}
+FAR_MESSAGES = {"model.block_time": 2.0, "model.node_dropout": 0.5}
 MANY_RELATIONS = {"model.heads": 8}
 IN_TIME = {
     "model.amount_dropout": 0.3,

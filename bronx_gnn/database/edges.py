@@ -41,7 +41,7 @@ class Spelt(NamedTuple):
     def parse(cls, name: str | None, of_run: Sequence[Relation]) -> "Spelt":
         """Names may have colons of their own, as `rdf:type` has. Those of a run's relations are known whole."""
         for relation in of_run:
-            if name == relation.spelt:
+            if name and name == relation.spelt:
                 return cls(relation.source_kind, relation.name, relation.destination_kind)
         if not name or any(name == relation.name for relation in of_run):
             return cls(None, name or None, None)

@@ -66,7 +66,8 @@ def _roles(table: Table, kind: str, has_labels: bool, reading: Reading, *, is_al
     free = [column for column in table.columns if column not in roles.values()]
     if len(set(roles.values())) < len(roles) or not (free or "id" in roles):
         raise BadInput(f"{table.name} needs a column for each role. Check --id, --label, --split and --time.")
-    usual = [of_run.id_column or ""] if of_run else ["id", f"{kind} id"] if reading.inputs.names_relations else []
+    is_named = options.node_type or None not in reading.inputs.by_name("nodes")
+    usual = [of_run.id_column or ""] if of_run else ["id", f"{kind} id"] if is_named else []
     return roles | {
         "id": roles.get("id") or next(filter(None, map(table.find, usual)), None) or guess_id_column(table, free)
     }

@@ -53,8 +53,12 @@ class Database:
         """Number the rows by their relation, which is a name with the kinds of its ends. None is for an unknown end."""
         kinds = self.nodes.names.spellings
         shape = (len(self.relation_names.spellings), len(kinds) + 1, len(kinds) + 1)
-        of_ends = self._kinds_and_none[chunk.ends]
-        codes, distinct = pd.factorize(np.ravel_multi_index((chunk.table.names[chunk.rows], *of_ends.T), shape))
+        if shape == (1, 2, 2) and chunk.ends.size and chunk.ends.min() >= 0:  # There is only one to be of.
+            codes = np.broadcast_to(np.int8(0), len(chunk.ends))
+            distinct = np.zeros(1, int)
+        else:
+            of_ends = self._kinds_and_none[chunk.ends]
+            codes, distinct = pd.factorize(np.ravel_multi_index((chunk.table.names[chunk.rows], *of_ends.T), shape))
         return codes, [
             None
             if len(kinds) in (source, destination)
@@ -79,8 +83,6 @@ def open_database(reading: Reading) -> Database:
     run = reading.run
     if (options.val_from or options.test_from) and not (options.time or options.edge_time):
         raise BadInput("--val-from and --test-from need --time, the column that they cut.")
-    if run is not None and not run.edge_width and reading.inputs.names_relations:
-        raise BadInput("The run has no kinds, relations, edge attributes or edge times. Give its tables without them.")
     kind_names = Names(run.kind_names if run else ())
     relation_names = Names([relation.name for relation in run.relations] if run else ())
     kinds = open_kinds(reading, kind_names)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from bronx_gnn import console
 from bronx_gnn.columns.codecs import codec_of
 from bronx_gnn.database.feature_file import like_the_schemas
 from bronx_gnn.database.open import Database, EdgeChunk
@@ -56,10 +57,9 @@ def read(database: Database, schema: Schema, targets: Targets, name: str) -> Rec
 def _nodes(database: Database, schema: Schema) -> tuple[GraphNodes, np.ndarray | None]:
     """Read the nodes. Unless all are kept, also give each of the database's nodes its new index, or −1."""
     index = database.nodes
-    absent = {kind.name for kind in schema.kinds if kind.features} - index.tables.keys()
-    if absent:
-        option = f"{min(absent)}=FILE" if schema.edge_width else "FILE"
-        raise BadInput(f"The run has features of each {min(absent)}. Give those nodes, as in --nodes {option}.")
+    for absent in (kind for kind in schema.kinds if kind.features and kind.name not in index.tables):
+        option = "=".join(filter(None, [absent.spelt, "FILE"]))
+        raise BadInput(f"The run has features of each {absent.name}. Give those nodes, as in --nodes {option}.")
     for kind, table in index.tables.items():
         if kind not in schema.kind_names:
             database.reading.notes.append(
@@ -161,10 +161,8 @@ def _edges(
         sources, destinations = (chunk.ends if index_of is None else index_of[chunk.ends]).T
         is_kept = np.minimum(*chunk.ends.T) >= 0
         dropped["edges: {:,} to unknown nodes dropped"] += np.sum(~is_kept)
-        relations = np.broadcast_to(np.int16(0), len(sources))
-        if schema.edge_width:
-            relations = _relations(database, schema, chunk, met, dropped)
-            is_kept &= relations != _UNSEEN
+        relations = _relations(database, schema, chunk, met, dropped)
+        is_kept &= relations != _UNSEEN
         weights = _weights(chunk, schema.relations[0].weight)
         reasons = {"self-loops dropped, since every node gets one": sources == destinations}
         for reason, applies in (
@@ -179,6 +177,9 @@ def _edges(
         yield rows if is_kept.all() else rows.take(is_kept)
     if database.reading.run is not None and not database.reading.options.edge_type:
         _refuse_misspelt(list(met.values()), schema.relations)
+    if met and not met.keys() & {relation.key for relation in schema.relations}:
+        known = console.listing([each for each in schema.relations if not each.is_reversed])
+        raise BadInput(f"The run never saw {console.listing(list(met.values()))}. Name the edges as it does: {known}.")
     database.reading.notes.extend(note.replace("{:,}", f"{count:,}", 1) for note, count in (+dropped).items())
 
 
@@ -191,12 +192,11 @@ def _relations(
 ) -> np.ndarray:
     position_of = {relation.key: position for position, relation in enumerate(schema.relations)}
     codes, relations = database.relations_in(chunk)
-    for relation, count in zip(relations, np.bincount(codes, minlength=len(relations)), strict=True):
+    for code, relation in enumerate(relations):
         if relation is not None:
             met[relation.key] = relation
-            dropped[f"edges: {{:,}} dropped, since training never saw {relation}"] += count * (
-                relation.key not in position_of
-            )
+            if relation.key not in position_of:
+                dropped[f"edges: {{:,}} dropped, since training never saw {relation}"] += np.sum(codes == code)
     return np.array([position_of.get(each.key, _UNSEEN) if each else _UNSEEN for each in relations], np.int16)[codes]
 
 
@@ -204,9 +204,9 @@ def _refuse_misspelt(found: list[Relation], of_run: list[Relation]) -> None:
     """Refuse a relation that the run does not know while one with a like name is absent."""
     known = {relation.key for relation in of_run}
     present = {relation.key for relation in found}
-    absent = {each.spelt.lower(): each for each in of_run if not each.is_reversed and each.key not in present}
+    absent = {str(each.spelt).lower(): each for each in of_run if not each.is_reversed and each.key not in present}
     for relation in (each for each in found if each.key not in known):
-        for name in difflib.get_close_matches(relation.spelt.lower(), absent, n=1, cutoff=_ALIKE):
+        for name in difflib.get_close_matches(str(relation.spelt).lower(), absent, n=1, cutoff=_ALIKE):
             raise BadInput(
                 f"The run never saw {relation}, and there is no edge of its {absent[name]}. If they are one relation, "
                 "name it as the run does. If not, leave the first out."

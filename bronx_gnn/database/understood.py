@@ -58,13 +58,8 @@ def _of_nodes(database: Database, records: Records) -> Iterator[Line]:
 def _of_edges(database: Database, records: Records) -> Iterator[Line]:
     options = database.reading.options
     schema = records.schema
-    ways = (
-        "one-way"
-        if options.directed
-        else "each way back a relation of its own"
-        if schema.edge_width
-        else "made two-way"
-    )
+    has_reversed = any(each.is_reversed for each in schema.relations)
+    ways = "one-way" if options.directed else "each way back a relation of its own" if has_reversed else "made two-way"
     for table in database.edges:
         roles = table.rows.roles
         weight = f", weighted by {roles['weight']}" if "weight" in roles else ""
@@ -72,8 +67,9 @@ def _of_edges(database: Database, records: Records) -> Iterator[Line]:
         ends = " → ".join(table.end_columns)
         rows = console.count(len(table.ends), "row")
         yield "edges", f"{table.rows.table.title}: {rows}, {ends}{weight}{_timed_by(roles)}{untimed}, {ways}"
-    if schema.edge_width:
-        yield "", "  " + console.listing([each for each in schema.relations if not each.is_reversed], 20)
+    named = [each for each in schema.relations if each.spelt and not each.is_reversed]
+    if named:
+        yield "", "  " + console.listing(named, 20)
     for title, is_outcome in (("attributes", False), ("outcomes", True)):
         chosen = [each for each in schema.attributes if each.is_outcome == is_outcome]
         names = [

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
+from bronx_gnn.distributed.sums import sum_over
 from bronx_gnn.graph.indexing import add_at
 
 
@@ -66,9 +67,7 @@ class HaloExchange:
         add_at(rows, self._send_rows, incoming)
 
     def sum(self, values: Tensor) -> Tensor:
-        total = values.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self._group)
-        return total
+        return sum_over(self._group, values)
 
     def _swap(self, incoming: Tensor, outgoing: Tensor, incoming_counts: list[int], outgoing_counts: list[int]) -> Any:
         self.bytes_sent += outgoing.nbytes

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bronx_gnn.distributed.devices import choose_device
 from bronx_gnn.distributed.ranks import local_workers
+from bronx_gnn.distributed.sums import sum_over
 from bronx_gnn.distributed.watchdog import Watchdog, require_launcher
 from bronx_gnn.errors import BadInput, JobFailed, Outage, PeerLost
 
@@ -54,10 +55,7 @@ class World:
         """The sum over workers, on `local`'s device."""
         if self.size == 1:
             return local
-        # A fresh contiguous copy: gloo silently gives wrong sums for a strided view.
-        total = local.to(self.device, copy=True, memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self.group)
-        return total.to(local.device)
+        return sum_over(self.group, local.to(self.device)).to(local.device)
 
     def count(self, chosen: Tensor) -> int:
         """How many entries are true, over all workers."""

@@ -59,18 +59,14 @@ def lanes_that_fit(rows: int, edges: int, channels: int) -> int:
 
 def predict(network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int) -> Predictive:
     """Predict the examples with every training label fed in, as suits those that are held out."""
-    found = mean_prediction(task, evaluation_passes(network, task, graph, halo, seed, samples))
+    found = LargePredictive(*mean_outputs(task, evaluation_passes(network, task, graph, halo, seed, samples)))
     return found if graph.examples.are_pairs else found.of_examples(graph)
 
 
-def mean_prediction(task: Task, passes: Sequence[Pass]) -> LargePredictive:
-    """Predict the owned nodes, or the examples if they are pairs. The result is on the device that has the nodes."""
-    return LargePredictive(*mean_outputs(task, passes))
-
-
 def mean_outputs(task: Task, passes: Sequence[Pass], embedding: Model | None = None) -> list[Tensor]:
-    """Give the fields of `mean_prediction`, and after them the embeddings if their network is named.
+    """Give the fields of a `Predictive`, and after them the embeddings if their network is named.
 
+    They are of the owned nodes, or of the examples if those are pairs, and lie on the device that has the nodes.
     An embedding is the mean of the state that the head takes. Those of an ensemble's members stand side by side.
     """
 

@@ -37,6 +37,11 @@ class NodeKind(BaseModel, frozen=True):
     def features(self) -> FeatureSchema | None:
         return self.groups.get("features")
 
+    @property
+    def spelt(self) -> str | None:
+        """The kind's name as `--nodes` and a request have it, or None if it goes without."""
+        return self.name if self.is_marked else None
+
 
 class Relation(BaseModel, frozen=True):
     name: str = "edge"
@@ -63,9 +68,9 @@ class Relation(BaseModel, frozen=True):
         return self.name, self.source_kind, self.destination_kind, self.is_reversed
 
     @property
-    def spelt(self) -> str:
-        """The relation's name as `--edges` and a request have it."""
-        return f"{self.source_kind}:{self.name}:{self.destination_kind}"
+    def spelt(self) -> str | None:
+        """The relation's name as `--edges` and a request have it, or None if it goes without."""
+        return None if self.is_bare else f"{self.source_kind}:{self.name}:{self.destination_kind}"
 
     @property
     def way_back(self) -> Self:
@@ -186,6 +191,11 @@ class Schema(BaseModel, frozen=True):
         """The numbers that the model takes of an edge: its count, and its attributes with their blanks."""
         of_attributes = sum(len(each.number_names) + (not each.holds_text) for each in self.attributes)
         return 0 if self.relations[0].is_bare else 1 + of_attributes
+
+    @property
+    def edges_differ(self) -> bool:
+        """Whether one edge may differ from another by its relation or its attributes."""
+        return len(self.relations) > 1 or bool(self.attributes)
 
     @property
     def is_weighted(self) -> bool:

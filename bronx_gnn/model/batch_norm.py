@@ -58,7 +58,7 @@ class CarriedBatchNorm(BatchNorm):
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self._sums: list[Tensor] = []  # No buffer, since DDP would overwrite it with the first worker's.
+        self._sums: list[Tensor] = []
 
     def fit_and_apply(self, state: Float[Tensor, "nodes samples width"], context: ForwardContext) -> Tensor:
         rows = max(1, state.shape[:2].numel())

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
+from bronx_gnn.config import dotted
+from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.migrations.manifest import EARLIER_FOLDERS, upgrade_manifest
 from bronx_gnn.storage.layout import Layout
@@ -93,6 +95,11 @@ class Manifest(Contents, frozen=True):
     @classmethod
     def _upgrade(cls, stored: Any) -> Any:
         return upgrade_manifest(stored)
+
+    @property
+    def fixed(self) -> Settings:
+        """`settings`, parsed."""
+        return dotted.build(self.settings)
 
     def section(self, split: int | None) -> range:
         """Give the parts that hold all that a split's examples reach, or for None all parts."""

@@ -60,12 +60,10 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
 
 def _types(manifest: Manifest) -> dict[str, Any]:
     schema = manifest.graph_schema
-    if not schema.edge_width:
-        return {}
     ends = {"name", "source_kind", "destination_kind", "is_reversed"}
-    relations = zip(schema.relations, manifest.relation_sizes, strict=True)
+    relations = zip(schema.relations, manifest.relation_sizes or [manifest.num_edges], strict=True)
     return {
-        "kinds": dict(zip(schema.kind_names, manifest.kind_sizes, strict=True)),
+        "kinds": dict(zip(schema.kind_names, manifest.kind_sizes or [manifest.num_nodes], strict=True)),
         "relations": [relation.model_dump(include=ends) | {"edges": edges} for relation, edges in relations],
         "attributes": [attribute.name for attribute in schema.attributes],
         "edges_seen_by": {
@@ -84,7 +82,11 @@ def _describe_types(report: dict[str, Any]) -> list[str]:
     seen = report["edges_seen_by"]
     if seen:  # Its nodes are versions, so their counts by kind would puzzle.
         return [f"time     training examples reach {seen['train']:,} edges, and validation examples {seen['val']:,}"]
-    return [f"kinds    {console.listing(kinds, 20)}", f"edges    {console.listing(relations, 20)}"]
+    lines = {
+        "kinds": f"kinds    {console.listing(kinds, 20)}",
+        "relations": f"edges    {console.listing(relations, 20)}",
+    }
+    return [line for name, line in lines.items() if len(report[name]) > 1]
 
 
 def describe(manifest: Manifest, *, each_part: bool) -> str:
@@ -97,7 +99,7 @@ def describe(manifest: Manifest, *, each_part: bool) -> str:
     lines = [
         f"graph    {manifest.name}: {manifest.num_nodes:,} nodes, {manifest.num_edges:,} directed edges, "
         f"{schema.features or 'no features'}, {format_of(schema).describe(schema.labels)}",
-        *(_describe_types(report) if "kinds" in report else ()),
+        *_describe_types(report),
         "split    " + ", ".join(f"{count:,} {name}" for name, count in manifest.splits.items()),
         f"shards   {shape}{f' ({empty} empty)' if empty else ''}, "
         f"{console.size(report['bytes'])}, fingerprint {manifest.fingerprint}",

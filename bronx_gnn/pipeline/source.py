@@ -160,6 +160,8 @@ class Source:
         if run is None:
             return read_tables(self.name, Reading(settings, inputs), None, None, in_sections=True)
         options = run.settings.tables
+        if settings.tables.edge_time and not (options.edge_time or run.schema.times):
+            raise BadInput("The run's edges have no times. Leave out --edge-time.")
         start = None
         optional = frozenset(filter(None, (options.label, options.split)))
         if self.inputs.is_trained_on:

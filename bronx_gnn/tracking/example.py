@@ -20,17 +20,15 @@ def example_request(schema: Schema, settings: Settings) -> dict[str, Any]:
     ]
     relations = [relation for relation in schema.relations if not relation.is_reversed]
     named: dict[str, Any] = {
-        "nodes": {kind.name: [_node(each, kind, schema, settings) for each in _IDS] for kind in kinds},
+        "nodes": {kind.spelt: [_node(each, kind, schema, settings) for each in _IDS] for kind in kinds},
         "edges": {each.spelt: [_edge(each, schema, settings)] for each in relations},
         "features": {
-            kind.name: [[0.0] * kind.features.matrix_width for _ in _IDS]
+            kind.spelt: [[0.0] * kind.features.matrix_width for _ in _IDS]
             for kind in kinds
             if kind.features and kind.features.matrix
         },
     }
-    request = {
-        name: tables if schema.edge_width else next(iter(tables.values())) for name, tables in named.items() if tables
-    }
+    request = {name: tables.get(None, tables) for name, tables in named.items() if tables}
     if schema.examples.source == "examples":
         request["examples"] = [example_row(schema, settings)]
     elif schema.examples.source == "nodes" and (schema.times or settings.tables.edge_time):

@@ -1,5 +1,6 @@
 """Which parts a step with sampled halos takes, and who takes them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -46,8 +47,12 @@ class Schedule:
 
     def parts_of(self, step: int, rank: int, workers: int) -> list[int]:
         epoch, position = divmod(step, self.steps_per_epoch)
-        slots = min(self.parts_per_step, len(self.parts))
-        tickets = Noise(self.seed, epoch).uniform("schedule", torch.arange(self.steps_per_epoch * slots))
-        turn = tickets.view(self.steps_per_epoch, slots).argsort(dim=0, stable=True)[position]
-        chosen = (turn * slots + torch.arange(slots))[rank::workers]
-        return [self.parts[at] for at in chosen.tolist() if at < len(self.parts)]
+        places = _shuffled(Noise(self.seed, epoch), self.steps_per_epoch, min(self.parts_per_step, len(self.parts)))
+        return [self.parts[at] for at in places[position][rank::workers] if at < len(self.parts)]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(noise: Noise, steps: int, slots: int) -> list[list[int]]:
+    """Give each step of an epoch one place from each slot."""
+    tickets = noise.uniform("schedule", torch.arange(steps * slots)).view(steps, slots)
+    return (tickets.argsort(dim=0, stable=True) * slots + torch.arange(slots)).tolist()

@@ -42,7 +42,7 @@ class Trainer:
         self.averaged = copy.deepcopy(self.network) if settings.train.averaging else self.network
         """The weights that are validated and kept: with `train.averaging`, a moving average."""
         self.objectives = objectives
-        self._exchanging = [_distributed(each) if world.size > 1 else each for each in objectives]
+        self._exchanging = [_distributed(each, world) if world.size > 1 else each for each in objectives]
 
         of_edges = list(self.network.edge_parameters())
         others = [weight for weight in self.network.parameters() if all(weight is not edge for edge in of_edges)]
@@ -82,7 +82,7 @@ class Trainer:
                 torch._foreach_lerp_(_learned(self.averaged), _learned(self.network), newest)
         # Weights that are not finite show as a loss that is not, so that one copy to the host tells both.
         with torch.no_grad():
-            local_terms += (0 * torch.nn.utils.parameters_to_vector(self.network.parameters())).sum()
+            local_terms += 0 * torch.stack([weight.sum() for weight in self.network.parameters()]).sum()
         return Terms(*self.world.sum(local_terms.double()).cpu())
 
     def _rate_at(self, rate: float, step: int) -> float:
@@ -114,9 +114,10 @@ class Trainer:
             yield f"adam.{name}/", weight, states[weight]
 
 
-def _distributed(objective: Objective) -> nn.Module:
-    ddp = DistributedDataParallel(objective, bucket_cap_mb=_ONE_BUCKET_MB)
-    ddp.register_comm_hook({weight: place for place, weight in enumerate(objective.parameters())}, _add_shares)
+def _distributed(objective: Objective, world: World) -> nn.Module:
+    ddp = DistributedDataParallel(objective, bucket_cap_mb=_ONE_BUCKET_MB, gradient_as_bucket_view=True)
+    ddp.broadcast_buffers = False  # They have been sent once, and change only by sums that all workers have.
+    ddp.register_comm_hook(world, _add_shares)
     return ddp
 
 
@@ -132,20 +133,8 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _add_shares(places: dict[Tensor, int], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Sum the gradients over ranks, where DDP would average them, and always in the same layout.
-
-    DDP rearranges its bucket after the first step. On three or more ranks a number's place decides the order in which
-    it is summed, so a step's rounding would depend on when the job had started.
-    """
-    pairs = sorted(zip(bucket.parameters(), bucket.gradients(), strict=True), key=lambda pair: places[pair[0]])
-    gradients = [gradient for _, gradient in pairs]
-    flat = torch.cat([gradient.flatten() for gradient in gradients])
-
-    def unpack(summed: torch.futures.Future[list[Tensor]]) -> Tensor:
-        [total] = summed.value()
-        for gradient, piece in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
-            gradient.copy_(piece.view_as(gradient))
-        return bucket.buffer()
-
-    return dist.all_reduce(flat, async_op=True).get_future().then(unpack)
+def _add_shares(world: World, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Sum the gradients over ranks, where DDP would average them. With one bucket, no work is left to do meanwhile."""
+    summed: torch.futures.Future[Tensor] = torch.futures.Future()
+    summed.set_result(bucket.buffer().copy_(world.sum(bucket.buffer())))
+    return summed

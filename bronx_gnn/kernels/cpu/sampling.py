@@ -1,7 +1,7 @@
 """The CPU kernels of `sample_edges`: one pass from keys and queries to the weights and the KL, and one pass back.
 
-They go a stretch of edges at a time. A stretch is gathered into buffers that stay in the level 1 cache, so that the
-arithmetic of `stretch.py` runs as full vectors however few the heads. The backward pass gathers again, and so needs
+They go a chunk of edges at a time. A chunk is gathered into buffers that stay in the level 1 cache, so that the
+arithmetic of `arithmetic.py` runs as full vectors however few the heads. The backward pass gathers again, and so needs
 nothing of an edge but its weight.
 
 Thread `t` takes the edges from `bounds[t]` to `bounds[t + 1]`, which are whole rows. All arrays are flat, so that
@@ -14,7 +14,7 @@ from numba import prange
 from numpy import ndarray, uint64
 
 from bronx_gnn.jit import Kernel
-from bronx_gnn.kernels.cpu import stretch
+from bronx_gnn.kernels.cpu import arithmetic
 from bronx_gnn.kernels.cpu.kernels import ahead
 from bronx_gnn.kernels.cpu.simd import add_to, fold, full, load, prefetch, spread, store
 from bronx_gnn.noise.kernel import seeded
@@ -48,9 +48,9 @@ def draw(heads: int, channels: int) -> Kernel:
         weights: ndarray,
     ) -> None:
         for thread in prange(len(bounds) - 1):
-            lanes = stretch.lane_steps(edges_at_once, heads)
+            lanes = arithmetic.lane_steps(edges_at_once, heads)
             seeds = np.empty(_VALUES_AT_ONCE, uint64)
-            mean, log_scale, scale, prior_mean, prior_log_scale, sample, spare, _ = stretch.buffers(_VALUES_AT_ONCE)
+            mean, log_scale, scale, prior_mean, prior_log_scale, sample, spare, _ = arithmetic.buffers(_VALUES_AT_ONCE)
             for start in range(bounds[thread], bounds[thread + 1], edges_at_once):
                 edges = min(edges_at_once, bounds[thread + 1] - start)
                 for position in range(edges):
@@ -70,15 +70,15 @@ def draw(heads: int, channels: int) -> Kernel:
                     store(seeds, place, full(seeds, seeded(edge_keys[edge], stream), heads))
                 values = edges * heads
                 if len(offsets):
-                    stretch.add(values, offsets[start * heads :], mean)
-                    stretch.add(values, prior_offsets[start * heads :], prior_mean)
+                    arithmetic.add(values, offsets[start * heads :], mean)
+                    arithmetic.add(values, prior_offsets[start * heads :], prior_mean)
                 in_kl = min(values, (counted - start) * heads)
-                stretch.absolute(values, base, log_scale)
-                stretch.scales(values, log_scale, scale)
-                kl[thread] += stretch.kl(in_kl, mean, log_scale, scale, prior_mean, prior_log_scale)
+                arithmetic.absolute(values, base, log_scale)
+                arithmetic.scales(values, log_scale, scale)
+                kl[thread] += arithmetic.kl(in_kl, mean, log_scale, scale, prior_mean, prior_log_scale)
                 for repeat in range(repeats):
-                    stretch.standard_normal(values, seeds, lanes, first_lane + repeat * heads, spare, sample)
-                    stretch.weights(values, mean, scale, sample)
+                    arithmetic.standard_normal(values, seeds, lanes, first_lane + repeat * heads, spare, sample)
+                    arithmetic.weights(values, mean, scale, sample)
                     for position in range(edges):
                         lane = ((start + position) * repeats + repeat) * heads
                         store(weights, lane, load(sample, position * heads, heads))
@@ -117,8 +117,8 @@ def draw_backward(heads: int, channels: int) -> Kernel:
         grad_prior_offsets: ndarray,
     ) -> None:
         for thread in prange(len(bounds) - 1):
-            room = stretch.buffers(_VALUES_AT_ONCE)
-            mean, log_scale, prior_mean, prior_log_scale, weight, grad, grad_mean, grad_log_scale = room
+            buffers = arithmetic.buffers(_VALUES_AT_ONCE)
+            mean, log_scale, prior_mean, prior_log_scale, weight, grad, grad_mean, grad_log_scale = buffers
             own_copy = np.int64(thread) * (len(keys) // width)
             for start in range(bounds[thread], bounds[thread + 1], edges_at_once):
                 edges = min(edges_at_once, bounds[thread + 1] - start)
@@ -141,11 +141,11 @@ def draw_backward(heads: int, channels: int) -> Kernel:
                     store(prior_log_scale, place, load(prior_log_scales, column * heads, heads))
                 values = edges * heads
                 if len(offsets):
-                    stretch.add(values, offsets[start * heads :], mean)
-                    stretch.add(values, prior_offsets[start * heads :], prior_mean)
+                    arithmetic.add(values, offsets[start * heads :], mean)
+                    arithmetic.add(values, prior_offsets[start * heads :], prior_mean)
                 in_kl = min(values, (counted - start) * heads)
-                stretch.absolute(values, base, log_scale)
-                stretch.kl_backward(
+                arithmetic.absolute(values, base, log_scale)
+                arithmetic.kl_backward(
                     values, in_kl, grad_kl, mean, log_scale, prior_mean, prior_log_scale, grad_mean, grad_log_scale
                 )
                 for repeat in range(repeats):
@@ -153,11 +153,11 @@ def draw_backward(heads: int, channels: int) -> Kernel:
                         lane = ((start + position) * repeats + repeat) * heads
                         store(weight, position * heads, load(weights, lane, heads))
                         store(grad, position * heads, load(grad_weights, lane, heads))
-                    stretch.weights_backward(values, weight, grad, mean, grad_mean, grad_log_scale)
-                stretch.absolute_backward(values, log_scale, grad_log_scale)
+                    arithmetic.weights_backward(values, weight, grad, mean, grad_mean, grad_log_scale)
+                arithmetic.absolute_backward(values, log_scale, grad_log_scale)
                 if len(offsets):
-                    stretch.add(values, grad_mean, grad_offsets[start * heads :])
-                    stretch.add(values, prior_mean, grad_prior_offsets[start * heads :])
+                    arithmetic.add(values, grad_mean, grad_offsets[start * heads :])
+                    arithmetic.add(values, prior_mean, grad_prior_offsets[start * heads :])
                 for position in range(edges):
                     row = rows[uint64(start + position)]
                     column = columns[uint64(start + position)]

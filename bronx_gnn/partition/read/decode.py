@@ -135,16 +135,12 @@ class Decoder:
 
     def no_edge_data(self) -> EdgeData:
         """Give the data of no edges, which shows what there is of each."""
-        return (
-            self._edge_data(self.shards.read("edges", None), 0)
-            if self.schema.edge_width or self.schema.is_weighted
-            else EdgeData()
-        )
+        return self._edge_data(self.shards.read("edges", None), 0)
 
     def _edge_data(self, table: pa.Table, loops: int) -> EdgeData:
         """Give that of so many self-loops, and then of the table's edges."""
         schema = self.schema
-        relations = tensor(table["relation"]).int() if schema.edge_width else None
+        relations = tensor(table["relation"]).int() if "relation" in table.column_names else None
         weights = None
         if schema.is_weighted:
             means = torch.tensor([relation.mean_weight for relation in schema.relations])

@@ -17,7 +17,7 @@ from bronx_gnn.tasks.base import format_of, task_class, task_for
 def schema_for_run(name: str, of_graph: Schema, train_nodes: int, settings: Settings) -> Schema:
     """The schema that a new run takes as its own. A graph that cannot be trained on is refused."""
     schema = with_own_labels(name, of_graph, train_nodes, settings)
-    if settings.model.likeness and schema.edge_width:
+    if settings.model.likeness and schema.edges_differ:
         raise BadInput(f"model.likeness is for one kind of node and of edge, and {name} has relations. Leave it out.")
     groups = {}
     for group, features in schema.groups.items() if settings.data.features != "none" else ():

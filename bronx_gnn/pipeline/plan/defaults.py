@@ -11,13 +11,13 @@ from bronx_gnn.config.defaults import (
     BLOCKS_ON_WORDS,
     BLOCKS_WITH_SOME_WORDS,
     COMMON_WORDS,
+    FAR_MESSAGES,
     FEW_FEATURES,
     IN_TIME,
     LIKENESS,
     MANY_LABELS,
     MANY_NEIGHBOURS,
     MANY_RELATIONS,
-    TYPED_WITH_FEW_LABELS,
     UNBALANCED,
 )
 from bronx_gnn.config.dotted import Flat
@@ -78,7 +78,7 @@ def _asks_for_one_diffusion(given: Flat) -> bool:
 
 
 def _reason_for_blocks(facts: GraphFacts) -> str | None:
-    if facts.features == "typed":
+    if facts.edges_differ and facts.features is not None:
         return "each relation has something of its own to say, which one smoothing would blur"
     if facts.features is None or not facts.has_many_labels:
         return None
@@ -136,7 +136,7 @@ def _labels_as_input(facts: GraphFacts) -> list[Default]:
 
 
 def _depth(facts: GraphFacts) -> int:
-    if facts.features == "typed":
+    if facts.edges_differ:
         return 2
     if facts.is_dense:
         return 3
@@ -159,22 +159,20 @@ def _in_time(facts: GraphFacts, reason: str) -> list[Default]:
 
 
 def _of_blocks(facts: GraphFacts, reason: str) -> list[Default]:
-    is_typed = facts.features == "typed"
     has_few_labels = facts.train_nodes < _PLENTY_FOR_A_CLASS * max(2, len(facts.class_sizes))
-    goes_far = is_typed and has_few_labels
-    averages_many_numbers = facts.is_dense and facts.features == "numbers"
+    goes_far = facts.edges_differ and has_few_labels
     settings = _blocks(facts, _depth(facts))
     if facts.features == "words" or facts.has_words:
         settings |= BLOCKS_ON_WORDS if facts.features == "words" or goes_far else BLOCKS_WITH_SOME_WORDS
-    if averages_many_numbers:
+    if facts.averages_many_numbers:
         settings |= MANY_NEIGHBOURS
-    if facts.features == "words" or averages_many_numbers or (is_typed and not goes_far):
+    if facts.features == "words" or facts.averages_many_numbers or (facts.edges_differ and not goes_far):
         settings |= BATCH_NORM
     reason += f"; a node has {facts.degree:.0f} neighbours on average"
     chosen = [Default(settings, reason, ("model.blocks", "train.epochs")), *_labels_as_input(facts)]
     if goes_far:
         reason = f"{facts.train_nodes:,} training labels are few, so messages have to come from further away"
-        chosen.append(Default(TYPED_WITH_FEW_LABELS, reason, tuple(TYPED_WITH_FEW_LABELS)))
+        chosen.append(Default(FAR_MESSAGES, reason, tuple(FAR_MESSAGES)))
     rare = min(facts.class_sizes) if len(facts.class_sizes) == 2 else 0
     if _RARE_NODES_TO_RANK_BY <= rare < _RARE * facts.train_nodes:
         reason = f"one class has only {rare / facts.train_nodes:.1%} of the training nodes"

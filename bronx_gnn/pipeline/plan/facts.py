@@ -14,6 +14,8 @@ from bronx_gnn.graph.schema import Schema, has_many_labels
 from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.partition.manifest import Manifest, NeighbourLabels
 
+Features = Literal["words", "numbers", "both"]
+
 MOST_EXACT_EDGES = 1_000_000
 _MOST_EXACT_EDGES_OF_BLOCKS = 5_000_000
 _MOST_EXACT_EDGES_OF_DENSE_BLOCKS = 10_000_000
@@ -26,7 +28,7 @@ _HIGH_DEGREE = 20
 @dataclass(frozen=True)
 class GraphFacts:
     edges: int
-    features: Literal["words", "numbers", "typed"] | None
+    features: Features | None
     nodes: int = 0
     width: int = 0
     train_nodes: int = 0
@@ -42,6 +44,8 @@ class GraphFacts:
     has_words: bool = False
     relations: int = 1
     """The most that lead into one kind of node."""
+    edges_differ: bool = False
+    """By their relations or their attributes."""
     is_directed: bool = False
     hops: int | None = None
     """Where time is unrolled, how far an example reaches."""
@@ -60,18 +64,20 @@ class GraphFacts:
             density=0.0 if features is None else features.entries / max(1, nodes * features.width),
             has_words=features is not None and features.has_words,
             relations=schema.most_relations_into_a_kind,
+            edges_differ=schema.edges_differ,
         )
 
     @classmethod
     def of_shards(cls, manifest: Manifest) -> Self:
         sizes = (*manifest.size_of(manifest.section(TRAIN)), manifest.splits["train"])
         facts = cls.of(manifest.graph_schema, *sizes, manifest.neighbour_labels)
+        tables = manifest.fixed.tables
         return replace(
             facts,
             assigned_parts=len(manifest.section(TRAIN)),
             cut_share=sum(manifest.parts[part].cut_edges for part in manifest.section(TRAIN)) / max(1, facts.edges),
-            is_directed=manifest.settings.get("tables.directed", False),
-            hops=manifest.settings.get("tables.hops") if manifest.graph_schema.times else None,
+            is_directed=tables.directed,
+            hops=tables.hops if manifest.graph_schema.times else None,
         )
 
     @property
@@ -81,6 +87,10 @@ class GraphFacts:
     @property
     def is_dense(self) -> bool:
         return self.degree >= _HIGH_DEGREE
+
+    @property
+    def averages_many_numbers(self) -> bool:
+        return self.is_dense and self.features == "numbers" and not self.edges_differ
 
     def automatic_halo(self, *, has_blocks: bool) -> str:
         """What `halo.mode=auto` stands for, unless a default asks for many steps."""
@@ -108,10 +118,11 @@ class GraphFacts:
         return has_many_labels(self.train_nodes, self.class_sizes)
 
 
-def _kind_of_features(schema: Schema) -> Literal["words", "numbers", "typed"] | None:
-    if schema.features is None:
+def _kind_of_features(schema: Schema) -> Features | None:
+    are_words = [features.is_bag_of_words for features in schema.groups.values()]
+    if not are_words:
         return None
-    return "typed" if schema.edge_width else "words" if schema.features.is_bag_of_words else "numbers"
+    return "words" if all(are_words) else "both" if any(are_words) else "numbers"
 
 
 class Default(NamedTuple):

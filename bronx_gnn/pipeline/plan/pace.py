@@ -1,4 +1,4 @@
-"""Defaults that follow from a graph's size. They choose how a model is trained, and never which model."""
+"""Defaults that follow from a graph's size. They set a model's schedule and noise, and never its shape."""
 
 import math
 
@@ -40,7 +40,7 @@ def pace_of_one_diffusion(facts: GraphFacts, chosen: Flat, given: Flat, *, is_pl
 
 def pace_of_blocks(facts: GraphFacts, chosen: Flat, given: Flat) -> list[Default]:
     is_exact = _is_exact(facts, given, has_blocks=True)
-    if is_exact and facts.is_dense and facts.features == "numbers" and facts.edges > MOST_EXACT_EDGES:
+    if is_exact and facts.averages_many_numbers and facts.edges > MOST_EXACT_EDGES:
         return [Default(LONG_STEPS, f"a step over {facts.edges:,} edges is dear, and steady", ("train.learning_rate",))]
     if facts.hops is not None or not _suits_many_steps(facts, given):
         return [] if is_exact else [_WIDE_HALO, *_in_epochs_of_parts(chosen, facts, given)]

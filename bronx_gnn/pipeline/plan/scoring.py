@@ -19,7 +19,7 @@ def check_comparable(trained: Trained, shards: Shards) -> None:
     cure = "Make the shards with `bronx partition --like RUN`."
     if manifest.fingerprint == trained.info.fingerprint:
         return
-    if manifest.settings.get("tables.directed", False) != settings.tables.directed:
+    if manifest.fixed.tables.directed != settings.tables.directed:
         ways = ("one", "two") if settings.tables.directed else ("two", "one")
         raise BadInput(
             f"The run was trained on {ways[0]}-way edges, and {shards.folder} has {ways[1]}-way ones. {cure}"

@@ -10,8 +10,8 @@ from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.pipeline.plan.defaults import defaults_for, merged
 from bronx_gnn.pipeline.plan.facts import GraphFacts
 
-_SCALINGS = {"words": "unit", "numbers": "standard", "typed": "auto", None: "none"}
-"""In a typed graph, each kind gets its own."""
+_SCALINGS = {"words": "unit", "numbers": "standard", "both": "auto", None: "none"}
+"""Under `auto`, each group of features gets its own."""
 
 
 def resolve_settings(
@@ -41,34 +41,27 @@ def resolve_settings(
     else:
         layers = dotted.flatten(earlier) | sources.preset_for(name, kind, default="none")
     flags = {key: value for key, value in sources.flags.items() if not (key in fixed and value == "auto")}
-    given = dotted.flatten(dotted.build(layers | sources.file | fixed | flags))
+    settings = dotted.build(layers | sources.file | fixed | flags)
+    given = dotted.flatten(settings)
     for key, value in fixed.items():
         if given.get(key, value) != value:
             raise BadInput(f"The shards were made with {key}={value}, not {given[key]}. Partition again to change it.")
-    if facts is not None:
-        given |= {key: value for key, value in _automatic(given, facts).items() if given[key] == "auto"}
-        if not given["data.label_input"] and not _has_features(given, facts):
-            raise BadInput(
-                "With data.features=none and data.label_input=0 the model has no input. Raise data.label_input."
-            )
-    return dotted.build(given)
+    if facts is None:
+        return settings
+
+    has_features = facts.features is not None and settings.data.features != "none"
+    automatic = {
+        "partition.parts": facts.parts,
+        "halo.mode": facts.automatic_halo(has_blocks=settings.model.blocks > 0),
+        "data.scaling": _SCALINGS[facts.features if has_features else None],
+        "data.label_input": 0.0 if has_features else 0.5,
+    }
+    settings = dotted.changed(settings, {key: value for key, value in automatic.items() if given[key] == "auto"})
+    if not settings.data.label_input and not has_features:
+        raise BadInput("With data.features=none and data.label_input=0 the model has no input. Raise data.label_input.")
+    return settings
 
 
 def settings_for_shards(sources: SettingsSources, manifest: Manifest, earlier: Settings | None = None) -> Settings:
     facts = GraphFacts.of_shards(manifest)
     return resolve_settings(sources, manifest.name, facts, fixed=manifest.settings, earlier=earlier)
-
-
-def _automatic(given: Flat, facts: GraphFacts) -> Flat:
-    """What `auto` stands for."""
-    has_features = _has_features(given, facts)
-    return {
-        "partition.parts": facts.parts,
-        "halo.mode": facts.automatic_halo(has_blocks=given["model.blocks"] > 0),
-        "data.scaling": "none" if not has_features else _SCALINGS[facts.features],
-        "data.label_input": 0.0 if has_features else 0.5,
-    }
-
-
-def _has_features(given: Flat, facts: GraphFacts) -> bool:
-    return facts.features is not None and given["data.features"] != "none"

@@ -38,8 +38,8 @@ _CUDA_BYTES = 800e6
 """CUDA's context and libraries, on the GPU and again on its host."""
 _BYTES_PER_EDGE = 16
 """Its two ends and its key."""
-_TENSORS_OF_A_TYPED_SAMPLE = 12
-"""For each head: the offsets of typed edges, their gradients, and the temporaries that they come from."""
+_TENSORS_OF_OFFSETS = 12
+"""For each head: the offsets of the edges' logits, their gradients, and the temporaries that they come from."""
 SMALLER_EVALUATION = "Spread the workers over more machines"
 
 
@@ -81,7 +81,8 @@ def worker_memory(
     # At worst a worker's halo is every other node. It is seldom more than three times its own.
     rows = min(size.nodes, 4 * owned)
     edge_width = schema.edge_width if schema else 0
-    # A typed edge's numbers are held with their places, in two orders. Blocks go without self-loops, in a copy.
+    has_offsets = edge_width > 0 or model.likeness
+    # An edge's numbers are held with their places, in two orders. Blocks go without self-loops, in a copy.
     structure = (_BYTES_PER_EDGE + 20 * edge_width) * edges * (2 if model.blocks else 1)
     features = 4 * share * size.feature_values
     graph = structure + features + 4 * size.nodes
@@ -96,20 +97,20 @@ def worker_memory(
     piece: float = lanes * lane_bytes(int(rows), int(edges), channels)
     if backend == "torch":  # A product's messages, before and after they are weighed.
         piece += 8 * edges * lanes * channels
-    if edge_width:
-        piece += 4 * edges * lanes * _TENSORS_OF_A_TYPED_SAMPLE / 3
+    if has_offsets:
+        piece += 4 * edges * lanes * _TENSORS_OF_OFFSETS / 3
     evaluation = PROCESS_BYTES + graph + state + piece
     from_disk = _from_disk(size.nodes, owned, rows, settings) if model.kind not in BASELINES else evaluation
-    # Besides the graph and the states, one lane's weights and the offsets of typed edges.
-    on_disk = (from_disk, graph + state + 4 * edges * (4 if edge_width else 1))
+    # Besides the graph and the states, one lane's weights and the offsets.
+    on_disk = (from_disk, graph + state + 4 * edges * (4 if has_offsets else 1))
 
     if settings.halo.mode == "exact":
         own = Size(int(owned), int(edges), int(share * size.feature_values))
-        step = _step(own, rows, settings, classes, backend, has_attributes=edge_width > 0)
+        step = _step(own, rows, settings, classes, backend, has_offsets=has_offsets)
         return Needs(PROCESS_BYTES + graph + step, evaluation, step + structure + features, piece + structure, *on_disk)
     with_halo = (1 + min(settings.halo.size, settings.halo.candidates, parts - 1)) / parts
     sampled = Size(*(int(with_halo * count) for count in (size.nodes, size.edges + size.nodes, size.feature_values)))
-    step = _step(sampled, sampled.nodes, settings, classes, backend, has_attributes=edge_width > 0)
+    step = _step(sampled, sampled.nodes, settings, classes, backend, has_offsets=has_offsets)
     stored = (1 + settings.halo.candidates) * (5 * size.edges + 4 * size.feature_values) / parts
     busy = min(workers, settings.train.parts_in_a_step(parts))
     cache = min(settings.train.cache_gb * 1e9, stored * parts / busy)
@@ -124,7 +125,7 @@ def _from_disk(nodes: float, owned: float, rows: float, settings: Settings) -> f
     return PROCESS_BYTES + _CHUNKS_BYTES + 4 * nodes + 70 * owned + 16 * rows + lane
 
 
-def _step(size: Size, rows: float, settings: Settings, classes: int, backend: str, *, has_attributes: bool) -> float:
+def _step(size: Size, rows: float, settings: Settings, classes: int, backend: str, *, has_offsets: bool) -> float:
     nodes, edges, feature_values = size
     model = settings.model
     diffusion = settings.diffusion
@@ -141,8 +142,8 @@ def _step(size: Size, rows: float, settings: Settings, classes: int, backend: st
     history = min(state_bytes * terms * rows * samples * model.width, 1.5 * KEPT_HISTORY_BYTES)
     # Each site keeps its weights. One at a time has their gradient, and the shares in two orders.
     of_edge = model.heads * (samples * (sites + 4) + (3 if settings.train.agreement else 0)) + 6
-    if has_attributes:
-        of_edge += samples * sites * model.heads * _TENSORS_OF_A_TYPED_SAMPLE
+    if has_offsets:
+        of_edge += samples * sites * model.heads * _TENSORS_OF_OFFSETS
     if backend == "triton":  # The four gradients that are then summed by source.
         of_edge += 5 * model.heads * (samples if model.blocks else 1)
     # Dropout keeps a mask as wide as the state. Without Triton, hashing it takes three tensors of 64 bits more.

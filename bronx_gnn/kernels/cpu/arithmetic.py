@@ -1,7 +1,6 @@
 """The arithmetic of the edges' distribution, on the first `count` values of flat buffers.
 
 Each loop is short and touches few buffers, or the compiler would not vectorise it. None depends on a model's shape.
-Numba's disk cache does not notice a change to this file.
 """
 
 import numpy as np
