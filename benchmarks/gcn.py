@@ -27,7 +27,7 @@ SETTINGS = ((True, 5e-4), (False, 5e-4), (False, 1e-2))
 def choosing_nodes(graph: ByNode) -> np.ndarray:
     own = graph.examples
     keys, split = torch.from_numpy(own.keys), torch.from_numpy(own.split)
-    examples = Examples(torch.from_numpy(own.nodes), keys, keys, torch.from_numpy(own.labels), split, keys)
+    examples = Examples(torch.from_numpy(own.nodes), keys, keys, torch.from_numpy(own.labels), split, keys, keys)
     is_choosing = np.zeros(graph.num_nodes, bool)
     is_choosing[own.nodes[:, 0]] = validation_roles(examples, Eval().conformal_share)[0].numpy()
     return is_choosing

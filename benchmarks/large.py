@@ -87,7 +87,7 @@ def few_labels(_: int) -> str:
 
 def workers(_: int) -> str:
     rows = []
-    for name in ("wordnet", "one-tolokers"):
+    for name in ("wordnet", "one-tolokers", "large-grid"):
         run(name, ROOT, 0, "--seed=0")
 
         def train(variant: str, count: int, name: str = name) -> list[float]:

@@ -13,17 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import bronx_gnn
 from benchmarks.contest import Contest, mean_of
 from benchmarks.harness import hardware, kept, table
 from benchmarks.peers import PEERS, Peer
 from bronx_gnn import machine
-from bronx_gnn.config.schema import Data
-from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.download import data_folder
-from bronx_gnn.graph.split import names_of
 
 OURS = {"BRONX": {}, "Frozen noise": {"model.kind": "bronx-prior"}}
 
@@ -46,14 +41,6 @@ def _tables(folder: str, edges: str, nodes: str, features: str = "", **options: 
         )
 
     return source
-
-
-def _noisy_cora(_: Path) -> bronx_gnn.Arrays:
-    """With as many edges added at random as it has."""
-    cora = sources.load(Data(source="cora"))
-    added = np.random.default_rng(0).integers(cora.num_nodes, size=(2, cora.num_edges // 2))
-    split = names_of(cora.split)
-    return bronx_gnn.Arrays(np.hstack([np.stack(cora.incoming.nonzero()), added]), cora.features, cora.labels, split)
 
 
 CASES = {
@@ -126,7 +113,6 @@ CASES = {
         _tables("twitch-de", "DE_edges.csv", "DE_target.csv", "DE.json", label="mature", id="new_id"),
         contenders=(*OURS, *PEERS, "Our GCN"),
     ),
-    "noisy-cora": Case("accuracy", _noisy_cora, contenders=tuple(OURS)),
     "amazon-computers": Case(
         "accuracy",
         lambda data: data / "amazon-computers/amazon_electronics_computers.npz",

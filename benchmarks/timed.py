@@ -155,7 +155,7 @@ def on_the_summaries(folder: Path) -> Problem:
     keys, labels, split = (
         np.concatenate([getattr(each.examples, name) for each in sections]) for name in ("keys", "labels", "split")
     )
-    examples = Examples(*map(torch.from_numpy, (keys[:, None], keys, keys, labels, split, keys)))
+    examples = Examples(*map(torch.from_numpy, (keys[:, None], keys, keys, labels, split, keys, keys)))
     is_choosing = validation_roles(examples, Eval().conformal_share)[0].numpy()
     features = scipy.sparse.vstack([_inputs(each) for each in sections], format="csr")
     classes = len(shards.manifest.graph_schema.labels.classes)

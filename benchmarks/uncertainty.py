@@ -1,5 +1,5 @@
 """Whether the uncertainty means anything, beside a temperature-scaled GCN: proper scores, conformal sets, and AUROC
-for wrong predictions, for classes that were held out, and for edges that were added at random."""
+for wrong predictions and for classes that were held out."""
 
 import argparse
 from collections import defaultdict
@@ -7,7 +7,6 @@ from collections import defaultdict
 import numpy as np
 import scipy.special
 from sklearn.metrics import roc_auc_score
-from sklearn.preprocessing import normalize
 
 import bronx_gnn
 from benchmarks.contest import Contest, mean_of
@@ -88,38 +87,19 @@ def unseen_classes(name: str, seed: int) -> dict[str, float]:
     return {who: roc_auc_score(unseen[scored], each[scored]) for who, each in scores.items()}
 
 
-def added_edges(name: str, seed: int) -> dict[str, float]:
-    cora = sources.load(Data(source=name))
-    pairs = np.random.default_rng(seed).integers(cora.num_nodes, size=(2, cora.num_edges // 2 // 5))
-    edges = np.concatenate([np.stack(cora.incoming.nonzero()), pairs], axis=1)
-    contest = changed("cora-noisy-plain", seed, cora, edges, cora.labels, {"model.likeness": False})
-    posterior = contest.run.edges()
-    with_likeness = changed("cora-noisy-likeness", seed, cora, edges, cora.labels, {"model.likeness": True}).run.edges()
-    u, v, unit = posterior["source"].to_numpy(), posterior["destination"].to_numpy(), normalize(cora.features)
-    of_gcn = contest.probabilities()["GCN"]
-    scores = {
-        "The edge's posterior `mean`, with `model.likeness`": with_likeness["mean"],
-        "The same without": posterior["mean"],
-        "Cosine similarity of features": np.asarray(unit[u].multiply(unit[v]).sum(axis=1)).ravel(),
-        "Agreement of the GCN's softmax at the two ends": (of_gcn[u] * of_gcn[v]).sum(1),
-    }
-    return {who: roc_auc_score(cora.incoming[u, v], each) for who, each in scores.items()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*GRAPHS, "unseen", "edges"])
+    parser.add_argument("parts", nargs="*", default=[*GRAPHS, "unseen"])
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     print(hardware())
     if tables := [proper_scores(name, args.seeds) for name in args.parts if name in GRAPHS]:
         print(table(tables[0][0], [row for each in tables for row in each[1:]]))
-    for part, experiment, names in (("unseen", unseen_classes, KNOWN_AND_UNSEEN), ("edges", added_edges, ["cora"])):
-        for name in names if part in args.parts else ():
-            found = [experiment(name, seed) for seed in range(args.seeds)]
-            by_seed = {who: [each[who] for each in found] for who in found[0]}
-            rows = [[who, mean_of(each), " ".join(map("{:.3f}".format, each))] for who, each in by_seed.items()]
-            print(table([f"{name}, {part}", "AUROC", "By seed"], rows), flush=True)
+    for name in KNOWN_AND_UNSEEN if "unseen" in args.parts else ():
+        found = [unseen_classes(name, seed) for seed in range(args.seeds)]
+        by_seed = {who: [each[who] for each in found] for who in found[0]}
+        rows = [[who, mean_of(each), " ".join(map("{:.3f}".format, each))] for who, each in by_seed.items()]
+        print(table([name, "AUROC", "By seed"], rows), flush=True)
 
 
 if __name__ == "__main__":

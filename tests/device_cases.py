@@ -40,7 +40,7 @@ def typed(_):
 
 CASES = {kind: (sparse, {"model.kind": kind}) for kind in KINDS} | {
     "blocks": (dense, BLOCKS),
-    "an ensemble": (dense, {"model.members": 2, "model.likeness": True, "train.reconstruction": 1}),
+    "an ensemble": (dense, {"model.members": 2, "model.likeness": True, "model.evidence": True}),
     "regression": (numbers, BLOCKS | {"data.task": "regression", "partition.parts": 2}),
     "typed": (typed, BLOCKS | {"data.task": "multilabel", "partition.parts": 2}),
     "the torch backend": (dense, {"diffusion.symmetric": True, "model.components": 3}),

@@ -98,6 +98,14 @@ def test_the_examples_in_time_run_as_typed_and_learn(cli):
     assert pd.read_csv("soon.csv")["account"].equals(pd.read_csv("questions.csv")["account"])
 
 
+def test_the_commands_on_links_run_as_typed(cli):
+    Path("pairs.csv").write_text("source,destination\n0,1\n")
+    for words in manual.commands(ROOT / "docs/links.md"):
+        cli(*words[1:], *(("--no-tracking", "--set", "train.epochs=15") if words[1] == "run" else ())).ok()
+    assert metrics_of("runs/links")["test/auroc"] > 0.7
+    assert len(pd.read_csv("partners.csv")) == 10 * 3000
+
+
 @pytest.mark.parametrize(("page", "results"), [("method.md", {"weights"}), ("python.md", {"again", "loss"})])
 def test_the_python_examples_run(page, results):
     names = {}

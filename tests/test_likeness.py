@@ -14,13 +14,9 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
 import bronx_gnn
-from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.errors import BadInput
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.noise.addressed import Noise
-from bronx_gnn.partition.manifest import NeighbourLabels
-from bronx_gnn.pipeline.plan.facts import GraphFacts
-from bronx_gnn.pipeline.plan.settings import resolve_settings
 from tests import shop
 from tests.commands import UNTRACKED
 from tests.graphs import make_shards, make_trainer, small_graph
@@ -98,25 +94,3 @@ def test_directed_and_typed_graphs_refuse_it():
         bronx_gnn.fit(directed, out="directed", settings=ON, experiment=None)
     with pytest.raises(BadInput, match="has relations"):
         shop.fit(*shop.shop(), settings=ON)
-
-
-@pytest.mark.parametrize(
-    ("changes", "given", "is_on"),
-    [
-        ({}, "{}", True),
-        ({"neighbours": NeighbourLabels(homophily=0.8)}, "{}", False),
-        ({"neighbours": NeighbourLabels()}, "{}", False),
-        ({"train_nodes": 400, "class_sizes": (200, 200)}, "{}", False),
-        ({"is_directed": True}, "{}", False),
-        ({}, "tables: {directed: 'true'}", False),
-        ({}, "halo: {mode: sampled}", False),
-        ({}, "model: {kind: gcn}", False),
-        ({}, "version: 2", False),
-        ({}, "version: 3", True),
-    ],
-)
-def test_it_is_a_default_for_words_with_few_labels_and_mixed_neighbours(changes, given, is_on):
-    facts = GraphFacts(9000, "words", 2000, 500, 40, (20, 20), NeighbourLabels(homophily=0.4))
-    Path("given.yaml").write_text(given)
-    sources = SettingsSources.parse(None, "given.yaml", (), {})
-    assert resolve_settings(sources, "any", replace(facts, **changes)).model.likeness == is_on

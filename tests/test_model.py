@@ -11,10 +11,8 @@ from bronx_gnn.eval import predictive
 from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.kernels.reference import EdgeFactors, NormalParameters
 from bronx_gnn.model.adam import Adam
-from bronx_gnn.model.base import Activations
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.edge_posterior import EdgePosterior, EdgePrior
-from bronx_gnn.model.regularisers import Regularisers
 from bronx_gnn.noise.addressed import Noise
 from tests.graphs import make_shards, make_trainer, small_graph, train_epoch
 from tests.oracles import dense_diffusion, relative_error
@@ -95,26 +93,6 @@ def test_the_elbo_loss_and_gradients_agree_with_the_equations(backend, solver, k
     weights = list(trainer.network.parameters())
     for weight, expected in zip(weights, torch.autograd.grad(loss, weights), strict=True):
         assert relative_error(weight.grad, expected) < 1e-4
-
-
-@pytest.mark.parametrize("backend", ["numba", "torch"])
-def test_the_reconstruction_is_the_squared_error_over_every_edge_and_every_pair(backend):
-    graph = small_graph(25, degree=4, one_way=True)
-    off = ["train.consistency=0", "train.agreement=0", "train.warmup=0", f"diffusion.backend={backend}"]
-    trainer, settings = make_trainer(make_shards(graph, "shards"), [*off, "train.reconstruction=2"])
-    local = trainer.feed.graph
-    states = torch.randn(25, 3, 6, generator=torch.Generator().manual_seed(0)).add(1).requires_grad_()
-    terms = Regularisers(trainer.task, settings.train, trainer.objectives[0].totals, trainer.network.backend)
-    context = ForwardContext(local, None, Noise(0, 0), range(3))
-    found = terms(Activations(None, state=states[local.nodes.ids]), [], context)["reconstruction"]
-
-    centred = states.double().mean(1) - states.double().mean((0, 1))
-    cosines = torch.cosine_similarity(centred[:, None], centred[None], dim=-1)
-    is_edge = torch.tensor(graph.incoming.toarray() + np.eye(25)) > 0
-    error = (1 - cosines[is_edge]).square().mean() + 3 * cosines.square().mean()
-    expected = 2 * (graph.split == TRAIN).sum() * error
-    assert found.item() == pytest.approx(expected.item(), rel=1e-4)
-    assert relative_error(*(torch.autograd.grad(each, states)[0] for each in (found, expected))) < 1e-4
 
 
 @pytest.mark.parametrize("solver", ["series", "dopri5"])

@@ -42,12 +42,11 @@ def test_exact_halos_give_the_single_process_result(tmp_path):
     """Dropout, edge noise and the consistency term are on, as they are by default."""
     graph, awkward = small_graph(), small_graph(sparse=True, weighted=True, one_way=True, degree=3)
     labelled, plain = ["data.label_input=0.5", "model.readout=mlp", "train.agreement=1", "train.class_weights=0:3"], []
-    labelled += ["diffusion.symmetric=true", "model.likeness=true", "train.reconstruction=2"]
+    labelled += ["diffusion.symmetric=true", "model.likeness=true"]
     expected = probe(make_shards(graph, tmp_path / "1").folder, plain, World())
     of_awkward = {"awkward": labelled, "components": ["model.components=8"]}
     whole, cut = make_shards(awkward, tmp_path / "a1"), make_shards(awkward, tmp_path / "a5", 5)
     others = {case: probe(whole.folder, settings, World()) for case, settings in of_awkward.items()}
-    others["reconstruction with no nodes"] = probe(tmp_path / "1", ["train.reconstruction=2"], World())
     # Of three workers, the first has all the labels and the second only empty parts.
     lopsided = make_shards(graph, tmp_path / "lopsided", 6, np.where(graph.split == TRAIN, 0, 5))
 
@@ -58,7 +57,6 @@ def test_exact_halos_give_the_single_process_result(tmp_path):
         "five parts": (make_shards(graph, tmp_path / "5", 5), plain),
         "fewer parts than workers": (make_shards(graph, tmp_path / "2", 2), plain),
         "no labels and no nodes": (lopsided, plain),
-        "reconstruction with no nodes": (lopsided, ["train.reconstruction=2"]),
         **{case: (cut, settings) for case, settings in of_awkward.items()},
     }
     for case, found in on_workers(3, cases, tmp_path).items():
@@ -75,7 +73,7 @@ def test_sampled_halos_give_the_same_on_one_worker_and_three(tmp_path):
         "gaps in the schedule": (five, [sampled, "train.parts_per_step=3", "train.cache_gb=0"]),
         "no labels and no nodes": (
             make_shards(graph, tmp_path / "odd", 3, np.where(graph.split == TRAIN, 0, 2)),
-            [sampled, "train.reconstruction=2"],
+            [sampled],
         ),
         "idle workers and dopri5": (
             make_shards(graph, tmp_path / "1"),
@@ -107,7 +105,7 @@ def test_blocks_give_the_same_on_one_worker_and_three(tmp_path):
         "likeness": (make_shards(graph, tmp_path / "l2", 2), [*blocks, "model.likeness=true"]),
         "batch norm": (five, [*blocks, "model.norm=batch"]),
         "uncertain weights": (five, [*blocks, "model.kind=bronx-weights"]),
-        "ensemble": (five, [*blocks, "model.members=2", "train.reconstruction=1"]),
+        "ensemble": (five, [*blocks, "model.members=2"]),
         "sampled": (five, [*blocks, "halo.mode=sampled", "model.norm=batch", "model.members=2"]),
     }
     for case, found in on_workers(3, cases, tmp_path, epochs=5).items():

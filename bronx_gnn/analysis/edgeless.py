@@ -82,7 +82,7 @@ def compare(evaluation: Evaluation, split: int) -> dict[str, dict[str, float]]:
     is_scored = _sample(examples, examples.split == split, _MOST_SCORED, world)
     scored = some(is_scored)
     models: dict[str, Callable[[Nodes], Tensor]] = {}
-    if features is not None and world.count(examples.trains):
+    if features is not None and features.groups and world.count(examples.trains):
         training = some(_sample(examples, examples.trains, _MOST_NODES, world))
         models[NO_EDGES] = _train(predictor, features, training, choosing, world)
     models[CONSTANT] = lambda nodes: task.constant().expand(len(nodes), 1, -1)

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from bronx_gnn import console
 from bronx_gnn.analysis import edgeless
+from bronx_gnn.analysis.audit import Audit, most_doubtful
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.table_files import write_csv
 from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.split import SPLITS, TEST, VAL
+from bronx_gnn.runs.folder import DOUBTFUL_EDGES
 from bronx_gnn.tables.times import as_typed
 from bronx_gnn.tasks.base import Task
 
@@ -25,7 +27,7 @@ _PERIODS = 4
 _DEGREES = (0, 1, 2, 3, 5, 10, 30, 100, math.inf)
 
 
-def make_report(evaluation: Evaluation) -> dict[str, bytes]:
+def make_report(evaluation: Evaluation, audit: Audit) -> dict[str, bytes]:
     """Files by name, on the leader. A collective call."""
     world = evaluation.world
     splits = evaluation.examples.split
@@ -39,6 +41,8 @@ def make_report(evaluation: Evaluation) -> dict[str, bytes]:
         _say_worth(comparison, evaluation.predictor.task, SPLITS[split])
     if evaluation.predictor.schema.edges_differ:
         made |= _by_relation(evaluation)
+    doubtful = most_doubtful(audit, evaluation.decoder, world)
+    made |= {} if doubtful is None else {DOUBTFUL_EDGES: doubtful}
     scored = evaluation.scored(splits == split)
     made |= evaluation.predictor.task.report(scored, evaluation.calibration, SPLITS[split], world)
     return {name: content if isinstance(content, bytes) else _csv(content) for name, content in made.items()}

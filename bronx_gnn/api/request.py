@@ -28,8 +28,8 @@ class RequestReader:
         self._settings = settings
         self._example = {name: each for name, each in example_request(schema, settings).items() if name not in OPTIONAL}
 
-    def read(self, given: Any) -> tuple[Tables, Any]:
-        """Give the graph, and the ids that are asked for if not all are."""
+    def read(self, given: Any) -> tuple[Tables, dict[str, Any]]:
+        """Give the graph, and what is asked of it, as `Run.predict` takes that."""
         request = {name: value for name, value in _one_record(given).items() if value is not None}
         check_limits(request)
         for name in request.keys() - {*self._example, *OPTIONAL, "only"}:
@@ -50,7 +50,7 @@ class RequestReader:
             for nodes in tables["nodes"].values():
                 self._check_labels_are_used(nodes, options["label"])
         graph = Tables(tables["edges"], tables.get("nodes"), features=tables.get("features"), **options)
-        return graph, request.get("only")
+        return graph, {name: request.get(name) for name in ("only", "top")}
 
     def _tables(self, role: str, given: Any) -> dict[str | None, Any]:
         """Give the tables by name. Text in a request is never taken for the path of a file."""

@@ -1,6 +1,7 @@
 """Training, and using what was trained."""
 
 import contextlib
+import numbers
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,8 +27,9 @@ from bronx_gnn.errors import BadInput, Interrupted
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.model.base import Model
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.pipeline.jobs import MOST_SUGGESTIONS, PredictJob, Resources, ScoringJob, SuggestJob
+from bronx_gnn.pipeline.jobs import MOST_PARTNERS, MOST_SUGGESTIONS, PredictJob, Resources, ScoringJob, SuggestJob
 from bronx_gnn.pipeline.launch.torchrun import launch
+from bronx_gnn.pipeline.links import LinkScorer
 from bronx_gnn.pipeline.plan import sizing
 from bronx_gnn.pipeline.predict import write_predictions, write_suggestions
 from bronx_gnn.pipeline.run import run, whole_job
@@ -141,6 +143,7 @@ class Run:
         embeddings: bool = False,
         examples: Any = None,
         as_of: Any = None,
+        top: int | None = None,
     ) -> pd.DataFrame:
         """Give a row for each example of `graph`, or else of the run's own graph, in the order of the input.
 
@@ -154,8 +157,13 @@ class Run:
             embeddings: Whether to add each node's mean hidden state.
             examples: A path or a data frame of examples, in place of the graph's.
             as_of: For a run with times: a time for all examples, `"now"`, `"last"` or `"own"`.
+            top: For a run on links, give so many of each source's likeliest new partners instead.
         """
         changes = resolve.eval_changes(dict(settings or {}))
+        if top is not None:
+            if examples is not None or getattr(graph, "_examples", None) is not None:
+                raise BadInput("`top` chooses its own pairs. Leave out `examples`, and name sources with `only`.")
+            return self._top(top, graph, only, as_of, changes, device)
         with self._job(graph, workers, device, changes, examples=examples, as_of=as_of) as job:
             if only is not None:
                 return self._predict_only(job, only, embeddings).to_pandas()
@@ -197,27 +205,40 @@ class Run:
             allow_import=self._allow_import,
             resources=resources,
         )
-        settings = self._trained.settings
         with _as_a_guest(), contextlib.ExitStack() as stack:
-            naming, in_memory = ({}, {}) if graph is None else describe(graph, settings.data, settings.tables)
-            if examples is not None or as_of is not None:
-                more, held = describe(
-                    Tables(None, examples=examples, **({} if as_of is None else {"as_of": as_of})), settings.data
-                )
-                if naming.get("data.source", resolve.TABLES) != resolve.TABLES:
-                    raise BadInput("`examples` and `as_of` are for tables. Shards keep their own.")
-                naming = {
-                    key: value for key, value in naming.items() if key != "tables.examples" or examples is None
-                } | more
-                in_memory = {
-                    role: each for role, each in in_memory.items() if role != "examples" or examples is None
-                } | held
+            naming, in_memory = self._describe(graph, examples, as_of)
             choices = SettingsSources.checked(None, {}, naming)
             shards = locate(choices.source) if naming and is_shards(choices.source) else None
             if naming and shards is None:
                 shards = stack.enter_context(shards_of(self._trained, choices, in_memory, _world(resources), resources))
             stack.enter_context(sizing.advising_on_memory(sizing.SMALLER_EVALUATION))
             yield job.model_copy(update={"shards": shards})
+
+    def _describe(self, graph: Any, examples: Any, as_of: Any) -> tuple[Flat, dict[str, Any]]:
+        """Give the settings that name a graph with these examples and this time, and what of it is in memory."""
+        settings = self._trained.settings
+        naming, in_memory = ({}, {}) if graph is None else describe(graph, settings.data, settings.tables)
+        if examples is None and as_of is None:
+            return naming, in_memory
+        if naming.get("data.source", resolve.TABLES) != resolve.TABLES:
+            raise BadInput("`examples` and `as_of` are for tables. Shards keep their own.")
+        if examples is not None:
+            naming.pop("tables.examples", None)
+            in_memory.pop("examples", None)
+        more, held = describe(
+            Tables(None, examples=examples, **({} if as_of is None else {"as_of": as_of})), settings.data
+        )
+        return naming | more, in_memory | held
+
+    def _top(self, count: int, graph: Any, only: Any, as_of: Any, changes: Flat, device: str) -> pd.DataFrame:
+        if not isinstance(count, numbers.Integral) or isinstance(count, bool) or not 1 <= count <= MOST_PARTNERS:
+            raise BadInput(f"`top` is {str(count)[:80]}, and should be a whole number from 1 to {MOST_PARTNERS:,}.")
+        with _as_a_guest():
+            naming, in_memory = self._describe(graph, None, as_of)
+            choices = SettingsSources.checked(None, {}, naming) if naming else None
+            job = ScoringJob(run=self.path, graph=choices, changes=changes, allow_import=self._allow_import)
+            scorer = LinkScorer.of(self._trained, job, in_memory, _world(_resources(1, device)))
+            return pa.concat_tables(scorer.top(int(count), None if only is None else _as_ids(only))).to_pandas()
 
     def _table(self, job: PredictJob | SuggestJob, output: str) -> pd.DataFrame:
         with tempfile.TemporaryDirectory(prefix="bronx-") as scratch:
@@ -232,12 +253,7 @@ class Run:
             return pd.read_parquet(file)
 
     def _predict_only(self, job: ScoringJob, only: Iterable[Any], embeddings: bool) -> pa.Table:
-        try:
-            ids = pa.array(
-                [only] if isinstance(only, str) else list(as_array(only) if hasattr(only, "shape") else only)
-            )
-        except (pa.ArrowException, TypeError, OverflowError, UnicodeError):
-            raise BadInput("`only` takes a list of ids, all of them 64-bit numbers or all text.") from None
+        ids = _as_ids(only)
         shards = Shards.open(job.shards or self._trained.shards)
         latest = self._latest
         if latest is None or (latest.shards.folder, latest.shards.manifest.fingerprint) != (
@@ -248,6 +264,13 @@ class Run:
         latest.settings = dotted.changed(self._trained.settings, job.changes)
         latest.world = _world(job.resources)
         return latest.predict_only(ids, None, with_embeddings=embeddings)
+
+
+def _as_ids(only: Iterable[Any]) -> pa.Array:
+    try:
+        return pa.array([only] if isinstance(only, str) else list(as_array(only) if hasattr(only, "shape") else only))
+    except (pa.ArrowException, TypeError, OverflowError, UnicodeError):
+        raise BadInput("`only` takes a list of ids, all of them 64-bit numbers or all text.") from None
 
 
 def _sort_columns(order: list[int], _: Model, args: tuple[Any, ...], options: dict[str, Any]) -> Any:

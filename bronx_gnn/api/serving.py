@@ -26,11 +26,13 @@ class ServedRun:
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """One request is one graph."""
         try:
-            graph, only = self._reader.read(model_input)
+            graph, asked = self._reader.read(model_input)
             with self._lock:  # A server calls from several threads, and the kernels share their buffers.
-                predictions = self._run.predict(graph, only=only, device="cpu")
+                predictions = self._run.predict(graph, device="cpu", **asked)
         except BadInput as error:
             raise mlflow().MlflowException.invalid_parameter_value(str(error)) from None
+        if asked["top"] is not None:
+            return predictions.astype({"source": str, "destination": str})
         types = prediction_types(self._schema, self._settings)
         names = [name for name in ("node_id", "as_of", *self._schema.examples.id_columns) if name in types]
         # The ids of a table of examples may have come under other names, and those of nodes under none.

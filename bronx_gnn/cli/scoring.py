@@ -18,7 +18,15 @@ from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.ranks import leads, one_of_many
 from bronx_gnn.errors import BadInput
-from bronx_gnn.pipeline.jobs import MOST_SUGGESTIONS, EvalJob, ExplainJob, PredictJob, Resources, SuggestJob
+from bronx_gnn.pipeline.jobs import (
+    MOST_PARTNERS,
+    MOST_SUGGESTIONS,
+    EvalJob,
+    ExplainJob,
+    PredictJob,
+    Resources,
+    SuggestJob,
+)
 from bronx_gnn.pipeline.launch.torchrun import launch
 from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.storage.location import Location, locate
@@ -90,6 +98,10 @@ def predict(
         str | None,
         Option(metavar="IDS_FILE", help="Score just these nodes, from their neighbourhood where that is quicker."),
     ] = None,
+    top: Annotated[
+        int | None,
+        Option(metavar="K", min=1, max=MOST_PARTNERS, help="For links, give each source's likeliest new partners."),
+    ] = None,
     embeddings: Annotated[bool, Option("--embeddings", help="Add each node's mean hidden state.")] = False,
     coverage: Annotated[
         float | None, Option(metavar="SHARE", help="Of the conformal sets.", show_default="the run's eval.coverage")
@@ -101,8 +113,15 @@ def predict(
     """Write each node's calibrated prediction and how far to trust it. It also runs under torchrun."""
     file = locate(out)
     is_folder = out.endswith("/")
-    if only and (edges_out or is_folder or resources.workers > 1 or one_of_many()):
-        raise BadInput("--only writes one file in one process. Leave out --edges-out and --workers, and name a file.")
+    if (only or top) and (edges_out or is_folder or resources.workers > 1 or one_of_many()):
+        option = "--top" if top else "--only"
+        raise BadInput(
+            f"{option} writes one file in one process. Leave out --edges-out and --workers, and name a file."
+        )
+    if top and (embeddings or tables["tables.examples"]):
+        raise BadInput(
+            "--top chooses its own pairs. Leave out --examples and --embeddings, and name sources with --only."
+        )
     if leads():
         check_writable(file.parent)
         check_exist([_located(only)])
@@ -116,6 +135,7 @@ def predict(
         drift_out=file.parent / f"{stem}.drift.csv",
         only=_located(only),
         embeddings=embeddings,
+        top=top,
         overwrite=overwrite,
         resources=resources,
     )

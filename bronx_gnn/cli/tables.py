@@ -14,6 +14,7 @@ _PLACEHOLDERS = {
     "examples": "FILE",
     "example_ids": "[KIND=]A[,B]",
     "label": "COLUMN",
+    "links": "RELATION|all",
     "id": "COLUMN",
     "feature_file": "[KIND=]FILE",
     "feature_columns": "A,B",

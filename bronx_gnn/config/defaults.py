@@ -30,7 +30,6 @@ COMMON_WORDS = {"train.weight_decay": 1e-4}
 
 UNBALANCED = {"train.consistency": 0.0}
 
-LIKENESS = {"model.likeness": True}
 
 BLOCKS: dict[str, Any] = {
     "model.heads": 4,
@@ -70,6 +69,16 @@ IN_TIME = {
     "train.patience": 30,
 }
 """An example has hundreds of summaries, of which a few matter. Its neighbours' versions are easily learned by heart."""
+
+LINKS = {
+    "model.blocks": 1,
+    "model.heads": 1,
+    "model.edge_channels": 1,
+    "train.epochs": 150,
+    "eval.validation_samples": 1,
+    "eval.samples": 1,
+}
+"""A link is a node without edges, so one sample is as good as many."""
 
 FEW_STEPS = {
     "model.edge_scale": 1.0,

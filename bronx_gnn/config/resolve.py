@@ -17,7 +17,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.migrations.settings import upgrade_settings
 from bronx_gnn.storage.location import Location, locate
 
-FILE_VERSION = 7
+FILE_VERSION = 8
 TABLES = "tables"
 """The SOURCE of a graph that the `tables.*` settings describe."""
 PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.examples", "tables.feature_file")
@@ -30,13 +30,13 @@ _OF_A_GRAPH = ("data.source", "data.unknown_nodes", "tables.")
 WITHOUT_OUR_ADDITIONS = {
     "model.blocks": 0,
     "model.components": 0,
+    "model.evidence": False,
     "model.likeness": False,
     "diffusion.source": 0,
     "diffusion.symmetric": False,
     "model.node_dropout": 0,
     "train.consistency": 0,
     "train.agreement": 0,
-    "train.reconstruction": 0,
 }
 
 
@@ -101,7 +101,7 @@ class SettingsSources:
         return "model.kind" in self.flags
 
     def preset_for(self, dataset: str, kind: str, default: str = "tuned") -> Flat:
-        name = self.preset or default
+        name = "none" if self.given.get("tables.links") else self.preset or default  # Presets are for labels.
         return _preset("baselines" if kind in BASELINES and name != "none" else name, dataset)
 
 

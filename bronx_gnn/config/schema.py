@@ -143,6 +143,10 @@ class Tables(Section):
     with commas between. A blank is no label."""
     id: Text | None = None
     """The column that edges refer to. Otherwise one named like `id`, or else the first."""
+    links: Text | None = None
+    """In place of a label, predict [the missing edges](links.md) of this relation, or of `all`. With times, it predicts
+    the next ones."""
+
     feature_file: Files = None
     """Features as `.npy`, sparse `.npz`, JSON, or a table that starts with the ids. The node table's columns are
     then features only if they are named. `KIND=FILE` gives one kind's."""
@@ -246,6 +250,10 @@ class Model(Section):
     """The length of each head's key and queries, whose dot products give an edge's mean and scale."""
     edge_scale: Annotated[Amount, Field(ge=0.01, le=20)] = 3.0
     """The spread of the edge logits when training starts."""
+    evidence: bool | Auto = "auto"
+    """Let an edge's weight follow [the evidence that it is real](edges.md). `auto` is true where a twentieth of the
+    edges or more look false."""
+
     likeness: bool = False
     """Let an edge's weight follow [how alike its ends' surroundings are](method.md#likeness) without it."""
     input_dropout: Share = 0.5
@@ -320,8 +328,6 @@ class Train(Section):
     """How much, beside the samples, that term counts what a node's own features predict with no diffusion."""
     agreement: Amount = 1.0
     """The weight of a term that teaches the edge posterior which edges join nodes of one predicted class."""
-    reconstruction: Amount = 0.0
-    """The weight of a term that aligns the states of neighbours, and turns those of all other nodes apart."""
     warmup: Whole = 30
     """Steps over which the terms that need no label rise from 0, lest they draw all nodes into one class."""
     class_weights: Annotated[str, AfterValidator(_class_weights)] = "none"
@@ -339,7 +345,7 @@ class Train(Section):
     @property
     def learns_from_all_nodes(self) -> bool:
         """Whether the loss has terms that need no label."""
-        return bool(self.consistency or self.agreement or self.reconstruction)
+        return bool(self.consistency or self.agreement)
 
     def parts_in_a_step(self, parts: int) -> int:
         return max(4, -(-parts // 16)) if self.parts_per_step == "auto" else self.parts_per_step
@@ -381,8 +387,17 @@ class Settings(Section):
     train: Train = Train()
     eval: Eval = Eval()
 
+    @property
+    def takes_features(self) -> bool:
+        """Whether the network does. For links it takes their evidence, to which the nodes' features only add."""
+        return self.data.features != "none" or self.tables.links is not None
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.tables.links and self.data.task != "classification":
+            raise ValueError(f"tables.links={self.tables.links} cannot have data.task={self.data.task}")
+        if self.tables.links and self.data.label_input not in (0, "auto"):
+            raise ValueError(f"tables.links={self.tables.links} cannot have data.label_input={self.data.label_input}")
         if self.model.blocks and self.model.kind in BASELINES:
             raise ValueError(f"model.kind={self.model.kind} cannot have model.blocks={self.model.blocks}")
         if self.model.components and self.model.feature_norm and self.model.kind == "grand-random":

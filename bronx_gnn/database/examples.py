@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from bronx_gnn import console
-from bronx_gnn.database.edges import EdgeTable
+from bronx_gnn.database.edges import EdgeTable, Spelt
 from bronx_gnn.database.names import Names
 from bronx_gnn.database.nodes import UNKNOWN, NodeIndex
 from bronx_gnn.database.rows import Reading, RowTable, find_roles, find_time, sole_date_column, time_names
@@ -65,6 +65,9 @@ class ExampleRows:
     id_columns: list[str]
     """The user's names for the ends, unless the examples are the nodes."""
 
+    links: Sequence[str] = ()
+    """The names of the relations whose rows these are, where those are links."""
+
     def spread(self, of_rows: np.ndarray, blanks: np.ndarray) -> np.ndarray:
         """Turn a value for each row of the tables into one for each example, by overwriting `blanks`."""
         blanks[self.rows >= 0] = of_rows[self.rows[self.rows >= 0]]
@@ -72,9 +75,13 @@ class ExampleRows:
 
 
 def find_examples(reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTable], relations: Names) -> ExampleRows:
-    if reading.inputs.by_name("examples"):
-        return _of_their_table(reading, nodes, edges)
     run = reading.run
+    if reading.inputs.by_name("examples"):
+        if reading.options.links and run is None:
+            raise BadInput("--links makes its own examples. Leave out --examples, and give them to `bronx predict`.")
+        return _of_their_table(reading, nodes, edges)
+    if reading.options.links:
+        return _of_links(reading, edges, relations)
     source = run.examples.source if run else "edges" if any(each.rows.label_columns for each in edges) else "nodes"
     if source == "edges":
         return _of_edges(reading, edges, relations)
@@ -112,6 +119,29 @@ def _of_edges(reading: Reading, edges: Sequence[EdgeTable], relations: Names) ->
     ends = np.concatenate([each.ends for each in tables])
     rows = np.flatnonzero((ends >= 0).all(axis=1))
     return ExampleRows("edges", ends[rows], Joined([each.rows for each in tables]), rows, tables[0].end_columns)
+
+
+def _of_links(reading: Reading, edges: Sequence[EdgeTable], relations: Names) -> ExampleRows:
+    asked = str(reading.options.links)
+    known = list(relations.spellings)
+    if reading.run is not None:
+        names = reading.run.examples.relations
+    elif asked.lower() == "all":
+        names = known
+    else:
+        names = [name for name in known if Names([name]).position(asked) == 0]
+        names = names or [name for name in known if asked.count(":") > 1 and name == Spelt.parse(asked, []).relation]
+    if not names:
+        raise BadInput(f'--links names "{asked}", which is no relation. Give all, or one of: {console.listing(known)}.')
+    positions = list(map(relations.position, names))
+    tables = [each for each in edges if np.isin(each.names, positions).any()] or edges[:1]
+    ends = np.concatenate([each.ends for each in tables])
+    is_link = np.concatenate([np.isin(each.names, positions) for each in tables])
+    rows = np.flatnonzero(is_link & (ends >= 0).all(axis=1) & (ends[:, 0] != ends[:, 1]))
+    joined = Joined([each.rows for each in tables])
+    return ExampleRows(
+        "edges", ends[rows], joined, rows, tables[0].end_columns, [relations.spelling(name) for name in names]
+    )
 
 
 def _of_their_table(reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTable]) -> ExampleRows:

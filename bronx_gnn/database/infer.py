@@ -264,7 +264,10 @@ def _examples(database: Database, targets: Targets) -> ExampleSchema:
         return ExampleSchema(ends=sorted(ends))
     combinations = np.unique(database.nodes.kinds[examples.nodes[slice(None) if early is None else early]], axis=0)
     relations: list[str] = []
-    if examples.source == "edges":
+    if examples.links:
+        relations = sorted(examples.links)
+        columns = []
+    elif examples.source == "edges":
         tables = [each for each in database.edges if each.rows in examples.joined.tables]
         positions = np.unique(np.concatenate([each.names for each in tables]))
         relations = sorted(database.relation_names.spellings[position] for position in positions)

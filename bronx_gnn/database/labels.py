@@ -41,6 +41,11 @@ def read_labels(
     return labels, LabelSchema(task=task, classes=classes, decimal=columns[0].decimal_mark)
 
 
+def labels_of_links(joined: Joined, *, are_links: bool) -> tuple[np.ndarray, LabelSchema]:
+    """Every row of a predicted relation is a true link. A table of pairs to score has no labels."""
+    return np.full(len(joined), 1 if are_links else NONE), LabelSchema(classes=[False, True])
+
+
 def _blanked(cells: Cells, reading: Reading) -> Cells:
     if not reading.options.unlabelled:
         return cells

@@ -86,12 +86,12 @@ def open_database(reading: Reading) -> Database:
     kind_names = Names(run.kind_names if run else ())
     relation_names = Names([relation.name for relation in run.relations] if run else ())
     kinds = open_kinds(reading, kind_names)
-    if options.label is None and run is None:
+    if options.label is None and options.links is None and run is None:
         columns = f" {kinds[0].rows.table.name} has: {console.listing(kinds[0].rows.columns, 20)}." if kinds else ""
-        raise BadInput(f"Name the column to predict with --label.{columns}")
+        raise BadInput(f"Name the column to predict with --label, or give --links.{columns}")
     finder = EndFinder(kinds, kind_names, reading)
     has_labels = reading.inputs.by_name("examples") or any(kind.has_labels for kind in kinds)
-    edges = open_edges(reading, finder, relation_names, may_have_labels=not has_labels)
+    edges = open_edges(reading, finder, relation_names, may_have_labels=bool(options.links) or not has_labels)
     nodes = finder.finish()
     examples = find_examples(reading, nodes, edges, relation_names)
 
@@ -100,7 +100,7 @@ def open_database(reading: Reading) -> Database:
         table.usual_mark = min(filter(None, marks))
     own = examples.joined.tables if examples.source == "examples" else []
     _check_names(reading, [*(kind.rows for kind in kinds), *own], [each.rows for each in edges])
-    if run is None and not examples.joined.label_roles:
+    if run is None and not (examples.joined.label_roles or options.links):
         raise BadInput(f"{options.label} is blank in every node table. Label some nodes.")
     timeline = read_timeline(reading, nodes, edges, examples)
     return Database(reading, nodes, edges, relation_names, examples, timeline, read_matrices(reading, nodes))

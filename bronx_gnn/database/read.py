@@ -129,6 +129,10 @@ def _examples(
         columns["node_type"] = names_at(nodes.kinds[ends[:, 0]], schema.kind_names)
     columns["has_row"] = pa.array(found[:, 0] < index.with_rows)
     keys = mixed_keys(nodes.keys[ends[:, 0]], *nodes.keys[ends[:, 1:]].T)
+    if database.reading.options.links and timeline is None and not database.reading.options.directed:
+        keys = mixed_keys(*np.sort(nodes.keys[ends], axis=1).T)
+    if rows.links:
+        columns["link"] = pa.array(np.zeros(len(ends), np.int16))
     given = dict(zip(rows.id_columns, ids, strict=False))
     if timeline is not None:
         own = timeline.examples[kept]

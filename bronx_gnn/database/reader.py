@@ -12,7 +12,7 @@ from bronx_gnn.config.dotted import Flat
 from bronx_gnn.database import understood
 from bronx_gnn.database.example_nodes import with_example_nodes
 from bronx_gnn.database.infer import infer_schema
-from bronx_gnn.database.labels import read_labels, with_classes_of
+from bronx_gnn.database.labels import labels_of_links, read_labels, with_classes_of
 from bronx_gnn.database.open import Database, open_database
 from bronx_gnn.database.read import read
 from bronx_gnn.database.rows import Reading
@@ -25,6 +25,8 @@ from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.graph.split import NONE, TRAIN, VAL
 from bronx_gnn.graph.whole import Graph
+from bronx_gnn.links.examples import link_sections
+from bronx_gnn.links.graph import LinkGraph
 from bronx_gnn.migrations.snapshots import has_snapshots, snapshots_of
 
 
@@ -45,15 +47,61 @@ class Graphs(NamedTuple):
     labelled_until: float | None = None
 
 
+class AskedLinks(NamedTuple):
+    """A graph that a run on links is asked about, with its examples."""
+
+    graph: LinkGraph
+    pairs: np.ndarray
+    times: np.ndarray | None
+    moment: float | None
+    """With times, the one that `--as-of` gives, or else just after the last row."""
+
+
+class _Read(NamedTuple):
+    database: Database
+    targets: Targets
+    records: Records
+    settled: Flat
+    labelled_until: float | None
+
+
 def read_tables(name: str, reading: Reading, run: Schema | None, start: Start | None, *, in_sections: bool) -> Graphs:
     """Read by the schema of a run, or else by one that is inferred, and say what was understood."""
-    is_scored = run is not None and start is None
     database = open_database(reading)
-    _check_as_of(database, run if is_scored else None)
+    _check_as_of(database, run if start is None else None)
+    database, targets, records, settled, until = _read(name, database, start)
+    lines: list[understood.Line] = []
+    sections = _graphs_of(records, database.reading, run, lines, in_sections=in_sections)
+    understood.say(database, records, targets, sections, lines)
+    return Graphs(sections, settled, until)
+
+
+def read_links(name: str, reading: Reading) -> AskedLinks:
+    """Read a graph by the schema of a run on links."""
+    database = open_database(reading)
+    assert reading.run is not None
+    if reading.run.times is None:
+        _check_as_of(database, reading.run)
+    records = _read(name, database, None).records
+    graph = LinkGraph.of(records, is_new=False)
+    understood.say_notes(database)
+    as_of = reading.options.as_of
+    timeline = database.timeline
+    moment = None if timeline is None else timeline.moment("last" if as_of in (None, "own") else str(as_of))
+    return AskedLinks(graph, records.examples.nodes, records.as_of, moment)
+
+
+def _read(name: str, database: Database, start: Start | None) -> _Read:
+    reading = database.reading
     schema = reading.run
-    if schema is not None and start is not None:
-        schema = with_classes_of(database.examples.joined, reading, schema)
-    of_rows, labels = read_labels(database.examples.joined, reading, schema.labels if schema else None, reading.notes)
+    is_scored = schema is not None and start is None
+    joined = database.examples.joined
+    if reading.options.links:
+        _check_links(database)
+        of_rows, labels = labels_of_links(joined, are_links=bool(database.examples.links))
+    else:
+        schema = with_classes_of(joined, reading, schema) if schema and start else schema
+        of_rows, labels = read_labels(joined, reading, schema.labels if schema else None, reading.notes)
 
     settled: Flat = {}
     until = None
@@ -65,21 +113,31 @@ def read_tables(name: str, reading: Reading, run: Schema | None, start: Start | 
         database = replace(database, reading=reading)
     may_cut_again = start is not None and start.seen is not None
     targets = find_targets(database, of_rows, labels, schema.split_cuts if schema else {}, may_cut_again=may_cut_again)
-    if schema is None:
+    if schema is None and not reading.options.links:
         targets = _without_later_classes(database, targets)
         labels = targets.schema
         reading.notes.extend(
             reading.format.remarks_on_split(targets.labels[targets.split.splits != NONE], labels.classes)
         )
-        schema = infer_schema(database, targets)
 
-    records = read(database, schema, targets, name)
+    records = read(database, schema or infer_schema(database, targets), targets, name)
     if start is not None and start.seen is not None and targets.split.cuts:
         records = _with_places_kept(records, start.seen)
-    lines: list[understood.Line] = []
-    sections = _graphs_of(records, reading, run, lines, in_sections=in_sections)
-    understood.say(database, records, targets, sections, lines)
-    return Graphs(sections, settled, until)
+    return _Read(database, targets, records, settled, until)
+
+
+def _check_links(database: Database) -> None:
+    options = database.reading.options
+    timeline = database.timeline
+    if options.observe != "0":
+        raise BadInput("With --observe, a link would see itself. Leave it out.")
+    if timeline is not None and database.examples.links and np.isnan(timeline.examples).any():
+        raise BadInput("Other rows have times, and some links have none. Name their column with --edge-time.")
+    if database.reading.run is None:
+        if not len(database.examples.nodes):
+            raise BadInput("There is no edge between two nodes to learn links from. Check the edge tables.")
+        is_used = "the links' own rows and times" if timeline else "the nodes' features and which pairs have edges"
+        database.reading.notes.append(f"links go by {is_used}, and by no other column")
 
 
 def _check_as_of(database: Database, scoring: Schema | None) -> None:
@@ -147,6 +205,9 @@ def _graphs_of(
     schema = records.schema
     workspace = reading.inputs.workspace
     has_features = reading.settings.data.features != "none"
+    if reading.options.links:
+        graph = LinkGraph.of(records, is_new=run is None)
+        return link_sections(graph, records, reading.settings.data.split_seed, workspace)
     if schema.times is not None:
         split = records.examples.split
         sections = [np.flatnonzero(each) for each in (split == TRAIN, split == VAL, (split != TRAIN) & (split != VAL))]

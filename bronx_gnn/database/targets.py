@@ -14,7 +14,8 @@ from bronx_gnn.database.timeline import without_late_training
 from bronx_gnn.graph.categories import as_text
 from bronx_gnn.graph.schema import LabelSchema
 from bronx_gnn.graph.split import NONE, TRAIN
-from bronx_gnn.tables.splits import seeded_split, split_by_column
+from bronx_gnn.noise.keys import node_keys
+from bronx_gnn.tables.splits import seeded_split, split_by_column, split_of_pairs
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,14 @@ def find_targets(
     elif "split" in examples.joined.roles:
         named = examples.spread(split_by_column(examples.joined.cells("split")), in_none)
         split = Split(named, cuts, f"from {examples.joined.roles['split']}")
-    elif options.split:
+    elif examples.links:
+        seed = reading.settings.data.split_seed
+        split = Split(
+            split_of_pairs(node_keys(database.nodes.ids)[examples.nodes], seed),
+            {},
+            f"at random, 85/5/10 by data.split_seed={seed}",
+        )
+    elif options.split or options.links:
         split = Split(in_none, cuts, "none, since its column is absent")
     else:
         seed = reading.settings.data.split_seed

@@ -87,10 +87,10 @@ class Timeline:
         own = np.where(is_open, ends_of_splits, self.examples + self.delay(options))
         if options.as_of in (None, "own"):
             return own
-        moment = self._moment(str(options.as_of))
+        moment = self.moment(str(options.as_of))
         return np.minimum(own, moment) if are_edges else np.full(len(own), moment)
 
-    def _moment(self, given: str) -> float:
+    def moment(self, given: str) -> float:
         if given == "last":
             return self.after_last
         if given == "now" and self.is_date:

@@ -31,8 +31,13 @@ def say(database: Database, records: Records, targets: Targets, sections: Sequen
     ]
     if not any(graph.nodes.groups for graph in sections):
         lines.append(("features", "none, so it learns from the training labels alone"))
-    lines += (("note", note) for note in dict.fromkeys(database.reading.notes))
     console.say("\n".join(f"{title:9}{text}" for title, text in lines))
+    say_notes(database)
+
+
+def say_notes(database: Database) -> None:
+    for note in dict.fromkeys(database.reading.notes):
+        console.say(f"{'note':9}{note}")
 
 
 def _of_nodes(database: Database, records: Records) -> Iterator[Line]:
@@ -100,7 +105,10 @@ def _of_examples(database: Database, records: Records, targets: Targets) -> Iter
         blank = len(examples.labels) - len(known)
         summary = label_format.summarise(known, targets.schema.classes) + (f"; {blank:,} unlabelled" if blank else "")
     names = [rows.joined.roles[role] for role in rows.joined.label_roles]
-    yield "label", f"{console.listing(names)}: {summary}" if names else "none"
+    if rows.links:
+        yield "links", f"{console.listing(rows.links)}, each beside pairs that are drawn at random"
+    else:
+        yield "label", f"{console.listing(names)}: {summary}" if names else "none"
     sizes = ", ".join(f"{np.sum(examples.split == code):,} {name}" for code, name in enumerate(SPLITS))
     yield "split", f"{sizes} ({targets.split.how})"
     if targets.split.cuts and database.reading.run is None:

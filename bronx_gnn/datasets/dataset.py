@@ -1,6 +1,7 @@
 """A graph as the named data sets, `.npz` files and OGB's folders have it: numbered nodes, a matrix and classes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow as pa
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.features import Group
 from bronx_gnn.graph.raw import Features, RawFeatures
-from bronx_gnn.graph.rows import Incoming
+from bronx_gnn.graph.rows import Incoming, edge_lists
 from bronx_gnn.graph.schema import Label, LabelSchema, Schema
 from bronx_gnn.graph.whole import Graph, GraphExamples, GraphNodes
 from bronx_gnn.noise.keys import node_keys
@@ -40,6 +41,17 @@ class Dataset:
     @property
     def num_edges(self) -> int:
         return self.incoming.nnz
+
+    def as_tables(self) -> dict[str, Any]:
+        """Give the tables of the nodes and of the edges, each once, and the features. There are no labels."""
+        ids = pa.array(np.arange(self.num_nodes)) if self.ids is None else self.ids
+        ends = [
+            np.stack([each.sources, each.destinations])[:, each.sources < each.destinations]
+            for each in edge_lists(self.incoming)
+        ]
+        sources, destinations = np.hstack(ends)
+        edges = pa.table({"source": ids.take(sources), "destination": ids.take(destinations)})
+        return {"nodes": pa.table({"id": ids}), "edges": edges, "feature_file": self.features}
 
     def as_graph(self) -> Graph:
         """Make a graph in which each node is an example."""

@@ -18,7 +18,7 @@ from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.datasets.labels import encode_labels
 from bronx_gnn.datasets.splits import per_class_split, split_by_masks
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.raw import Features, in_enough_precision, row_blocks
+from bronx_gnn.graph.raw import Features, in_enough_precision, is_bag_of_words, row_blocks
 from bronx_gnn.graph.rows import two_way
 from bronx_gnn.graph.split import NONE, SPLITS
 from bronx_gnn.graph.whole import Size
@@ -116,11 +116,9 @@ def _features(arrays: NpzFile, name: str, workspace: Workspace) -> Features | No
     if not features.shape[1]:
         return None
     with np.errstate(over="ignore"):  # What overflows becomes infinite, and `Graph` then says where it is.
-        return (
-            in_enough_precision(features, workspace)
-            if isinstance(features, np.ndarray)
-            else features.astype(np.float32)
-        )
+        if isinstance(features, np.ndarray) and not is_bag_of_words([features]):
+            return in_enough_precision(features, workspace)
+        return csr_array(features, dtype=np.float32)
 
 
 def _array(arrays: NpzFile, key: str, name: str, workspace: Workspace = IN_MEMORY) -> np.ndarray:

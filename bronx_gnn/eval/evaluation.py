@@ -13,6 +13,7 @@ from bronx_gnn.datasets.catalogue import OGB_SIZES
 from bronx_gnn.datasets.ogb_package import official_accuracy
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import JobFailed
+from bronx_gnn.eval.links import link_metrics
 from bronx_gnn.eval.metrics import score
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.halo import Halo
@@ -37,7 +38,7 @@ class Evaluation:
     """A worker's graph with its predictions. Its methods are collective calls."""
 
     predictor: Predictor
-    shards: Shards
+    decoder: Decoder
     graph: LocalGraph
     halo: Halo | None
     world: World
@@ -68,10 +69,14 @@ class Evaluation:
         check_finite(predictive, world)
         if is_new:
             predictor = predictor.calibrated_on(predictive, graph.examples, world)
-        evaluation = cls(predictor, shards, graph, halo, world, predictive, embeddings)
+        evaluation = cls(predictor, decoder, graph, halo, world, predictive, embeddings)
         if world.leads:
             predictor.warn_of_calibration()
         return evaluation
+
+    @property
+    def shards(self) -> Shards:
+        return self.decoder.shards
 
     @property
     def examples(self) -> Examples:
@@ -103,6 +108,7 @@ class Evaluation:
         for name, split in (("val", VAL), ("test", TEST)):
             if self.shards.manifest.name in OGB_SIZES and f"{name}/accuracy" in metrics:
                 metrics[f"{name}/ogb_accuracy"] = self._ogb_accuracy(split)
+        metrics |= link_metrics(self.predictor, self.shards, self.predictive, self.examples, self.world)
         testing = self.scored(self.examples.split == TEST)
         warning = self.predictor.task.coverage_warning(testing, self.calibration, self.world)
         if warning and self.world.leads:

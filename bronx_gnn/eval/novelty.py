@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from bronx_gnn.columns.components import principal_components, sample_size, tamed, times
 from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.predictive import executor_for
@@ -20,7 +21,6 @@ from bronx_gnn.graph.features import Inputs
 from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph, Nodes
 from bronx_gnn.model.base import Model
-from bronx_gnn.model.components import principal_components, sample_size, tamed, times
 from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.tasks.base import Task
 
@@ -68,7 +68,8 @@ class Novelty:
         most = sample_size(features, world.count(everyone))
         sample = Nodes.joined(world.gather(nodes[_sampled(nodes.keys, everyone, most, world)].to(_HOST)))
         sample = sample[sample.keys.argsort()]
-        basis, centre, rarity = principal_components(sample, COMPONENTS, is_words=features.is_bag_of_words)
+        assert sample.features is not None
+        basis, centre, rarity = principal_components(sample.features, COMPONENTS, is_words=features.is_bag_of_words)
         padding = (0, -len(centre) % 8)  # To a count that pieces divide.
         unfitted = cls(nn.functional.pad(basis, padding), nn.functional.pad(centre, padding), rarity)
         examples = graph.examples[_sampled(graph.examples.keys, graph.examples.trains, _MOST_TRAINING_NODES, world)]
@@ -114,7 +115,8 @@ class Novelty:
 
     def _project(self, nodes: Nodes) -> Tensor:
         device = nodes.keys.device
-        return times(tamed(nodes, self.rarity), self.basis.to(device)) - self.centre.to(device)
+        assert nodes.features is not None
+        return times(tamed(nodes.features, self.rarity), self.basis.to(device)) - self.centre.to(device)
 
     def _score(self, places: Tensor) -> Tensor:
         if self.probe is not None:

@@ -7,7 +7,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from bronx_gnn import console
@@ -16,10 +18,13 @@ from bronx_gnn.eval import table_files
 from bronx_gnn.eval.evaluation import Evaluation, PartRows
 from bronx_gnn.eval.predictor import PREDICTIONS_VERSION
 from bronx_gnn.eval.table_files import table_writer
+from bronx_gnn.evidence.edges import false_probabilities
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.split import TEST
+from bronx_gnn.partition.read.decode import Decoder
+from bronx_gnn.partition.read.surroundings import relations_in
 from bronx_gnn.storage.location import Location
 
 
@@ -70,13 +75,14 @@ def write_edges(write: Callable[[pa.Table], None], evaluation: Evaluation) -> No
     indices = with_halo(graph.nodes.ids.to(evaluation.world.device), evaluation.halo).cpu()
     names = _names_by_index(evaluation)
 
-    def of_part(_: int, part: PartRows) -> pa.Table:
+    def of_part(number: int, part: PartRows) -> pa.Table:
         rows = part.nodes
         offsets = adjacency.offsets[rows.start : rows.stop + 1]
         edges = slice(int(offsets[0]), int(offsets[-1]))
         sources = indices[adjacency.columns[edges]].numpy()
         destinations = indices[rows].repeat_interleave(offsets.diff()).numpy()
         columns = {name: values[edges].numpy() for name, values in summary._asdict().items()}
+        columns["false_probability"] = _false_probabilities(evaluation.decoder, number, indices[rows].numpy())
         if between.data.relations is not None:
             columns["relation"] = between.data.relations[edges].numpy() - 1
         return pa.table({"source": sources, "destination": destinations, **columns})
@@ -87,8 +93,20 @@ def write_edges(write: Callable[[pa.Table], None], evaluation: Evaluation) -> No
         columns = end_columns(*(names.take(table[end]) for end in ("source", "destination")))
         if between.data.relations is not None:
             columns |= relation_columns(evaluation.predictor.schema, table["relation"])
-        columns |= {name: table[name] for name in summary._fields}
+        columns |= {name: table[name] for name in (*summary._fields, "false_probability")}
         write(pa.table(columns, metadata={"version": str(PREDICTIONS_VERSION)}))
+
+
+def _false_probabilities(decoder: Decoder, part: int, nodes: np.ndarray) -> pa.Array:
+    """Give those of a part's edges, in the order of their destinations among its `nodes`."""
+    table = decoder.shards.read("edges", part)
+    if decoder.schema.evidence is None:
+        return pa.nulls(len(table), pa.float32())
+    chances = false_probabilities(
+        decoder.schema.evidence, decoder.edge_scores("edges", part, table), relations_in(table)
+    )
+    rows = pc.index_in(table["destination"], pa.array(nodes)).to_numpy()
+    return pa.array(chances[rows.argsort(kind="stable")], from_pandas=True)
 
 
 def end_columns(sources: pa.Table, destinations: pa.Table) -> dict[str, pa.Array]:

@@ -34,7 +34,8 @@ _OUR_COLUMNS = re.compile(
     f"node_id,(node_type,)?(as_of,)?(split,label,)?{_OF_A_PREDICTION}(,has_row,run_id)?(,embedding)?"
     # A table of examples has the user's own names for its ids and its time, and no `has_row`.
     f"|([^,]+,){{1,3}}(node_id,(node_type,)?)?(as_of,)?(split,label,)?{_OF_A_PREDICTION},run_id(,embedding)?"
-    f"|{_OF_AN_EDGE},(mean,spread,kl|effect,spread)"
+    f"|{_OF_AN_EDGE},(mean,spread,kl(,false_probability)?|effect,spread)"
+    "|source,destination,(source_type,destination_type,)?(rank,positive_probability|effect,spread)"
     "|column,effect,spread,own_effect,own_spread"
 )
 _LONGEST_HEADER = 1000

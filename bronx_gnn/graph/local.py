@@ -31,6 +31,9 @@ class SparseRows:
         )
         return cls(pattern, torch.cat([each.values for each in pieces]))
 
+    def __len__(self) -> int:
+        return self.pattern.num_rows
+
     def index_select(self, dim: int, rows: Tensor) -> "SparseRows":
         assert dim == 0
         starts = self.pattern.offsets[rows]
@@ -106,7 +109,8 @@ class Nodes:
             return self
         own: list[Any] = list(vars(self).values())
         there: list[Any] = [
-            moved(each, device) if isinstance(each, Tensor) else each and each.to(device) for each in own
+            moved(each, device) if isinstance(each, Tensor) else each if each is None else each.to(device)
+            for each in own
         ]
         return Nodes(*there)
 
@@ -125,6 +129,9 @@ class Examples:
     split: Int8[Tensor, " examples"]
     times: Float[Tensor, " examples"]
     """Their own, or NaN."""
+
+    offsets: Float[Tensor, "examples outputs_or_0"]
+    """What training adds to the outputs, to make up for the way in which the examples were drawn."""
 
     @classmethod
     def joined(cls, pieces: Sequence["Examples"]) -> "Examples":
@@ -175,12 +182,20 @@ class EdgeData:
     """1 + the position in the schema. Self-loops have 0. A bare relation has neither these nor attributes."""
     attributes: Float[Tensor, "edges attributes"] | None = None
     """Scaled. Self-loops have zeros."""
+    evidence: Float[Tensor, " edges"] | None = None
+    """Where the run uses it, the log of how much likelier the edge's surroundings are if it is real than if false."""
+
     num_relations: int = 0
     """Counting that of the self-loops."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        named = {"weights": self.weights, "relations": self.relations, "attributes": self.attributes}
+        named = {
+            "weights": self.weights,
+            "relations": self.relations,
+            "attributes": self.attributes,
+            "evidence": self.evidence,
+        }
         return {name: values for name, values in named.items() if values is not None}
 
     def __getitem__(self, chosen: Tensor | slice) -> "EdgeData":

@@ -10,6 +10,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
+from bronx_gnn.graph.evidence import EdgeEvidence, LinkEvidence
 from bronx_gnn.graph.features import SUMMARIES, Column, DecimalMark, FeatureSchema, Group, Inputs, Scaling
 
 Label = bool | int | str
@@ -158,6 +159,12 @@ class Schema(BaseModel, frozen=True):
     examples: ExampleSchema = ExampleSchema()
     times: Literal["dates", "numbers"] | None = None
     """What the times are, where each example sees only its own past."""
+    evidence: EdgeEvidence | None = None
+    """A run fits it as it starts. It has none if no relation's false edges can be told."""
+
+    links: LinkEvidence | None = None
+    """Where the examples are links."""
+
     tables: "Schema | None" = None
     """The schema of the user's tables, where the graph also has nodes for examples or for versions."""
 

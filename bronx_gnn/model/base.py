@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
 from bronx_gnn.config import dotted
+from bronx_gnn.graph.evidence import EdgeEvidence
 from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.graph.indexing import take
 from bronx_gnn.graph.schema import Schema
@@ -18,7 +19,7 @@ from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.edge_posterior import EdgeSite
 from bronx_gnn.model.encoder import ComponentEncoder, Encoder, TableEncoder
 from bronx_gnn.model.heads import Dropout, Head
-from bronx_gnn.model.inputs import graph_from_tensors
+from bronx_gnn.model.inputs import graph_from_tensors, with_evidence
 from bronx_gnn.noise.addressed import Noise
 
 
@@ -44,6 +45,9 @@ class Activations(NamedTuple):
 
 class Model(nn.Module):
     head: Head
+    edge_evidence: EdgeEvidence | None = None
+    """The run's, for `forward`. Graphs from shards come with their edges' scores."""
+
     stochastic: ClassVar[bool] = False
     """Whether samples differ once training is over."""
     samples_in_lanes: ClassVar[bool] = False
@@ -87,6 +91,8 @@ class Model(nn.Module):
             return site.posterior.rsample()
 
         graph = graph_from_tensors(x, edge_index, edge_weight)
+        if self.settings.evidence is True:
+            graph = with_evidence(graph, self.members()[0].edge_evidence)
         noise = Noise(int(torch.randint(2**62, ())), 0)
         result = self.run(ForwardContext(graph, None, noise, range(samples), self.training, sample_edges=draw_and_keep))
         kl = result.logits.new_zeros(()) if result.kl is None else result.kl
@@ -94,6 +100,7 @@ class Model(nn.Module):
 
     def adapt_to(self, schema: Schema) -> None:
         """Make what depends on more than the count of features. It comes before any optimiser."""
+        self.edge_evidence = schema.evidence
         if isinstance(self.encoder, TableEncoder):
             self.encoder.adapt_to(schema.features)
 

@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar, cast
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from bronx_gnn.graph.schema import Schema
 from bronx_gnn.kernels.reference import EdgeOffsets
 from bronx_gnn.model.base import Activations, Model
 from bronx_gnn.model.context import ForwardContext, of_heads
+from bronx_gnn.model.evidence import EvidenceTerm
 from bronx_gnn.model.likeness import Likeness
 from bronx_gnn.model.networks import Blocks, Layer, OneDiffusion
 from bronx_gnn.model.relations import RelationTerms
@@ -36,6 +38,8 @@ class Diffuser(Model):
         self.blocks = (Blocks if self.settings.blocks else OneDiffusion)(dotted.build(settings or {}))
         for layer in self.layers:
             self.add_edge_modules(layer)
+            if self.settings.evidence is True and self.learns_edges:
+                layer.evidence_term = EvidenceTerm(self.heads)
         self.likeness: Likeness | None = None
         if self.settings.likeness and self.learns_edges and features:
             self.likeness = Likeness(features, len(self.blocks), self.heads)
@@ -77,20 +81,22 @@ class Diffuser(Model):
     def edge_parameters(self) -> Iterator[nn.Parameter]:
         for layer in self.layers:
             for name, module in layer.named_children():
-                if name in (*_EDGE_MODULES, "relation_terms"):
+                if name in (*_EDGE_MODULES, "relation_terms", "evidence_term"):
                     yield from module.parameters()
         if self.likeness is not None:
             yield self.likeness.gain
 
     def edge_offsets(self, heads: range, samples: int, context: ForwardContext) -> EdgeOffsets | None:
+        """Add up what the edges' relations, attributes, evidence and likeness give their logits."""
+        layer = self.layer_of(context)
+        found = [
+            context.executor.by_edges(partial(term, heads=heads, samples=samples), context.graph.edges)
+            for term in (layer.relation_terms, layer.evidence_term)
+            if term is not None
+        ]
         if self.likeness is not None:
-            return self.likeness(context, self.backend_for(context), heads, samples)
-        terms = self.layer_of(context).relation_terms
-        if terms is None:
-            return None
-        return EdgeOffsets(
-            *context.executor.by_edges(partial(terms, heads=heads, samples=samples), context.graph.edges)
-        )
+            found.append(self.likeness(context, self.backend_for(context), heads, samples))
+        return EdgeOffsets(*(reduce(torch.add, terms) for terms in zip(*found, strict=True))) if found else None
 
     def edge_weights(
         self, hidden: Float[Tensor, "nodes samples_or_1 width"], heads: range, context: ForwardContext

@@ -1,9 +1,13 @@
 """A caller's plain tensors, as the records that the network works on."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from bronx_gnn.evidence.edges import NO_DOUBT, scores_in
 from bronx_gnn.graph.adjacency import Adjacency
+from bronx_gnn.graph.evidence import EdgeEvidence
 from bronx_gnn.graph.local import EdgeData, Edges, Examples, LocalGraph, Nodes, SparseRows
 from bronx_gnn.graph.split import NONE
 from bronx_gnn.noise.keys import pair_keys
@@ -16,8 +20,26 @@ def graph_from_tensors(x: Tensor, edge_index: Tensor, edge_weight: Tensor | None
     rows = torch.arange(x.shape[0], device=x.device)
     degrees = (edges.adjacency.offsets.diff() - 1).int()
     blank = torch.full_like(rows, NONE)
-    examples = Examples(rows.unsqueeze(1), rows, rows, blank, blank.to(torch.int8), blank * torch.nan)
+    examples = Examples(
+        rows.unsqueeze(1),
+        rows,
+        rows,
+        blank,
+        blank.to(torch.int8),
+        blank * torch.nan,
+        torch.empty(len(rows), 0, device=x.device),
+    )
     return LocalGraph(Nodes(rows, rows, degrees, features), edges, examples, len(rows), len(edges.keys))
+
+
+@torch.no_grad()
+def with_evidence(graph: LocalGraph, evidence: EdgeEvidence | None) -> LocalGraph:
+    """Score the edges as a run does. Without a run's evidence, none is in doubt."""
+    edges = graph.edges
+    scores = (
+        torch.full_like(edges.keys, NO_DOUBT, dtype=torch.float32) if evidence is None else scores_in(graph, evidence)
+    )
+    return replace(graph, edges=replace(edges, data=replace(edges.data, evidence=scores)))
 
 
 def features_from_tensor(x: Tensor) -> Tensor | SparseRows:

@@ -19,6 +19,7 @@ from bronx_gnn.kernels.backends import Backend
 from bronx_gnn.kernels.reference import ONE_HOP
 from bronx_gnn.model.batch_norm import BatchNorm, CarriedBatchNorm
 from bronx_gnn.model.context import ForwardContext
+from bronx_gnn.model.evidence import EvidenceTerm
 from bronx_gnn.model.heads import Dropout, NodeHead
 from bronx_gnn.model.relations import RelationTerms
 
@@ -34,6 +35,7 @@ class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.relation_terms: RelationTerms | None = None
+        self.evidence_term: EvidenceTerm | None = None
 
 
 class Steps(Protocol):

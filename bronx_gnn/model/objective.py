@@ -56,7 +56,7 @@ class Objective(nn.Module):
         self._regularisers = Regularisers(task, settings, totals, network.backend)
 
     def forward(self, graph: LocalGraph, halo: Halo | None, noise: Noise) -> Terms:
-        if self.settings.agreement or self.settings.reconstruction:  # They read the halo's last states too.
+        if self.settings.agreement:  # It reads the halo's last states too.
             graph = replace(graph, within=())
         share = graph.num_owned / self.totals.nodes
         samples = range(self.settings.samples)
@@ -117,7 +117,8 @@ class Objective(nn.Module):
     def _observe(self, logits: Tensor, examples: Examples, context: ForwardContext) -> None:
         labels = examples.labels.unsqueeze(1)
         shown = self.network.encoder.shows_label(context.graph.nodes, context.noise)[examples.rows].unsqueeze(1)
-        of_all = self.task.likelihood(take(logits, examples.rows) if context.wanted is None else logits)
+        logits = take(logits, examples.rows) if context.wanted is None else logits
+        of_all = self.task.likelihood(logits + examples.offsets.unsqueeze(1) if examples.offsets.shape[1] else logits)
         likelihood = of_all.mask(~shown)
         weights = self.task.loss_weights(labels)
         with _weighted(self._label_weight(context.noise)):

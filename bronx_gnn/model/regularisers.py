@@ -8,16 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from bronx_gnn.config.schema import Train
-from bronx_gnn.graph.halo import mean_over_workers, with_halo
+from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.kernels.backends import Backend
 from bronx_gnn.model.base import Activations
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.edge_posterior import EdgeSite
 from bronx_gnn.tasks.base import Task
-
-_PAIR_WEIGHT = 3.0
-"""In the reconstruction, what all pairs of nodes weigh beside the edges. Values from 1 to 10 differ little."""
-_LEAST_SQUARED_LENGTH = 1e-6
 
 
 class Totals(NamedTuple):
@@ -46,9 +42,6 @@ class Regularisers:
         if self.settings.agreement and self.task.has_agreement and sites and activations.without_dropout:
             disagreement = self._disagreement(activations, sites, context)
             means["agreement"] = self.settings.agreement * disagreement / self.totals.edges
-        if self.settings.reconstruction and activations.state is not None:
-            error = self._reconstruction_error(activations.state.mean(1), context)
-            means["reconstruction"] = self.settings.reconstruction * error
         warmth = min(1.0, (context.noise.step + 1) / (self.settings.warmup + 1))
         return {name: warmth * self.totals.train_nodes * mean for name, mean in means.items()}
 
@@ -83,19 +76,3 @@ class Regularisers:
             return total / mean.shape[1]
 
         return graph.kl_scale * torch.stack([of_site(site) for site in sites]).mean()
-
-    def _reconstruction_error(self, state: Tensor, context: ForwardContext) -> Tensor:
-        """The squared error of the cosine between centred states, which should be 1 over an edge and 0 over any pair.
-
-        No pairs are drawn: the mean of their squared cosines is the squared norm of the directions' second moment.
-        Under sampled halos, the centre and the pairs are those of the part.
-        """
-        graph = context.graph
-        centred = state - mean_over_workers(graph.owned_rows(state).sum(0), graph.num_owned, context.halo)
-        directions = centred * (centred.square().sum(1, keepdim=True) + _LEAST_SQUARED_LENGTH).rsqrt()
-        one_lane = directions.unsqueeze(1)
-        cosines = self.backend.edge_scores(graph.edges.adjacency, with_halo(one_lane, context.halo), one_lane)
-        of_edges = (1 - cosines[: graph.num_owned_edges]).square().sum()
-        owned = graph.owned_rows(directions)
-        of_pairs = mean_over_workers(owned.T @ owned, graph.num_owned, context.halo).square().sum()
-        return graph.kl_scale * of_edges / self.totals.edges + _PAIR_WEIGHT * context.share * of_pairs

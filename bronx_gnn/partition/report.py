@@ -80,7 +80,7 @@ def _describe_types(report: dict[str, Any]) -> list[str]:
         if each["edges"] and not each["is_reversed"]
     ]
     seen = report["edges_seen_by"]
-    if seen:  # Its nodes are versions, so their counts by kind would puzzle.
+    if any(seen.values()):  # Its nodes are versions, so their counts by kind would puzzle.
         return [f"time     training examples reach {seen['train']:,} edges, and validation examples {seen['val']:,}"]
     lines = {
         "kinds": f"kinds    {console.listing(kinds, 20)}",

@@ -1,26 +1,26 @@
 """Putting together what a worker computes with: its decoder and its trainer."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from bronx_gnn import console
+from bronx_gnn.analysis.audit import Audit, audit
+from bronx_gnn.columns.components import sample_size
+from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.network import build_network
-from bronx_gnn.graph.local import Nodes
 from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.graph.split import TRAIN, VAL
 from bronx_gnn.kernels.backends import choose_backend
 from bronx_gnn.model.base import Model
-from bronx_gnn.model.components import Components, sample_size
+from bronx_gnn.model.components import Components
 from bronx_gnn.model.encoder import TableEncoder
 from bronx_gnn.model.objective import Objective
 from bronx_gnn.model.regularisers import Totals
-from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.partition.manifest import OWN_TABLES
 from bronx_gnn.partition.read import merged
 from bronx_gnn.partition.read.decode import Decoder
@@ -35,12 +35,24 @@ from bronx_gnn.train.schedule import Schedule
 from bronx_gnn.train.trainer import Trainer
 
 _NODES_FOR_QUANTILES = 100_000
+_FALSE_SHARE_WORTH_WEIGHING = 0.05
 
 
 def training_decoder(shards: Shards, settings: Settings) -> Decoder:
     manifest = shards.manifest
     schema = schema_for_run(manifest.name, manifest.graph_schema, manifest.splits["train"], settings)
     return Decoder(shards, schema, settings)
+
+
+def with_audit(decoder: Decoder, world: World, *, fits: bool = True) -> tuple[Decoder, Audit]:
+    """Audit the edges, give the schema their evidence, and settle `model.evidence=auto`. A collective call."""
+    found = audit(decoder, world, fits=fits)
+    settings = decoder.settings
+    if settings.model.evidence == "auto":
+        has_posterior = settings.model.kind not in (*BASELINES, "bronx-prior")
+        is_noisy = (found.false_share or 0) >= _FALSE_SHARE_WORTH_WEIGHING
+        settings = dotted.changed(settings, {"model.evidence": has_posterior and is_noisy})
+    return Decoder(decoder.shards, decoder.schema.model_copy(update={"evidence": found.evidence}), settings), found
 
 
 def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -> None:
@@ -110,25 +122,15 @@ def _fit_to_sample(network: Model, decoder: Decoder, nodes: int, world: World) -
     """Fit the bins and the principal components. A collective call."""
     encoders = [member.encoder for member in network.members() if isinstance(member.encoder, TableEncoder)]
     if encoders:
-        sample = _sample(encoders[0].only_amounts, "quantiles", _NODES_FOR_QUANTILES / nodes, decoder, world)
+        sample = decoder.sample("quantiles", _NODES_FOR_QUANTILES / nodes, world, encoders[0].only_amounts)
         for encoder in encoders:
             encoder.fit(sample)
     fitted = [module for module in network.modules() if isinstance(module, Components)]
     if fitted and decoder.schema.features is not None:
         share = sample_size(decoder.schema.features, nodes) / nodes
-        sample = _sample(lambda chosen: chosen, "components", share, decoder, world)
+        sample = decoder.sample("components", share, world)
         for components in fitted:
             components.fit(sample[sample.keys.argsort()])
-
-
-def _sample(kept_of: Callable[[Nodes], Nodes], purpose: str, share: float, decoder: Decoder, world: World) -> Nodes:
-    """Gather the same nodes on every worker, whatever the cut."""
-    local = []
-    with world.checking():
-        for part in decoder.shards.own_parts(world):
-            nodes = decoder.nodes([("nodes", part)])
-            local.append(kept_of(nodes[(node_hash(purpose, nodes.keys) < share).nonzero().squeeze(1)]))
-    return Nodes.joined([piece for pieces in world.gather(local) for piece in pieces])
 
 
 def evaluates_from_disk(decoder: Decoder, resources: Resources, world: World) -> bool:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from bronx_gnn import console
+from bronx_gnn.analysis.audit import audit
 from bronx_gnn.analysis.report import make_report
 from bronx_gnn.database.id_files import read_late_labels
 from bronx_gnn.distributed import replacement
@@ -25,7 +26,7 @@ from bronx_gnn.pipeline.plan.scoring import check_metrics_are_held_out
 from bronx_gnn.pipeline.scorer import Scorer, scoring
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.checkpoint import Checkpoint
-from bronx_gnn.runs.folder import History, RunFolder, RunInfo
+from bronx_gnn.runs.folder import DOUBTFUL_EDGES, History, RunFolder, RunInfo
 from bronx_gnn.runs.seen import write_seen
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
@@ -63,7 +64,9 @@ def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
     is_later = scorer.decoder.schema.examples.source != "nodes" and not world.count(evaluation.examples.split == VAL)
     spent = TEST if late or is_later else VAL
     recalibrated = _calibrated_anew(evaluation, spent) if job.recalibrate else None
-    report = make_report(evaluation)
+    found = audit(evaluation.decoder, world, fits=False)
+    metrics |= found.metrics
+    report = make_report(evaluation, found)
 
     def write() -> None:
         names = sorted([*report, *(entry.name for entry in files.entries(folder.report))])
@@ -80,7 +83,9 @@ def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
             staged.write_metrics(metrics)
         if job.tracking.enabled:
             artifacts = (
-                folder.artifacts() if recalibrated else [folder.metrics_file.name, *(f"report/{n}" for n in names)]
+                folder.artifacts()
+                if recalibrated
+                else [folder.metrics_file.name, *(f"report/{n}" for n in names if n != DOUBTFUL_EDGES)]
             )
             update = RunUpdate(points=points, artifacts=artifacts, status="FINISHED", has_model=job.recalibrate)
             _track(folder, info, scorer, update)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from bronx_gnn import console
 from bronx_gnn.analysis.explanation import Effect, Explanation
+from bronx_gnn.analysis.partners import LinkExplanation, end_names
 from bronx_gnn.distributed import replacement
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
@@ -22,10 +23,12 @@ from bronx_gnn.graph.local import LocalGraph
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.deletion import EdgeDeleter
 from bronx_gnn.pipeline.jobs import EXPLANATION_FILES, ExplainJob, Metrics
+from bronx_gnn.pipeline.links import LinkScorer, scoring_links
 from bronx_gnn.pipeline.scorer import Scorer, scoring
 from bronx_gnn.storage import files
 from bronx_gnn.tasks import plots
 from bronx_gnn.tasks.calibration import Calibration
+from bronx_gnn.tracking.artifacts import open_run
 
 _EDGES_SHOWN = 15
 _LONGEST = 24
@@ -39,9 +42,39 @@ class _Line(NamedTuple):
 
 
 def run_explanation(job: ExplainJob, world: World) -> Metrics:
+    run = open_run(job.run)
+    if run.schema.links is not None:
+        with scoring_links(run, job, world) as of_links:
+            print(_explain_link(job, of_links))
+        return {}
     with scoring(job, world) as scorer:
         print(_explain(job, scorer))
     return {}
+
+
+def _explain_link(job: ExplainJob, scorer: LinkScorer) -> str:
+    """Explain the last example that starts at the node. A link's evidence is certain, so no effect has a spread."""
+    graph, pairs, times, _ = scorer.asked
+    own = np.flatnonzero(np.isin(pairs[:, 0], scorer.find(pa.array([job.node]))))
+    if not len(own):
+        raise BadInput(f"No pair starts at {job.node}. Give the one to explain with --examples.")
+    pair = pairs[own[-1]]
+    explanation = LinkExplanation(scorer.predictor, graph, pair, None if times is None else times[own[-1]])
+    of_edges = {ends: Effect(effect, 0.0) for ends, effect in explanation.edges().items()}
+    of_columns = explanation.columns()
+    ends = np.reshape(list(of_edges), (-1, 2)).astype(int)
+    shown = np.append(ends, pair)
+    captions = dict(
+        zip(shown.tolist(), (name[:_LONGEST] for name in as_text(graph.nodes.ids.take(shown)).to_pylist()), strict=True)
+    )
+    subject = f"the probability of a link from {captions[pair[0]]} to {captions[pair[1]]}"
+    effects = [Effect(effect, 0.0) for effect in of_columns.values()]
+    tables = [
+        end_names(graph, *ends.T) | _effect_columns(list(of_edges.values()), ""),
+        {"column": pa.array(list(of_columns))} | _effect_columns(effects, "") | _effect_columns(effects, "own_"),
+    ]
+    lines = [_Line(ends, "", effect) for ends, effect in of_edges.items()]
+    return _write(job, tables, _picture(lines[:_EDGES_SHOWN], pair.tolist(), captions, subject), subject)
 
 
 def _explain(job: ExplainJob, scorer: Scorer) -> str:
@@ -70,11 +103,14 @@ def _explain(job: ExplainJob, scorer: Scorer) -> str:
     of_edges |= _effect_columns(list(effects.values()), "")
     relations = of_edges["relation"].to_pylist() if "relation" in of_edges else [""] * len(ends)
     lines = list(map(_Line, map(tuple, ends), relations, effects.values()))
+    return _write(job, [of_edges, of_features], _picture(lines[:_EDGES_SHOWN], [int(rows)], captions, subject), subject)
+
+
+def _write(job: ExplainJob, tables: list[dict[str, pa.Array]], picture: bytes, subject: str) -> str:
     with replacement.staging(job.out, EXPLANATION_FILES[-1]) as staging:
-        for name, columns in zip(EXPLANATION_FILES, (of_edges, of_features), strict=False):
+        for name, columns in zip(EXPLANATION_FILES, tables, strict=False):
             with table_writer(staging / name) as write:
                 write(pa.table(columns))
-        picture = _picture(lines[:_EDGES_SHOWN], int(rows), captions, f"Edges that move {subject}")
         files.write(staging / EXPLANATION_FILES[-1], picture)
     return f"Effects are on {subject}."
 
@@ -115,9 +151,9 @@ def _effect_columns(effects: list[Effect], prefix: str) -> dict[str, pa.Array]:
     return {f"{prefix}effect": pa.array(means), f"{prefix}spread": pa.array(spreads)}
 
 
-def _picture(lines: list[_Line], node: int, captions: Mapping[int, str], title: str) -> bytes:
+def _picture(lines: list[_Line], nodes: list[int], captions: Mapping[int, str], subject: str) -> bytes:
     drawn = nx.Graph([line.ends for line in lines])
-    drawn.add_node(node)
+    drawn.add_nodes_from(nodes)
     places = nx.kamada_kawai_layout(drawn)
     largest = max((abs(line.effect.mean) for line in lines), default=0) or 1
     figure = plots.new_figure(8, 6)
@@ -134,9 +170,9 @@ def _picture(lines: list[_Line], node: int, captions: Mapping[int, str], title: 
         middle = np.mean([places[end] for end in pair], axis=0)
         axes.text(*middle, "\n".join(own), fontsize=7, backgroundcolor="white", **style)
     for row, place in places.items():
-        box = {"boxstyle": "round", "facecolor": "gold" if row == node else "whitesmoke"}
+        box = {"boxstyle": "round", "facecolor": "gold" if row in nodes else "whitesmoke"}
         axes.text(*place, captions[row], fontsize=9, bbox=box, **style)
-    axes.set_title(f"{title}: red for, blue against", parse_math=False)
+    axes.set_title(f"Edges that move {subject}: red for, blue against", parse_math=False)
     axes.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2))
     axes.set_axis_off()
     return plots.png(figure)

@@ -13,6 +13,7 @@ from bronx_gnn.tracking.record import now
 
 DEFAULT_PEER_TIMEOUT = 120.0
 MOST_SUGGESTIONS = 2_000
+MOST_PARTNERS = 1_000
 EXPLANATION_FILES = ("edges.csv", "features.csv", "neighbourhood.png")
 
 
@@ -99,6 +100,8 @@ class PredictJob(ScoringJob, frozen=True):
     drift_out: Location | None = None
     only: Location | None = None
     embeddings: bool = False
+    top: int | None = None
+    """For links, how many new partners to give for each source, in place of the examples' predictions."""
 
 
 class EvalJob(ScoringJob, frozen=True):

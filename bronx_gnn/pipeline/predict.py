@@ -9,9 +9,13 @@ from bronx_gnn.eval import outputs, table_files
 from bronx_gnn.pipeline.jobs import Metrics, PredictJob, SuggestJob
 from bronx_gnn.pipeline.scorer import Scorer, scoring
 from bronx_gnn.storage.location import Location
+from bronx_gnn.tracking.artifacts import open_run
 
 
 def run_prediction(job: PredictJob, world: World) -> Metrics:
+    if job.top is not None:
+        _write_partners(job, job.top, world)
+        return {}
     with scoring(job, world) as scorer:
         if job.only is None:
             write_predictions(job, scorer)
@@ -41,6 +45,17 @@ def _predict_only(file: Location, job: PredictJob, scorer: Scorer) -> None:
     wanted.require(is_node(wanted.values), "is not a node that gets a prediction. Correct it, or remove it.")
     with table_files.table_writer(job.out) as write:
         write(scorer.predict_only(wanted.values, job.drift_out, with_embeddings=job.embeddings))
+
+
+def _write_partners(job: PredictJob, count: int, world: World) -> None:
+    from bronx_gnn.database.id_files import read_wanted  # Late, as above.
+    from bronx_gnn.pipeline.links import scoring_links
+
+    assert job.out is not None
+    with scoring_links(open_run(job.run), job, world) as scorer, table_files.table_writer(job.out) as write:
+        only = job.only and read_wanted(job.only, scorer.predictor.schema, scorer.lookup()[0].has).values
+        for table in scorer.top(count, only):
+            write(table)
 
 
 def run_suggestion(job: SuggestJob, world: World) -> Metrics:

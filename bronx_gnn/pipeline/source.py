@@ -12,7 +12,7 @@ from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.database.reader import Graphs, Start, read_tables
+from bronx_gnn.database.reader import AskedLinks, Graphs, Start, read_links, read_tables
 from bronx_gnn.database.rows import Reading
 from bronx_gnn.database.sizes import size_of_tables
 from bronx_gnn.datasets import ogb_typed, sources
@@ -79,7 +79,7 @@ class Source:
             shards = Shards.open(locate(choices.source))
             fixed = {key: value for key, value in shards.manifest.settings.items() if key not in _FIXED_BY_THE_CUT}
             return cls(shards.manifest.name, choices.without_source(), fixed, inputs, shards)
-        stray = [key for key in choices.flags if key.startswith("tables.")]
+        stray = [key for key in choices.flags if key.startswith("tables.") and key != "tables.links"]
         if stray and choices.source != resolve.TABLES:
             raise BadInput(f"{stray[0]} is for tables. Give them with --edges and --nodes.")
         like = inputs.run
@@ -91,7 +91,10 @@ class Source:
             and not (paths["tables.edges"] or "edges" in inputs.in_memory)
         ):
             paths = _paths_of_the_run(like, paths, inputs.in_memory)
-        return cls(sources.name_of(paths, downloads), choices.without_source(), paths, inputs, None, like, downloads)
+        name = sources.name_of(paths, downloads)
+        if choices.given.get("tables.links") or (like is not None and like.schema.links is not None):
+            name = f"links of {name}"  # So that it is not taken for the data set with its labels.
+        return cls(name, choices.without_source(), paths, inputs, None, like, downloads)
 
     def settings(self, facts: GraphFacts | None = None) -> Settings:
         earlier = None
@@ -112,7 +115,7 @@ class Source:
 
     def needs(self, size: Size) -> tuple[Settings, cutting.Needs]:
         """The settings that a graph of this size would get, and what partitioning it would take here."""
-        has_features = size.feature_values or self.inputs.in_memory or self.like
+        has_features = size.feature_values or self.inputs.in_memory or self.like or self.settings().tables.links
         settings = self.settings(GraphFacts(size.edges, "numbers" if has_features else None))
         options = settings.tables
         bytes_per_edge = 0
@@ -140,35 +143,49 @@ class Source:
     def graphs(self, workspace: Workspace = IN_MEMORY) -> Graphs:
         settings = self.settings()
         if self.shards is not None:
-            sections = read_sections(self.shards, with_features=settings.data.features != "none")
+            sections = read_sections(self.shards, with_features=settings.takes_features)
             return Graphs(sections, {}, self.shards.manifest.labelled_until)
-        if settings.data.source == resolve.TABLES:
-            return self._from_tables(settings, self.inputs.in_memory, workspace)
-        folder = sources.typed_ogb_folder(settings.data, self.downloads)
-        if folder is not None:
-            return self._from_tables(
-                dotted.changed(settings, ogb_typed.OPTIONS), ogb_typed.as_tables(folder, workspace), workspace
-            )
-        dataset = sources.load(settings.data, self.downloads, workspace)
-        if self.like is not None and not dataset.classes:
-            dataset = replace(dataset, classes=self.like.schema.labels.classes)
-        return Graphs([dataset.as_graph()])
+        reading = self._reading(settings, workspace)
+        run = self.like
+        if reading is None:
+            dataset = sources.load(settings.data, self.downloads, workspace)
+            if run is not None and not dataset.classes:
+                dataset = replace(dataset, classes=run.schema.labels.classes)
+            return Graphs([dataset.as_graph()])
+        start = None
+        if run is not None and self.inputs.is_trained_on:
+            start = Start(run.seen, run.info.labelled_until, "tables.val_from" not in self.choices.given | self.fixed)
+        return read_tables(self.name, reading, run.schema if run else None, start, in_sections=not self.inputs.workers)
 
-    def _from_tables(self, settings: Settings, in_memory: InMemory, workspace: Workspace) -> Graphs:
+    def links(self) -> AskedLinks:
+        """Read the graph for a run on links."""
+        reading = self._reading(self.settings(), IN_MEMORY)
+        assert reading is not None
+        return read_links(self.name, reading)
+
+    def _reading(self, settings: Settings, workspace: Workspace) -> Reading | None:
+        """Prepare to read SOURCE as tables, unless it is a data set that is a graph as it stands."""
+        in_memory = self.inputs.in_memory
+        if settings.data.source != resolve.TABLES:
+            folder = sources.typed_ogb_folder(settings.data, self.downloads)
+            if folder is not None:
+                settings = dotted.changed(settings, ogb_typed.OPTIONS)
+                in_memory = {**in_memory, **ogb_typed.as_tables(folder, workspace)}
+            elif settings.tables.links:
+                in_memory = {**in_memory, **sources.load(settings.data, self.downloads, workspace).as_tables()}
+            else:
+                return None
         inputs = TableInputs(settings.tables, self.downloads, in_memory, workspace)
         run = self.like
         if run is None:
-            return read_tables(self.name, Reading(settings, inputs), None, None, in_sections=True)
+            return Reading(settings, inputs)
         options = run.settings.tables
         if settings.tables.edge_time and not (options.edge_time or run.schema.times):
             raise BadInput("The run's edges have no times. Leave out --edge-time.")
-        start = None
-        optional = frozenset(filter(None, (options.label, options.split)))
-        if self.inputs.is_trained_on:
-            start = Start(run.seen, run.info.labelled_until, "tables.val_from" not in self.choices.given | self.fixed)
-            optional = frozenset()
-        reading = Reading(settings, inputs, run.schema.of_tables, optional)
-        return read_tables(self.name, reading, run.schema, start, in_sections=not self.inputs.workers)
+        if settings.tables.links != options.links:
+            raise BadInput(f"The run has tables.links={options.links}, not {settings.tables.links}. Leave that out.")
+        optional = frozenset() if self.inputs.is_trained_on else frozenset(filter(None, (options.label, options.split)))
+        return Reading(settings, inputs, run.schema.of_tables, optional)
 
     def load(self, out: Location, workspace: Workspace = IN_MEMORY) -> "Loaded":
         """Read the graph, and check that it can be cut and stored in `out`."""
@@ -263,7 +280,7 @@ def _paths_of_the_run(run: Trained, paths: Flat, in_memory: InMemory) -> Flat:
     own = {key: value for key, value in dotted.flatten(run.settings).items() if key in resolve.PATHS}
     if paths["tables.nodes"] or "nodes" in in_memory:
         return paths
-    if not own["tables.edges"]:
+    if not own["tables.edges"] and (run.schema.links is None or own["data.source"] == resolve.TABLES):
         raise BadInput("The run was not trained on files of tables, so it cannot read them again. Give the tables too.")
     return own | (
         {"tables.examples": paths["tables.examples"]} if paths["tables.examples"] or "examples" in in_memory else {}

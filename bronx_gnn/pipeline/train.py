@@ -8,6 +8,7 @@ import torch
 
 from bronx_gnn import console, machine
 from bronx_gnn.analysis import drift, graph_sample
+from bronx_gnn.analysis.audit import Audit
 from bronx_gnn.analysis.report import make_report
 from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.schema import Settings
@@ -34,6 +35,7 @@ from bronx_gnn.pipeline.assembly import (
     seen_in,
     training_decoder,
     verify_own_shards,
+    with_audit,
     without_spent_nodes,
 )
 from bronx_gnn.pipeline.jobs import Metrics, TrainJob
@@ -79,6 +81,8 @@ class _Plan:
     seen: SeenNodes | None
     """On the leader."""
 
+    audit: Audit
+
 
 def run_training(job: TrainJob, world: World) -> Metrics:
     lease = Lease(job.out, token=job.lease_token)
@@ -119,7 +123,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
         options = {"may_import": job.may_import, "from_disk": from_disk}
         predictor = Predictor.of_weights(weights, plan.decoder.schema, plan.settings, evaluating, **options)
         evaluation = Evaluation.make(replace(predictor, key=plan.key), plan.decoder, evaluating, exact)
-        return progress.train_metrics | _conclude(evaluation, progress, plan.folder, recorder)
+        return progress.train_metrics | _conclude(evaluation, progress, plan, recorder)
 
 
 def _start_from(start: Trained, loop: Loop, schema: Schema) -> None:
@@ -134,12 +138,13 @@ def _start_from(start: Trained, loop: Loop, schema: Schema) -> None:
             console.warn("model.components stay those of the earlier run, so new categories add nothing. Train anew.")
 
 
-def _conclude(evaluation: Evaluation, progress: Progress, folder: RunFolder, recorder: Recorder | None) -> Metrics:
+def _conclude(evaluation: Evaluation, progress: Progress, plan: _Plan, recorder: Recorder | None) -> Metrics:
+    folder = plan.folder
     world = evaluation.world
     calibration = evaluation.calibration
     results = {"train/best_epoch": progress.best_epoch, "train/temperature": calibration.temperature}
-    results |= evaluation.metrics()
-    report = make_report(evaluation)
+    results |= evaluation.metrics() | plan.audit.metrics
+    report = make_report(evaluation, plan.audit)
     if world.leads and evaluation.shards.manifest.graph_schema.split_cuts:
         console.say("These figures are of a random split." + _advice_on_time(evaluation.predictor.schema))
     inputs = graph_sample.of_inputs(evaluation.shards, evaluation.predictor.schema, world)
@@ -196,6 +201,8 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
             earlier.check_shards(shards)
         before = next((each.settings for each in (earlier, start) if each and each.settings), None)
         settings = settings_for_shards(job.choices, shards.manifest, before)
+        if before is not None and settings.model.evidence == "auto":  # The weights have settled it.
+            settings = dotted.changed(settings, {"model.evidence": before.model.evidence})
     # Each machine may have had the graph at a path of its own.
     world.agree({"the shards": shards.manifest.fingerprint, **dotted.flatten(settings), **dict.fromkeys(resolve.PATHS)})
     inherited = world.from_leader(lambda: _seen_before(earlier, start, shards))
@@ -213,6 +220,15 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         backend = choose_backend(settings.diffusion.backend, world.device).name
         check_training(size, decoder.schema, settings, world.device, backend, local_workers(), world.size)
         verify_own_shards(shards, settings, world)
+    has_begun = earlier is not None and earlier.state is not None
+    if earlier is not None and has_begun:
+        decoder = replace(
+            decoder, schema=decoder.schema.model_copy(update={"evidence": earlier.info.graph_schema.evidence})
+        )
+    decoder, found = with_audit(decoder, world, fits=not has_begun)
+    is_chosen = settings.model.evidence == "auto" and decoder.settings.model.evidence is True
+    settings = decoder.settings
+
     own = seen_in(shards, world)
     seen = SeenNodes.of(*own).after(inherited) if world.leads else None
     if world.leads:
@@ -223,7 +239,9 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         reasons = explain(defaults, job.choices, settings) if before is None else []
         for line in (*reasons, *decoder.task.advice(settings)):
             console.say(line)
-    return _Plan(settings, decoder, earlier, folder, key, start, seen)
+        if decoder.schema.links is None:
+            console.say(str(found) + " Chose model.evidence=true, so those weigh less." * is_chosen)
+    return _Plan(settings, decoder, earlier, folder, key, start, seen, found)
 
 
 def _seen_before(earlier: ResumeState | None, start: Trained | None, shards: Shards) -> SeenNodes | None:

@@ -50,6 +50,9 @@ MODEL_FILES = (
     "metrics.json",
 )
 """All that it takes to predict."""
+DOUBTFUL_EDGES = "doubtful_edges.csv"
+"""The one file of a report that names nodes."""
+
 _HISTORY = Layout("a history", format="bronx-history", version=1, marker="history.json")
 
 
@@ -256,7 +259,8 @@ class RunFolder:
 
     def artifacts(self) -> list[str]:
         """The files that may be shared, relative to the folder. None of them names a node."""
-        return [name for name in (*MODEL_FILES, *self._report_names()) if (self.path / name).exists()]
+        names = (name for name in (*MODEL_FILES, *self._report_names()) if not name.endswith(DOUBTFUL_EDGES))
+        return [name for name in names if (self.path / name).exists()]
 
     def _report_names(self) -> list[str]:
         return [f"{self.report.name}/{name}" for name in self.info().report_files]

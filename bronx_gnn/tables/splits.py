@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from bronx_gnn.graph.categories import NO_VALUE, as_text
 from bronx_gnn.graph.split import NONE, SPLITS, TEST, TRAIN, VAL
+from bronx_gnn.noise.keys import mixed_keys
 from bronx_gnn.tables.cells import Cells
 
 _SPLIT_NAMES = {
@@ -55,6 +56,12 @@ def seeded_split(
             used[int(stratum)] = ranked[np.searchsorted(shares_before, [0.6, 0.8])].tolist()
         split[members] = _splits_at(hashes[members], used[stratum])
     return split, used
+
+
+def split_of_pairs(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Divide pairs of keys 85/5/10, each by itself and the same either way round."""
+    hashes = mixed_keys(keys.min(axis=1), keys.max(axis=1), np.full(len(keys), seed)).view(np.uint64)
+    return np.searchsorted([0.85, 0.9], hashes / 2.0**64, side="right").astype(np.int8)
 
 
 def _splits_at(hashes: np.ndarray, cuts: list[int]) -> np.ndarray:

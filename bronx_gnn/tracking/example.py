@@ -6,7 +6,7 @@ from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.features import Column
 from bronx_gnn.graph.schema import LabelSchema, NodeKind, Relation, Schema
 
-OPTIONAL = ("as_of", "examples")
+OPTIONAL = ("as_of", "examples", "top")
 """What a request may have besides its tables and `only`."""
 _IDS = ("a", "b")
 _DAY = "2000-01-01"
@@ -29,7 +29,7 @@ def example_request(schema: Schema, settings: Settings) -> dict[str, Any]:
         },
     }
     request = {name: tables.get(None, tables) for name, tables in named.items() if tables}
-    if schema.examples.source == "examples":
+    if schema.examples.source == "examples" or schema.links is not None:
         request["examples"] = [example_row(schema, settings)]
     elif schema.examples.source == "nodes" and (schema.times or settings.tables.edge_time):
         request["as_of"] = "last"

@@ -44,7 +44,7 @@ CASES = {
     "typed": ("kinds", {"data.task": "multilabel", "halo.mode": "sampled"}),
     "likeness": ("words", {"model.likeness": True, "train.edge_learning_rate": 0.02}),
     "components": ("words", {"model.components": 6}),
-    "reconstruction": ("words", {"train.reconstruction": 2}),
+    "reconstruction": ("words", {}),  # With a term of the loss that is gone.
     "timed": ("columns and times", {}),
     "timed-blocks": ("columns and times", BLOCKS),
     "typed-untimed": ("kinds without times", {}),

@@ -1,10 +1,11 @@
 """From a shard's raw tables to the tensors that a run's model takes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -13,7 +14,9 @@ from torch.nn.functional import pad
 
 from bronx_gnn.columns.encode import encode_attributes, encode_features
 from bronx_gnn.config.schema import Settings
+from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
+from bronx_gnn.evidence.edges import NO_DOUBT
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.arrow import array, matrix_of, tensor
@@ -22,8 +25,10 @@ from bronx_gnn.graph.features import FeatureSchema
 from bronx_gnn.graph.local import EdgeData, Edges, Examples, Nodes
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.split import SPLITS, TRAIN
+from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.noise.keys import pair_keys
 from bronx_gnn.partition.read.shards import Shards, damaged
+from bronx_gnn.partition.read.surroundings import EdgeScores, Surveyor
 from bronx_gnn.tasks.base import Task, task_for
 
 _LIKE = "Make the shards with `bronx partition --like RUN`."
@@ -40,6 +45,7 @@ class Decoder:
     shards: Shards
     schema: Schema
     settings: Settings
+    _scores: EdgeScores = field(default_factory=EdgeScores, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         stored = self.shards.manifest.graph_schema
@@ -77,6 +83,17 @@ class Decoder:
         )
         return self._with_labels(nodes, table, files) if self.settings.data.label_input else nodes
 
+    def sample(
+        self, purpose: str, share: float, world: World, kept_of: Callable[[Nodes], Nodes] = lambda nodes: nodes
+    ) -> Nodes:
+        """Gather the same share of the nodes on every worker, whatever the cut. A collective call."""
+        local = []
+        with world.checking():
+            for part in self.shards.own_parts(world):
+                nodes = self.nodes([("nodes", part)])
+                local.append(kept_of(nodes[(node_hash(purpose, nodes.keys) < share).nonzero().squeeze(1)]))
+        return Nodes.joined([piece for pieces in world.gather(local) for piece in pieces])
+
     def _with_labels(self, nodes: Nodes, stored: pa.Table, files: Sequence[tuple[str, int]]) -> Nodes:
         """Add the training labels. Where there are sections, the first has them, and a node has one key in all."""
         if self.shards.manifest.sections == 1:
@@ -102,7 +119,7 @@ class Decoder:
 
     def read_examples(self, parts: Sequence[int]) -> pa.Table:
         """Read the columns that `examples` takes."""
-        others = [name for name in ("partner", "time") if name in self.shards.manifest.columns["examples"]]
+        others = [name for name in ("partner", "time", "offset") if name in self.shards.manifest.columns["examples"]]
         return self.shards.read_all("examples", parts, ["node", "index", "key", "split", "label", *others])
 
     def examples(self, table: pa.Table, column_of: Callable[[Tensor], Tensor]) -> Examples:
@@ -118,7 +135,29 @@ class Decoder:
             labels=self.task.targets(table["label"]),
             split=torch.from_numpy(positions_in(table["split"], SPLITS)).to(torch.int8),
             times=tensor(table["time"].fill_null(torch.nan)) if "time" in table.column_names else no_times,
+            offsets=pad(tensor(table["offset"])[:, None], (1, 0))
+            if "offset" in table.column_names
+            else torch.empty(len(table), 0),
         )
+
+    def surveyor(self, world: World) -> Surveyor:
+        return Surveyor(self.shards, lambda part: self.nodes([("nodes", part)]), world)
+
+    def edge_scores(self, name: str, part: int | None, table: pa.Table) -> np.ndarray:
+        """Weigh the evidence for each edge of one part of a table of edges."""
+        evidence = self.schema.evidence
+        if evidence is None or part is None:
+            return np.full(len(table), NO_DOUBT, np.float32)
+        return self._scores.of(
+            table, (name, part), evidence, self.surveyor(World()), with_trust=self.settings.model.evidence is True
+        )
+
+    def read_edges(self, name: str, part: int | None, columns: Sequence[str] | None = None) -> pa.Table:
+        """Read one part of a table of edges, as `edges` takes it."""
+        table = self.shards.read(name, part, columns)
+        if self.settings.model.evidence is not True:
+            return table
+        return table.append_column("evidence", pa.array(self.edge_scores(name, part, table)))
 
     def edges(
         self, table: pa.Table, sources: Tensor, rows: Tensor, loops: Tensor, num_columns: int
@@ -135,7 +174,7 @@ class Decoder:
 
     def no_edge_data(self) -> EdgeData:
         """Give the data of no edges, which shows what there is of each."""
-        return self._edge_data(self.shards.read("edges", None), 0)
+        return self._edge_data(self.read_edges("edges", None), 0)
 
     def _edge_data(self, table: pa.Table, loops: int) -> EdgeData:
         """Give that of so many self-loops, and then of the table's edges."""
@@ -146,11 +185,14 @@ class Decoder:
             means = torch.tensor([relation.mean_weight for relation in schema.relations])
             weights = tensor(table["weight"]) / means[0 if relations is None else relations]
             weights = torch.cat([torch.ones(loops), weights.clamp_(*_WEIGHT_RANGE)])
+        evidence = (
+            pad(tensor(table["evidence"]), (loops, 0), value=NO_DOUBT) if "evidence" in table.column_names else None
+        )
         if relations is None:
-            return EdgeData(weights)
+            return EdgeData(weights, evidence=evidence)
         stored = matrix_of(table, "attributes", len(schema.attribute_names))
         attributes = pad(encode_attributes(array(table["count"]), stored, schema.attributes), (0, 0, loops, 0))
-        return EdgeData(weights, pad(relations + 1, (loops, 0)), attributes, len(schema.relations) + 1)
+        return EdgeData(weights, pad(relations + 1, (loops, 0)), attributes, evidence, len(schema.relations) + 1)
 
 
 def _label_difference(wanted: Schema, stored: Schema) -> str | None:
@@ -163,6 +205,7 @@ def _label_difference(wanted: Schema, stored: Schema) -> str | None:
 def _type_difference(wanted: Schema, stored: Schema) -> str | None:
     names: dict[str, list[Any]] = {
         "kinds of node": [each.kind_names for each in (stored, wanted)],
+        "evidence for links": [each.links for each in (stored, wanted)],
         "times": [each.times for each in (stored, wanted)],
         "relations": [[(*relation.key, relation.is_bare) for relation in each.relations] for each in (stored, wanted)],
         "edge attributes": [each.attribute_names for each in (stored, wanted)],

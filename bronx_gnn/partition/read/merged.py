@@ -106,7 +106,7 @@ def _edges(
     }
     first_row = first_edge = 0
     for part in parts:
-        table = decoder.shards.read("edges", part)
+        table = decoder.read_edges("edges", part)
         loops = torch.arange(first_row, first_row + manifest.parts[part].nodes.rows)
         sources = column_of[tensor(table["source"])]
         rows = column_of[tensor(table["destination"])] - first_row

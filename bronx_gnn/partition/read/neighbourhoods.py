@@ -133,7 +133,7 @@ class Neighbourhoods:
     def _read(self, part: int) -> _Part:
         decoder = self._decoder
         nodes = decoder.nodes([("nodes", part)])
-        table = decoder.shards.read("edges", part)
+        table = decoder.read_edges("edges", part)
         rows = torch.from_numpy(self._place_of[array(table["destination"])] - self._firsts[part])
         return _Part(nodes, *decoder.edges(table, tensor(table["source"]).int(), rows, nodes.ids, len(self._place_of)))
 

@@ -40,7 +40,7 @@ class HaloPart:
         shards = decoder.shards
         nodes = decoder.nodes([("nodes", part), ("halo_nodes", part)])
         columns = list(shards.manifest.columns["halo_edges"])
-        table = pa.concat_tables([shards.read(name, part, columns) for name in ("edges", "halo_edges")])
+        table = pa.concat_tables([decoder.read_edges(name, part, columns) for name in ("edges", "halo_edges")])
         ids = pa.array(nodes.ids.numpy())
         sources = pc.index_in(table["source"], ids)
         table = table.filter(sources.is_valid())

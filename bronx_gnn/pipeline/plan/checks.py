@@ -20,7 +20,7 @@ def schema_for_run(name: str, of_graph: Schema, train_nodes: int, settings: Sett
     if settings.model.likeness and schema.edges_differ:
         raise BadInput(f"model.likeness is for one kind of node and of edge, and {name} has relations. Leave it out.")
     groups = {}
-    for group, features in schema.groups.items() if settings.data.features != "none" else ():
+    for group, features in schema.groups.items() if settings.takes_features else ():
         features = features.model_copy(update={"by_name": settings.data.noise_keys == "id"})
         groups[group] = features.pooling_rare() if settings.model.blocks else features
     return schema.with_groups(groups)

@@ -14,7 +14,7 @@ from bronx_gnn.config.defaults import (
     FAR_MESSAGES,
     FEW_FEATURES,
     IN_TIME,
-    LIKENESS,
+    LINKS,
     MANY_LABELS,
     MANY_NEIGHBOURS,
     MANY_RELATIONS,
@@ -24,13 +24,12 @@ from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.schema import is_unbalanced
-from bronx_gnn.pipeline.plan.facts import MOST_EXACT_EDGES, Default, GraphFacts, parsed
-from bronx_gnn.pipeline.plan.pace import pace_of_blocks, pace_of_one_diffusion
+from bronx_gnn.pipeline.plan.facts import Default, GraphFacts, parsed
+from bronx_gnn.pipeline.plan.pace import pace_of_blocks, pace_of_links, pace_of_one_diffusion
 
 _PLENTY_FOR_A_CLASS = 500
 _FEW_FEATURES = 16
 _LOW_HOMOPHILY = 0.3
-_CLEAN_HOMOPHILY = 0.6
 _ENOUGH_REACH = 0.5
 _ENOUGH_LABELLED_NEIGHBOURS = 5
 _COMMON_WORDS = 0.2
@@ -50,7 +49,10 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
     kind = str(sources.given.get("model.kind", "bronx"))
     given = sources.preset_for(name, kind) | sources.given
     kind = "bronx" if ":" in kind else kind  # A subclass gets what BRONX does.
-    if given.get("data.features") == "none":
+    if facts.are_links and kind in ("bronx", *ABLATIONS) and not _asks_for_one_diffusion(given):
+        chosen = [Default(BLOCKS | LINKS, "a link's evidence has been through the graph already", ("model.blocks",))]
+        return chosen + pace_of_links(facts, given)
+    if given.get("data.features") == "none" and not facts.are_links:
         facts = replace(facts, features=None)
     if "model.blocks" in given:
         reason = "as asked" if parsed(given, "model.blocks").model.blocks else None
@@ -62,9 +64,6 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
         chosen = (_of_blocks if facts.hops is None else _in_time)(facts, reason)
         return chosen + pace_of_blocks(facts, merged(chosen), given)
     chosen = _of_one_diffusion(facts, kind)
-    is_two_way = not (facts.is_directed or parsed(given, "tables.directed").tables.directed)
-    if is_two_way and given.get("halo.mode") != "sampled" and facts.edges <= MOST_EXACT_EDGES:
-        chosen += _likeness(facts, kind)
     is_plain = kind in ("bronx", *ABLATIONS) and not _asks_for_one_diffusion(given)
     return chosen + pace_of_one_diffusion(facts, merged(chosen), given, is_plain=is_plain)
 
@@ -115,16 +114,6 @@ def _for_few_labels(facts: GraphFacts) -> list[Default]:
         reason = "the classes differ in size, and that term would draw every doubtful node into the largest"
         chosen.append(Default(UNBALANCED, reason, tuple(UNBALANCED)))
     return chosen
-
-
-def _likeness(facts: GraphFacts, kind: str) -> list[Default]:
-    homophily = facts.neighbours.homophily
-    has_posterior = kind in ("bronx", *ABLATIONS) and kind != "bronx-prior"
-    is_mixed = homophily is not None and homophily < _CLEAN_HOMOPHILY
-    if not (has_posterior and is_mixed and facts.features == "words") or facts.has_many_labels:
-        return []
-    reason = f"many edges join different classes (homophily {homophily:.2f}), and too few labels say which"
-    return [Default(LIKENESS, reason, tuple(LIKENESS))]
 
 
 def _labels_as_input(facts: GraphFacts) -> list[Default]:

@@ -46,7 +46,7 @@ class GraphFacts:
     """The most that lead into one kind of node."""
     edges_differ: bool = False
     """By their relations or their attributes."""
-    is_directed: bool = False
+    are_links: bool = False
     hops: int | None = None
     """Where time is unrolled, how far an example reaches."""
 
@@ -65,19 +65,18 @@ class GraphFacts:
             has_words=features is not None and features.has_words,
             relations=schema.most_relations_into_a_kind,
             edges_differ=schema.edges_differ,
+            are_links=schema.links is not None,
         )
 
     @classmethod
     def of_shards(cls, manifest: Manifest) -> Self:
         sizes = (*manifest.size_of(manifest.section(TRAIN)), manifest.splits["train"])
         facts = cls.of(manifest.graph_schema, *sizes, manifest.neighbour_labels)
-        tables = manifest.fixed.tables
         return replace(
             facts,
             assigned_parts=len(manifest.section(TRAIN)),
             cut_share=sum(manifest.parts[part].cut_edges for part in manifest.section(TRAIN)) / max(1, facts.edges),
-            is_directed=tables.directed,
-            hops=tables.hops if manifest.graph_schema.times else None,
+            hops=manifest.fixed.tables.hops if manifest.graph_schema.times else None,
         )
 
     @property

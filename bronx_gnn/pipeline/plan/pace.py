@@ -10,6 +10,7 @@ from bronx_gnn.pipeline.plan.facts import MOST_EXACT_EDGES, Default, GraphFacts,
 
 _NODES_FOR_FEW_STEPS = 10_000
 _NODES_FOR_MANY_STEPS = 100_000
+_LINKS_FOR_MANY_STEPS = 50_000
 _PARTS_FOR_MANY_STEPS = 64
 _NODES_IN_A_SMALL_PART = 3000
 _MOST_SMALL_PARTS = 256
@@ -50,6 +51,20 @@ def pace_of_blocks(facts: GraphFacts, chosen: Flat, given: Flat) -> list[Default
     # Only the cut can show that the parts lose next to nothing by standing alone.
     is_clean = facts.cut_share is not None and facts.cut_share <= _CLEAN_CUT
     return [cut] if is_exact and not is_clean else [cut, _WIDE_HALO, _in_small_parts(parts, facts, given)]
+
+
+def pace_of_links(facts: GraphFacts, given: Flat) -> list[Default]:
+    """Links have no edges to lose, so any part of them is as good as all."""
+    parts = _parts_given(facts, given)
+    if facts.nodes < _LINKS_FOR_MANY_STEPS and given.get("halo.mode") != "sampled":
+        return []
+    cut = Default({"partition.parts": parts or _PARTS_FOR_MANY_STEPS}, "small parts make cheap steps", ())
+    if given.get("halo.mode") == "exact":
+        return [cut]
+    steps = _steps_in_an_epoch(parts or _PARTS_FOR_MANY_STEPS, given)
+    epochs = max(_FEWEST_EPOCHS, _STEPS_OF_BLOCKS // steps)
+    settings = {"halo.mode": "sampled", "train.epochs": epochs, "train.patience": 0, "eval.every": max(2, epochs // 10)}
+    return [cut, Default(settings, f"for {facts.nodes:,} pairs, many cheap steps get there sooner", _SHOWN)]
 
 
 def _is_exact(facts: GraphFacts, given: Flat, *, has_blocks: bool) -> bool:

@@ -49,7 +49,7 @@ def resolve_settings(
     if facts is None:
         return settings
 
-    has_features = facts.features is not None and settings.data.features != "none"
+    has_features = facts.features is not None and settings.takes_features
     automatic = {
         "partition.parts": facts.parts,
         "halo.mode": facts.automatic_halo(has_blocks=settings.model.blocks > 0),

@@ -60,7 +60,7 @@ def size_of_shards(manifest: Manifest, settings: Settings, split: int | None = N
     nodes, edges = manifest.size_of(manifest.section(split))
     features = manifest.graph_schema.features
     values = 0
-    if features and settings.data.features != "none":
+    if features and settings.takes_features:
         values = features.entries * (1 if features.layout == "dense" else 2)
     return Size(nodes, edges, values * nodes // max(1, manifest.size_of(manifest.section(TRAIN))[0]))
 
@@ -81,7 +81,7 @@ def worker_memory(
     # At worst a worker's halo is every other node. It is seldom more than three times its own.
     rows = min(size.nodes, 4 * owned)
     edge_width = schema.edge_width if schema else 0
-    has_offsets = edge_width > 0 or model.likeness
+    has_offsets = edge_width > 0 or model.likeness or model.evidence is True
     # An edge's numbers are held with their places, in two orders. Blocks go without self-loops, in a copy.
     structure = (_BYTES_PER_EDGE + 20 * edge_width) * edges * (2 if model.blocks else 1)
     features = 4 * share * size.feature_values

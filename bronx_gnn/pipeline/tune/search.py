@@ -23,7 +23,7 @@ from bronx_gnn.distributed.devices import choose_device
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.read.shards import Shards
-from bronx_gnn.pipeline.assembly import build_trainer, training_decoder, verify_own_shards
+from bronx_gnn.pipeline.assembly import build_trainer, training_decoder, verify_own_shards, with_audit
 from bronx_gnn.pipeline.jobs import Resources
 from bronx_gnn.pipeline.partition import partition
 from bronx_gnn.pipeline.plan.settings import settings_for_shards
@@ -189,7 +189,8 @@ class _Search:
 
     def _epochs(self, settings: Settings) -> Iterator[tuple[int, dict[str, float], bool]]:
         may_import = self._job.allow_import or self._job.choices.names_model
-        trainer = build_trainer(training_decoder(self._shards, settings), self._world, may_import=may_import)
+        decoder, _ = with_audit(training_decoder(self._shards, settings), self._world)
+        trainer = build_trainer(decoder, self._world, may_import=may_import)
         return ((epoch.number, epoch.metrics, epoch.is_best) for epoch in Loop(trainer, settings).steps() if epoch)
 
     def _write_best(self) -> Trial | None:

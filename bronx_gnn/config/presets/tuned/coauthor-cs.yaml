@@ -1,4 +1,4 @@
-# From 39 trials of `bronx tune`, and about 25 settings with the reconstruction term on splits 10 to 13.
+# From 39 trials of `bronx tune`, and about 25 settings on splits 10 to 13.
 # Of four finalists it had the lowest Brier score on splits 14 to 19.
 model:
   width: 64
@@ -23,7 +23,6 @@ train:
   consistency_temperature: 0.5
   distillation: 0.85
   agreement: 1.0
-  reconstruction: 5
   averaging: 0.9
   monitor: val/brier
 eval:

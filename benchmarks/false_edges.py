@@ -1,0 +1,100 @@
+"""Default settings on graphs with false edges, beside frozen noise, and how well the audit finds them. It resumes."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+import bronx_gnn
+from benchmarks.harness import hardware, kept, table
+from bronx_gnn import machine
+from bronx_gnn.config.schema import Data
+from bronx_gnn.datasets import sources
+from bronx_gnn.datasets.dataset import Dataset
+from bronx_gnn.datasets.download import data_folder
+from bronx_gnn.graph.split import names_of
+
+FOLDER = Path("runs/false-edges")
+MODELS = {"BRONX": {}, "Frozen noise": {"model.kind": "bronx-prior"}}
+ATTACKED = ("cora-00", "cora-10", "cora-25", "citeseer-00", "citeseer-10", "citeseer-25")
+
+
+def with_random_edges(graph: Dataset, share: float, seed: int) -> bronx_gnn.Arrays:
+    """Add edges between random nodes, until they are this share of all."""
+    count = round(graph.num_edges // 2 * share / (1 - share))
+    added = np.random.default_rng(seed).integers(graph.num_nodes, size=(2, count))
+    edges = np.hstack([np.stack(graph.incoming.nonzero()), added])
+    return bronx_gnn.Arrays(edges, graph.features, graph.labels, names_of(graph.split))
+
+
+def measure(name: str, share: float, model: str, seed: int, trains: bool) -> dict[str, float]:
+    """Give a run's metrics, with the AUROC of `false_probability` where some edges are false."""
+
+    def work() -> dict[str, float]:
+        attacked = data_folder() / f"attacked/{name}.npz"
+        clean = sources.load(Data(source=str(attacked.with_stem(name[:-2] + "00")) if name in ATTACKED else name))
+        source = attacked if name in ATTACKED else with_random_edges(clean, share, seed)
+        brief = {} if trains else {"train.epochs": 1, "eval.samples": 1, "partition.parts": 1, "model.evidence": False}
+        run = bronx_gnn.fit(
+            source, out=out, overwrite=True, experiment=None, settings=MODELS[model] | brief | {"seed": seed}
+        )
+        if model != "BRONX" or name == "amazon-photo":
+            return run.metrics
+        edges = run.edges()
+        is_false = ~clean.incoming[edges["source"], edges["destination"]]
+        return run.metrics | ({"auroc": roc_auc_score(is_false, edges["false_probability"])} if is_false.any() else {})
+
+    out = FOLDER / f"{name}-{share:.2f}-{model}-{seed}-{trains}"
+    return kept(out.with_name(f"{out.name}.json"), work)
+
+
+def in_percent(results: list[dict[str, float]], metric: str, *, by_seed: bool = True) -> str:
+    if metric not in results[0]:
+        return ""
+    values = [100 * each[metric] for each in results]
+    return f"{np.mean(values):.1f}" + (f" ({' '.join(map('{:.1f}'.format, values))})" if by_seed else "")
+
+
+def accuracy(seeds: int) -> str:
+    rows = []
+    for name, share in (*((name, 0.0) for name in ATTACKED), ("cora", 1 / 6), ("cora", 0.5)):
+        ours, frozen = ([measure(name, share, model, seed, True) for seed in range(seeds)] for model in MODELS)
+        audit = (in_percent(ours, metric, by_seed=False) for metric in ("graph/false_edge_share", "auroc"))
+        rows.append(
+            [
+                f"{name} + {share:.0%}" if share else name,
+                *map(partial(in_percent, metric="test/accuracy"), (ours, frozen)),
+                *audit,
+            ]
+        )
+    return table(["Graph", *MODELS, "False share", "AUROC for false edges"], rows)
+
+
+def shares(seeds: int) -> str:
+    wanted = (0.0, 0.1, 0.3, 0.5)
+    rows = [
+        [
+            name,
+            *(
+                in_percent(
+                    [measure(name, share, "BRONX", seed, False) for seed in range(seeds)], "graph/false_edge_share"
+                )
+                for share in wanted
+            ),
+        ]
+        for name in ("cora", "amazon-photo")
+    ]
+    return table(["Graph", *(f"{share:.0%} false" for share in wanted)], rows)
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (accuracy, shares)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--seeds", type=int, default=5)
+    args = parser.parse_args()
+    machine.use_threads(1, 1)
+    machine.keep_freed_memory()
+    print(hardware(), *(parts[part](args.seeds) for part in args.parts), sep="\n")

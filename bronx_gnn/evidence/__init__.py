@@ -1,0 +1,1 @@
+"""The evidence that two nodes belong together, with any edge between them left out."""

@@ -1,0 +1,91 @@
+"""Fitting the space in which nodes are compared, and placing nodes in it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from bronx_gnn.columns.components import principal_components, rarity_in, tamed
+from bronx_gnn.graph.evidence import Space, packed, unpacked
+from bronx_gnn.graph.features import Inputs
+from bronx_gnn.graph.local import SparseRows
+
+MOST_NODES = 10_000
+"""That a space is fitted to."""
+
+_COMPONENTS = 128
+_MOST_FEATURES = 4096
+
+
+class Placed(NamedTuple):
+    places: Float[Tensor, "nodes components"]
+    """The principal components, at length 1."""
+
+    words: SparseRows | None
+    """Sparse features' TF-IDF rows, at length 1."""
+
+
+def own_features(inputs: Inputs | None) -> range:
+    """Give the positions of the nodes' own features. Summaries would bring an edge back as evidence for itself."""
+    return range(0) if inputs is None else range(inputs.flags, inputs.without_summaries().width)
+
+
+def fit_space(sample: Tensor | SparseRows, own: range) -> Space:
+    """Fit a space to a sample of encoded nodes. Of many sparse features, the components take the commonest."""
+    features = torch.tensor(own)
+    rarity = None
+    if isinstance(sample, SparseRows):
+        rarity = torch.zeros(sample.pattern.num_columns).index_copy_(0, features, rarity_in(sample)[features])
+        features = features[rarity[features].argsort(stable=True)[:_MOST_FEATURES]].sort().values
+    rows = _columns(tamed(sample, rarity), features)
+    basis, centre, _ = principal_components(rows, _COMPONENTS, is_words=False)
+    return Space(
+        features=features.tolist(),
+        centre=centre.tolist(),
+        basis=packed(basis.numpy()),
+        rarity=None if rarity is None else packed(rarity.numpy()),
+    )
+
+
+@dataclass(frozen=True)
+class Placer:
+    space: Space | None
+
+    def __call__(self, features: Tensor | SparseRows | None, count: int) -> Placed:
+        """Place so many nodes, whose features are encoded as the run's."""
+        if self.space is None or features is None:
+            return Placed(torch.zeros(count, 0), None)
+        rows = tamed(features, self._rarity)
+        chosen = tamed(_columns(rows, torch.tensor(self.space.features)), None)
+        places = nn.functional.normalize(times(chosen, self._basis) - torch.tensor(self.space.centre))
+        return Placed(places, rows if isinstance(rows, SparseRows) else None)
+
+    @cached_property
+    def _basis(self) -> Tensor:
+        assert self.space is not None
+        return torch.from_numpy(unpacked(self.space.basis)).view(len(self.space.features), -1)
+
+    @cached_property
+    def _rarity(self) -> Tensor | None:
+        return (
+            None if self.space is None or self.space.rarity is None else torch.from_numpy(unpacked(self.space.rarity))
+        )
+
+
+def times(rows: Tensor | SparseRows, dense: Tensor) -> Tensor:
+    """Multiply without Numba's pool, so on any thread."""
+    if isinstance(rows, Tensor):
+        return rows @ dense
+    if not dense.numel():
+        return dense.new_zeros(len(rows), dense.shape[1])
+    pattern = rows.pattern
+    return nn.functional.embedding_bag(
+        pattern.columns.long(), dense, pattern.offsets[:-1], mode="sum", per_sample_weights=rows.values
+    )
+
+
+def _columns(rows: Tensor | SparseRows, chosen: Tensor) -> Tensor | SparseRows:
+    return rows.columns(chosen) if isinstance(rows, SparseRows) else rows[:, chosen]
