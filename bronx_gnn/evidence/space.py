@@ -1,15 +1,17 @@
 """Fitting the space in which nodes are compared, and placing nodes in it."""
 
+import base64
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from bronx_gnn.columns.components import principal_components, rarity_in, tamed
-from bronx_gnn.graph.evidence import Space, packed, unpacked
+from bronx_gnn.graph.evidence import Space
 from bronx_gnn.graph.features import Inputs
 from bronx_gnn.graph.local import SparseRows
 
@@ -45,8 +47,8 @@ def fit_space(sample: Tensor | SparseRows, own: range) -> Space:
     return Space(
         features=features.tolist(),
         centre=centre.tolist(),
-        basis=packed(basis.numpy()),
-        rarity=None if rarity is None else packed(rarity.numpy()),
+        basis=_packed(basis),
+        rarity=None if rarity is None else _packed(rarity),
     )
 
 
@@ -66,13 +68,11 @@ class Placer:
     @cached_property
     def _basis(self) -> Tensor:
         assert self.space is not None
-        return torch.from_numpy(unpacked(self.space.basis)).view(len(self.space.features), -1)
+        return _unpacked(self.space.basis).view(len(self.space.features), -1)
 
     @cached_property
     def _rarity(self) -> Tensor | None:
-        return (
-            None if self.space is None or self.space.rarity is None else torch.from_numpy(unpacked(self.space.rarity))
-        )
+        return None if self.space is None or self.space.rarity is None else _unpacked(self.space.rarity)
 
 
 def times(rows: Tensor | SparseRows, dense: Tensor) -> Tensor:
@@ -85,6 +85,14 @@ def times(rows: Tensor | SparseRows, dense: Tensor) -> Tensor:
     return nn.functional.embedding_bag(
         pattern.columns.long(), dense, pattern.offsets[:-1], mode="sum", per_sample_weights=rows.values
     )
+
+
+def _packed(values: Tensor) -> str:
+    return base64.b64encode(values.numpy().astype("<f2").tobytes()).decode()
+
+
+def _unpacked(text: str) -> Tensor:
+    return torch.from_numpy(np.frombuffer(base64.b64decode(text), "<f2").astype(np.float32))
 
 
 def _columns(rows: Tensor | SparseRows, chosen: Tensor) -> Tensor | SparseRows:

@@ -3,7 +3,6 @@
 import base64
 from typing import Self
 
-import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 
@@ -15,14 +14,14 @@ class Space(BaseModel, frozen=True):
 
     centre: list[float]
     basis: str
-    """`[features, components]`, packed."""
+    """`[features, components]`, as 16-bit floats in Base64. JSON's own numbers would take seven times the room."""
 
     rarity: str | None = None
-    """For sparse features, the inverse document frequency of each of them all, packed."""
+    """For sparse features, the inverse document frequency of each of them all, likewise."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if len(unpacked(self.basis)) != len(self.features) * len(self.centre):
+        if len(base64.b64decode(self.basis)) != 2 * len(self.features) * len(self.centre):
             raise ValueError("the basis should have a number for each feature and component")
         return self
 
@@ -53,12 +52,3 @@ class EdgeEvidence(BaseModel, frozen=True):
 class LinkEvidence(BaseModel, frozen=True):
     space: Space | None = None
     """With times, links go by the earlier rows alone."""
-
-
-def packed(values: np.ndarray) -> str:
-    """Give 16-bit floats in Base64. As JSON's own numbers they would take seven times the room."""
-    return base64.b64encode(values.astype("<f2").tobytes()).decode()
-
-
-def unpacked(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<f2").astype(np.float32)

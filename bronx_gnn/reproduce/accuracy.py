@@ -150,8 +150,11 @@ class Experiment:
 
 
 def _is_alike(stored: Settings, wanted: Settings) -> bool:
-    """The table has nothing that depends on the conformal sets."""
-    return dotted.changed(stored, {"eval.conformal": wanted.eval.conformal}) == wanted
+    """The table has nothing that depends on the conformal sets, and a run settles `model.evidence=auto` itself."""
+    ignored: dict[str, object] = {"eval.conformal": wanted.eval.conformal}
+    if wanted.model.evidence == "auto":
+        ignored["model.evidence"] = "auto"
+    return dotted.changed(stored, ignored) == wanted
 
 
 def _row(dataset: str, model: str, runs: list[Metrics]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import io
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from bronx_gnn.tasks.tally import BINS, Tally
 
 def reliability_diagrams(raw: Tally, scaled: Tally, split: str) -> bytes:
     """Accuracy against confidence, above the number of nodes in each bin."""
-    figure = new_figure(9, 5.4)
+    figure = _with_margins(9, 5.4)
     panels = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=[4, 1]).T
     for (top, bottom), tally, title in zip(panels, (raw, scaled), ("Before scaling", "After scaling"), strict=True):
         nodes, confidence, right = tally.by_confidence.numpy()
@@ -28,7 +28,7 @@ def reliability_diagrams(raw: Tally, scaled: Tally, split: str) -> bytes:
 
 def accuracy_against_share_kept(tally: Tally, split: str) -> bytes:
     nodes, _, right = tally.by_fine_confidence.numpy()[:, ::-1].cumsum(axis=1)
-    figure = new_figure(5, 4)
+    figure = _with_margins(5, 4)
     some = nodes > 0
     axes = figure.subplots()
     axes.plot(nodes[some] / nodes[-1], right[some] / nodes[some])
@@ -38,7 +38,7 @@ def accuracy_against_share_kept(tally: Tally, split: str) -> bytes:
 
 
 def precision_against_recall(precision: np.ndarray, recall: np.ndarray, name: str, split: str) -> bytes:
-    figure = new_figure(5, 4)
+    figure = _with_margins(5, 4)
     axes = figure.subplots()
     axes.step(recall, precision, clip_on=False)
     axes.axhline(precision[-1], color="grey", linestyle="--", linewidth=1, label="by chance")
@@ -60,7 +60,7 @@ def predictions_against_labels(predictions: np.ndarray, labels: np.ndarray, spli
 
 def coverage_of_intervals(scores: np.ndarray, split: str) -> bytes:
     """`scores` are the errors, in standard deviations."""
-    figure = new_figure(5, 4)
+    figure = _with_margins(5, 4)
     axes = figure.subplots()
     promised = np.linspace(0, 0.99, 100)
     held = np.searchsorted(np.sort(scores), [NormalDist().inv_cdf((1 + each) / 2) for each in promised]) / len(scores)
@@ -80,10 +80,17 @@ def errors_against_share_kept(errors: np.ndarray, spreads: np.ndarray, split: st
     return png(figure)
 
 
-def new_figure(width: float, height: float) -> Any:
+def new_figure(width: float, height: float, layout: Literal["constrained"] | None = "constrained") -> Any:
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(width, height), layout="constrained")
+    return Figure(figsize=(width, height), layout=layout)
+
+
+def _with_margins(width: float, height: float) -> Any:
+    """Leave fixed room for axes of shares and counts. Fitting the margins to their labels draws a picture twice."""
+    figure = new_figure(width, height, layout=None)
+    figure.subplots_adjust(0.9 / width, 0.55 / height, 1 - 0.2 / width, 1 - 0.35 / height, wspace=0.1, hspace=0.12)
+    return figure
 
 
 def png(figure: Any) -> bytes:

@@ -56,6 +56,8 @@ def resolve_settings(
         "data.scaling": _SCALINGS[facts.features if has_features else None],
         "data.label_input": 0.0 if has_features else 0.5,
     }
+    if earlier is not None and earlier.data.scaling == "auto":  # Each of its groups has kept its own.
+        del automatic["data.scaling"]
     settings = dotted.changed(settings, {key: value for key, value in automatic.items() if given[key] == "auto"})
     if not settings.data.label_input and not has_features:
         raise BadInput("With data.features=none and data.label_input=0 the model has no input. Raise data.label_input.")
