@@ -85,8 +85,8 @@ def _own_folder_and_one_thread(tmp_path, monkeypatch):
 def _blank_pictures(request, monkeypatch):
     """Drawing them takes a third of a small run. Child processes and tests marked `pictures` still do."""
     if not request.node.get_closest_marker("pictures"):
-        monkeypatch.setattr(plots, "reliability_diagrams", lambda *_: b"")
-        monkeypatch.setattr(plots, "png", lambda _: b"")
+        for name in ("reliability_diagrams", "reliability_of_positive", "png"):
+            monkeypatch.setattr(plots, name, lambda *_: b"")
 
 
 @pytest.fixture

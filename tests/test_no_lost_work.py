@@ -12,7 +12,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from bronx_gnn.distributed import lease
+from bronx_gnn.distributed import lease, replacement
+from bronx_gnn.errors import JobFailed
 from bronx_gnn.eval import outputs
 from bronx_gnn.pipeline.launch.torchrun import launch
 from bronx_gnn.runs.folder import RunFolder
@@ -21,7 +22,7 @@ from bronx_gnn.storage.files import LEASE_FILE
 from bronx_gnn.storage.s3 import S3Path
 from bronx_gnn.tasks.regression import Regression
 from bronx_gnn.tracking.artifacts import open_run
-from tests.commands import UNTRACKED, bronx, contents
+from tests.commands import UNTRACKED, Outcome, bronx, contents
 from tests.graphs import make_shards, small_graph
 from tests.runs import checkpoints_of, latest_step
 from tests.services import refusing_proxy
@@ -59,13 +60,10 @@ class Saboteur:
         return self.writes > self.failing_from
 
     def each_in_turn(self, folder, command, stride=1):
-        """A copy of the folder after `command(copy)`, with each write failing, and last with none.
-
-        S3 gets the same writes as a disk, and takes much longer over a copy, so there it is every `stride`th.
-        """
+        """A copy of the folder after `command(copy)`, with every `stride`th write failing, and last with none."""
         kept = Path("kept")
         folder.download(kept) if isinstance(folder, S3Path) else shutil.copytree(folder, kept)
-        for failing_from in itertools.count(step=stride if isinstance(folder, S3Path) else 1):
+        for failing_from in itertools.count(step=stride):
             copy = folder.parent / f"copy-{failing_from}"
             copy.upload(kept) if isinstance(copy, S3Path) else shutil.copytree(kept, copy)
             self.writes = 0
@@ -129,7 +127,8 @@ def test_each_write_of_partition_may_fail(cli, place):
     files.write(out / "nodes/mine.csv", "precious")
     save_tables(40)
     seen = []
-    for copy in saboteur.each_in_turn(out, lambda copy: cli(*command, copy), stride=3):
+    stride = 3 if isinstance(out, S3Path) else 1  # It gets the same writes as a disk, and takes much longer.
+    for copy in saboteur.each_in_turn(out, lambda copy: cli(*command, copy), stride):
         seen.append(json.loads(cli("inspect", copy, "--verify", "--json").ok().out)["nodes"])
         assert (copy / "nodes/mine.csv").read_bytes() == b"precious"
     assert seen == sorted(seen)
@@ -137,7 +136,7 @@ def test_each_write_of_partition_may_fail(cli, place):
 
 
 @pytest.mark.parametrize(("flag", "nodes"), [("--overwrite", 40), ("--resume", 30)])
-def test_each_write_of_a_run_that_replaces_another_may_fail(cli, place, flag, nodes):
+def test_a_run_that_replaces_another_may_fail_at_any_stage(cli, place, flag, nodes):
     out, saboteur = place
     save_tables(30)
     cli("run", *FLAGS, "--out", out, *TINY).ok()
@@ -148,6 +147,36 @@ def test_each_write_of_a_run_that_replaces_another_may_fail(cli, place, flag, no
     seen = [opened_whole(copy) for copy in copies]
     assert seen == sorted(seen)
     assert set(seen) == {(30, 1), (nodes, 2)}
+
+
+@pytest.mark.parametrize("place", ["disk"], indirect=True)
+def test_each_write_of_the_commit_may_fail(cli, place, monkeypatch):
+    out, saboteur = place
+    save_tables(30)
+    cli("run", *FLAGS, "--out", out, *TINY).ok()
+    files.write(out / "report/notes.txt", "precious")
+    save_tables(40)
+    commit = replacement.commit
+    seen = []
+
+    def commit_copies_first(folder, *plan):
+        def attempt(copy):
+            (copy / LEASE_FILE).unlink()
+            try:
+                commit(copy, *plan)
+            except JobFailed as error:
+                return Outcome(1, "", str(error))
+            return Outcome(0, "", "")
+
+        if folder == out:  # Its shards have a commit of their own, inside the staged run.
+            seen.extend(map(opened_whole, saboteur.each_in_turn(folder, attempt)))
+        commit(folder, *plan)
+
+    monkeypatch.setattr(replacement, "commit", commit_copies_first)
+    cli("run", *FLAGS, "--out", out, *TINY, "--overwrite").ok()
+    assert seen == sorted(seen)
+    assert seen.count((30, 1)) >= 1
+    assert seen.count((40, 1)) > 10
 
 
 @pytest.mark.parametrize("last_written", [".next/checkpoints/best.safetensors", ".next/metrics.json", ".next.json"])

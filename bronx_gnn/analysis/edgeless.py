@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from bronx_gnn.analysis.scoreboard import CONSTANT, MODEL, NO_EDGES, Entrant, Scoreboard, nodes_of
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.predictor import Predictor
@@ -31,9 +32,6 @@ _BINS = 16
 _DROPOUT = 0.3
 _ROWS_AT_ONCE = 1 << 16
 _HOST = torch.device("cpu")
-MODEL = "this model"
-NO_EDGES = "no edges"
-CONSTANT = "constant"
 
 
 class _Rows(NamedTuple):
@@ -61,8 +59,8 @@ class _Edgeless(nn.Module):
         return self.output(state + hidden).unsqueeze(1)
 
 
-def compare(evaluation: Evaluation, split: int) -> dict[str, dict[str, float]]:
-    """The metrics on a split of this model, the one without edges and the constant, each calibrated. A collective call.
+def compare(evaluation: Evaluation, split: int) -> Scoreboard:
+    """Score this model, the one without edges and the constant on a split, each calibrated. A collective call.
 
     Where there are no features, the last two are the same, and only the constant is given.
     """
@@ -86,11 +84,11 @@ def compare(evaluation: Evaluation, split: int) -> dict[str, dict[str, float]]:
         training = some(_sample(examples, examples.trains, _MOST_NODES, world))
         models[NO_EDGES] = _train(predictor, features, training, choosing, world)
     models[CONSTANT] = lambda nodes: task.constant().expand(len(nodes), 1, -1)
-    results = {MODEL: task.metrics(evaluation.scored(is_scored), evaluation.calibration, world)}
+    entrants = {MODEL: Entrant(evaluation.scored(is_scored), evaluation.calibration)}
     for name, model in models.items():
         calibration = task.calibrate(_predict(model, choosing, task).pooled(world))
-        results[name] = task.metrics(_predict(model, scored, task), calibration, world)
-    return results
+        entrants[name] = Entrant(_predict(model, scored, task), calibration)
+    return Scoreboard.of(entrants, nodes_of(evaluation, is_scored), task, world)
 
 
 def _train(predictor: Predictor, features: Inputs, training: _Rows, choosing: _Rows, world: World) -> nn.Module:

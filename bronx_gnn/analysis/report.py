@@ -12,7 +12,6 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from bronx_gnn import console
 from bronx_gnn.analysis import edgeless
 from bronx_gnn.analysis.audit import Audit, most_doubtful
 from bronx_gnn.eval.evaluation import Evaluation
@@ -21,7 +20,6 @@ from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.split import SPLITS, TEST, VAL
 from bronx_gnn.runs.folder import DOUBTFUL_EDGES
 from bronx_gnn.tables.times import as_typed
-from bronx_gnn.tasks.base import Task
 
 _PERIODS = 4
 _DEGREES = (0, 1, 2, 3, 5, 10, 30, 100, math.inf)
@@ -35,10 +33,11 @@ def make_report(evaluation: Evaluation, audit: Audit) -> dict[str, bytes]:
     if split is None:
         return {}
     made: dict[str, pa.Table | bytes] = {"groups.csv": _by_group(evaluation, splits == split)}
-    comparison = edgeless.compare(evaluation, split)
-    made["baselines.csv"] = _table([{"model": name, **metrics} for name, metrics in comparison.items()])
+    board = edgeless.compare(evaluation, split)
+    made["baselines.csv"] = _table([{"model": name, **metrics} for name, metrics in board.metrics.items()])
+    made["scoreboard.csv"] = _table(board.rows())
     if world.leads:
-        _say_worth(comparison, evaluation.predictor.task, SPLITS[split])
+        board.say(evaluation.predictor.task, SPLITS[split])
     if evaluation.predictor.schema.edges_differ:
         made |= _by_relation(evaluation)
     doubtful = most_doubtful(audit, evaluation.decoder, world)
@@ -46,21 +45,6 @@ def make_report(evaluation: Evaluation, audit: Audit) -> dict[str, bytes]:
     scored = evaluation.scored(splits == split)
     made |= evaluation.predictor.task.report(scored, evaluation.calibration, SPLITS[split], world)
     return {name: content if isinstance(content, bytes) else _csv(content) for name, content in made.items()}
-
-
-def _say_worth(comparison: Mapping[str, Mapping[str, float]], task: Task, split: str) -> None:
-    metric = task.headline if task.headline in comparison[edgeless.MODEL] else "nll"
-    values = {name: metrics.get(metric, math.nan) for name, metrics in comparison.items()}
-    console.say(
-        f"The graph's worth, in {split}/{metric}: " + ", ".join(f"{name} {value:.4g}" for name, value in values.items())
-    )
-    sign = 1 if task.monitors[f"val/{metric}"] == "maximize" else -1
-    ours = values.pop(edgeless.MODEL)
-    as_good = [name for name, value in values.items() if sign * value >= sign * ours]
-    if edgeless.CONSTANT in as_good:
-        console.warn(f"this model's {metric} is no better than a constant's. Check the label, or train for longer.")
-    elif as_good:
-        console.warn(f"this model's {metric} is no better than that of one without edges. The graph may not help here.")
 
 
 def _by_group(evaluation: Evaluation, among: Tensor) -> pa.Table:

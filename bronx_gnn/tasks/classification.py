@@ -271,13 +271,11 @@ class Classification(Task):
     def report(
         self, scored: Scored, calibration: Calibration, split: str, workers: Workers
     ) -> dict[str, pa.Table | bytes]:
-        raw = self.tally(scored, Calibration(), workers)
-        scaled = self.tally(scored, calibration, workers)
-        actual, predicted, right = scaled.by_class
+        actual, predicted, right = self.tally(scored, calibration, workers).by_class
         _, covered, sizes = self.set_sums(scored, calibration, workers).T
-        others = self._confusion(scored, calibration, workers) | self._operating_report(
-            scored, calibration, split, workers
-        )
+        others = self._confusion(scored, calibration, workers)
+        others |= self._operating_report(scored, calibration, split, workers)
+        others |= self._pictures(scored, calibration, split, workers)
         if not workers.leads:
             return {}
         shares = {
@@ -288,11 +286,20 @@ class Classification(Task):
             "set_size": sizes / actual,
         }
         columns = {name: pa.array(values.numpy(), from_pandas=True) for name, values in shares.items()}
+        return {"classes.csv": pa.table({"class": self.classes, "nodes": actual.long().numpy(), **columns}), **others}
+
+    def _pictures(self, scored: Scored, calibration: Calibration, split: str, workers: Workers) -> dict[str, bytes]:
+        """Nearly every prediction is the common class, so with a rare one they are of the positive's probability."""
+        if self.schema.positive is not None and self._has_rare_class:
+            before, _ = self._of_all_workers(scored, Calibration(), workers)
+            after, is_positive = self._of_all_workers(scored, calibration, workers)
+            return operating.pictures(before, after, is_positive, split) if workers.leads else {}
+        raw, scaled = (self.tally(scored, each, workers) for each in (Calibration(), calibration))
+        if not workers.leads:
+            return {}
         return {
-            "classes.csv": pa.table({"class": self.classes, "nodes": actual.long().numpy(), **columns}),
             "reliability.png": plots.reliability_diagrams(raw, scaled, split),
             "selective.png": plots.accuracy_against_share_kept(scaled, split),
-            **others,
         }
 
     def _confusion(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, pa.Table | bytes]:
@@ -313,11 +320,14 @@ class Classification(Task):
         positive = self.schema.positive
         if positive is None:
             return {}
-        own = (self._of_positive(scored, calibration), scored.labels == positive)
-        probabilities, is_positive = (torch.cat(each).numpy() for each in zip(*workers.gather(own), strict=True))
-        return (
-            operating.report(probabilities, is_positive, repr(self.classes[positive]), split) if workers.leads else {}
-        )
+        probabilities, is_positive = self._of_all_workers(scored, calibration, workers)
+        name = repr(self.classes[positive])
+        return operating.report(probabilities, is_positive, name, split) if workers.leads else {}
+
+    def _of_all_workers(self, scored: Scored, calibration: Calibration, workers: Workers) -> list[np.ndarray]:
+        """Gather the positive class's probabilities, and whether each example has that class."""
+        own = (self._of_positive(scored, calibration), scored.labels == self.schema.positive)
+        return [torch.cat(each).numpy() for each in zip(*workers.gather(own), strict=True)]
 
     def _of_positive(self, scored: Scored, calibration: Calibration) -> Tensor:
         return torch.cat(

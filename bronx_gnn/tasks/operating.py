@@ -10,6 +10,7 @@ from bronx_gnn.tasks import plots
 
 _COLUMNS = ("threshold", "precision", "recall", "budget")
 _MOST_POINTS = 1000
+_BIN_EDGES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8)
 _THRESHOLDS = (0.01, 0.02, 0.05, *(step / 10 for step in range(1, 10)), 0.95, 0.98, 0.99)
 
 
@@ -58,3 +59,21 @@ def report(probabilities: np.ndarray, is_positive: np.ndarray, name: str, split:
         "precision_at_k.csv": pa.table({"k": tops, **of_the_top(tops)}),
         "precision_recall.png": plots.precision_against_recall(precision, recall, name, split),
     }
+
+
+def reliability(probabilities: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+    """`[3, bins]`: the examples, their mean probability and their share of positives, in bins that are fine near 0."""
+    bins = np.digitize(probabilities, _BIN_EDGES)
+    counts, promised, found = (np.bincount(bins, weights) for weights in (None, probabilities, is_positive))
+    filled = counts > 0
+    return np.stack([counts[filled], promised[filled] / counts[filled], found[filled] / counts[filled]])
+
+
+def pictures(raw: np.ndarray, scaled: np.ndarray, is_positive: np.ndarray, split: str) -> dict[str, bytes]:
+    """Draw the positive class's probabilities, which are given before and after scaling."""
+    before, after = (reliability(each, is_positive) for each in (raw, scaled))
+    drawn = {"reliability.png": plots.reliability_of_positive(before, after, split)}
+    if is_positive.any():
+        _, precision, recall, flagged = curve(scaled, is_positive).T
+        drawn["selective.png"] = plots.found_against_share_flagged(flagged, precision, recall, split)
+    return drawn

@@ -37,6 +37,37 @@ def accuracy_against_share_kept(tally: Tally, split: str) -> bytes:
     return png(figure)
 
 
+def reliability_of_positive(raw: np.ndarray, scaled: np.ndarray, split: str) -> bytes:
+    """Each has, for each bin, its examples, their mean probability and their share of positives."""
+    figure = _with_margins(9, 5.4)
+    panels = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=[4, 1]).T
+    ticks = [0, 0.001, 0.01, 0.1, 1]
+    for (top, bottom), bins, title in zip(panels, (raw, scaled), ("Before scaling", "After scaling"), strict=True):
+        counts, promised, found = bins
+        top.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1)
+        top.plot(promised, found, "o-", clip_on=False)
+        for axis, set_scale in ((top.xaxis, top.set_xscale), (top.yaxis, top.set_yscale)):
+            set_scale("symlog", linthresh=ticks[1])
+            axis.set_ticks(ticks, map(str, ticks))
+        top.set(xlim=(0, 1), ylim=(0, 1), title=title)
+        bottom.vlines(promised, 0.5, counts, linewidth=4)
+        bottom.set(xlabel="probability of the positive class", yscale="log")
+    panels[0, 0].set(ylabel="share that is positive")
+    panels[0, 1].set(ylabel=f"{split} nodes")
+    return png(figure)
+
+
+def found_against_share_flagged(flagged: np.ndarray, precision: np.ndarray, recall: np.ndarray, split: str) -> bytes:
+    figure = _with_margins(5, 4)
+    axes = figure.subplots()
+    axes.plot(flagged, precision, label="precision", clip_on=False)
+    axes.plot(flagged, recall, label="recall", clip_on=False)
+    axes.set(xscale="log", ylim=(0, 1), xlabel=f"share of {split} nodes flagged, the likeliest first")
+    axes.legend(frameon=False)
+    axes.grid(alpha=0.3)
+    return png(figure)
+
+
 def precision_against_recall(precision: np.ndarray, recall: np.ndarray, name: str, split: str) -> bytes:
     figure = _with_margins(5, 4)
     axes = figure.subplots()
