@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from bronx_gnn.distributed.devices import choose_device
 from bronx_gnn.distributed.halo import HaloExchange
+from bronx_gnn.distributed.sums import sum_over
 from bronx_gnn.graph.halo import with_halo
 
 if __name__ == "__main__":
@@ -24,6 +25,6 @@ if __name__ == "__main__":
     rows.sum().backward()
     assert rows[10:].tolist() == wanted.tolist()
     assert values.grad.tolist() == [2] * 3 + [1] * 7
-    dist.all_reduce(values.grad)
-    assert values.grad[-1] == dist.get_world_size()
+    for length in (1, 1_000_003):  # A long one is summed in pieces.
+        assert (sum_over(None, values.new_ones(length)) == dist.get_world_size()).all()
     dist.destroy_process_group()
