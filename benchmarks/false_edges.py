@@ -1,6 +1,5 @@
 """Default settings on graphs with false edges, beside frozen noise, and how well the audit finds them. It resumes."""
 
-import argparse
 from functools import partial
 from pathlib import Path
 
@@ -8,8 +7,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import bronx_gnn
-from benchmarks.harness import hardware, kept, table
-from bronx_gnn import machine
+from benchmarks.harness import kept, print_parts, table
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.dataset import Dataset
@@ -90,11 +88,4 @@ def shares(seeds: int) -> str:
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (accuracy, shares)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", type=int, default=5)
-    args = parser.parse_args()
-    machine.use_threads(1, 1)
-    machine.keep_freed_memory()
-    print(hardware(), *(parts[part](args.seeds) for part in args.parts), sep="\n")
+    print_parts(__doc__, accuracy, shares, seeds=5)

@@ -1,5 +1,6 @@
 """Timing, measuring memory, and running a contender in a process of its own."""
 
+import argparse
 import itertools
 import json
 import os
@@ -144,3 +145,17 @@ def _serve(module: str, name: str, args: str) -> None:
 
 if __name__ == "__main__":
     _serve(*sys.argv[1:])
+
+
+def print_parts(description: str | None, *parts: Callable[[int], str], seeds: int) -> None:
+    """Run the parts that the command line names, or else all, with one thread. Each takes a number of seeds."""
+    by_name = {each.__name__: each for each in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", default=list(by_name))
+    parser.add_argument("--seeds", type=int, default=seeds)
+    args = parser.parse_args()
+    machine.use_threads(1, 1)
+    machine.keep_freed_memory()
+    print(hardware())
+    for name in args.parts:
+        print(by_name[name](args.seeds), flush=True)

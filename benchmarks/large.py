@@ -3,7 +3,6 @@
 Each worker has one thread. It needs a clone with its history.
 """
 
-import argparse
 import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from benchmarks import training
-from benchmarks.harness import ROOT, Cost, bronx, export_release, hardware, kept, points_of, table
+from benchmarks.harness import ROOT, Cost, bronx, export_release, kept, points_of, print_parts, table
 from benchmarks.large_graphs import FOLDER, metric_of, words_for
 from bronx_gnn.partition import report
 from bronx_gnn.partition.read.shards import Shards
@@ -153,14 +152,4 @@ def projection(_: int) -> str:
 
 
 if __name__ == "__main__":
-    parts = {
-        each.__name__: each
-        for each in (sizes, beside_the_release, few_labels, workers, halo_bytes, scoring, projection)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", type=int, default=3)
-    args = parser.parse_args()
-    print(hardware())
-    for part in args.parts:
-        print(parts[part](args.seeds), flush=True)
+    print_parts(__doc__, sizes, beside_the_release, few_labels, workers, halo_bytes, scoring, projection, seeds=3)

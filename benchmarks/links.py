@@ -3,7 +3,6 @@
 Everyone has one thread, and is scored on the same pairs.
 """
 
-import argparse
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +12,7 @@ import scipy.sparse
 
 import bronx_gnn
 from benchmarks import link_peers
-from benchmarks.harness import ROOT, bronx, hardware, kept, table
-from bronx_gnn import machine
+from benchmarks.harness import ROOT, bronx, kept, print_parts, table
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.download import data_folder
@@ -125,11 +123,4 @@ def top(_: int) -> str:
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (missing, in_time, top)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", type=int, default=5)
-    args = parser.parse_args()
-    machine.use_threads(1, 1)
-    machine.keep_freed_memory()
-    print(hardware(), *(parts[part](args.seeds) for part in args.parts), sep="\n")
+    print_parts(__doc__, missing, in_time, top, seeds=5)

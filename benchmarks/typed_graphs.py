@@ -68,7 +68,7 @@ CASES = {
         "accuracy",
         partial(_hgb, "hgb-dblp", "label"),
         contenders=tuple(own_graphs.OURS),
-        tuned=_FEW_LABELS_TUNED | {"model.width": 64},
+        tuned=_FEW_LABELS_TUNED | {"model.width": 64, "model.evidence": False},
     ),
     "hgb-imdb": Case(
         "micro_f1",

@@ -293,6 +293,8 @@ def test_what_makes_no_sense_is_refused(static, cli):
         fit(bronx_gnn.Tables(visits(), links="all", edge_time="time", observe="3"))
     with pytest.raises(BadInput, match="not a node that links start from"):
         static.predict(top=1, only=["nobody"])
+    with pytest.raises(BadInput, match="needs two columns of ids"):
+        static.predict(examples=edges.iloc[:, :1])
     of_labels = fit(
         bronx_gnn.Tables(edges, nodes.assign(far=nodes["x"] > 0), label="far"), settings={"train.epochs": 1}
     )

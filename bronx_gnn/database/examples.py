@@ -227,6 +227,8 @@ def _id_columns(
     columns = columns or [name for name in free if looks_like_id(name) and could_be_ids(table.sample([name])[0])]
     columns = columns or free[:1] * (len(free) == 1)
     if len(columns) not in ((wanted,) if wanted else (1, 2)):
+        if wanted == 2 and len(free) < 2:
+            raise BadInput(f"{table.name} needs two columns of ids, since this run predicts pairs of nodes.")
         raise BadInput(f"{table.name}: which of {console.listing(free)} name nodes? Give --example-ids.")
     if of_run and len(of_run.ends) == 1:
         return dict(zip(columns, of_run.ends[0], strict=True))
