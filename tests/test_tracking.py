@@ -37,7 +37,7 @@ def test_two_workers_make_one_run_and_the_ui_serves_it(tmp_path, cli):
     ).ok()
     assert "bronx ui" in outcome.out
     assert all(
-        line.startswith(("Training", "Epoch", "Stopped", "Evaluating", "The graph's", "The audit", "About"))
+        line.startswith(("Training", "Epoch", "Stopped", "Evaluating", "In test", "The audit", "About"))
         for line in outcome.err.splitlines()
     )
 
