@@ -114,11 +114,16 @@ def halo_bytes(_: int) -> str:
 
 
 def scoring(_: int) -> str:
-    """The release has no blocks at this size, so the like of its model comes first."""
+    """The release has no blocks at this size and no evidence for edges, so the like of its model comes first."""
     rows = []
-    shapes = [(release(), "0", "diffusion"), (ROOT, "0", "diffusion"), (ROOT, None, "blocks")]
-    for tree, blocks, variant in shapes:
-        words = ["--set=train.epochs=4", *([f"--set=model.blocks={blocks}"] if blocks else [])]
+    shapes = [
+        (release(), "diffusion", ["model.blocks=0"]),
+        (ROOT, "diffusion", ["model.blocks=0", "model.evidence=false"]),
+        (ROOT, "evidence", ["model.blocks=0"]),
+        (ROOT, "blocks", ["model.evidence=false"]),
+    ]
+    for tree, variant, settings in shapes:
+        words = [f"--set={each}" for each in ("train.epochs=4", *settings)]
         nll = run("million", tree, variant, *words)["test/nll"]
         out = out_of("million", tree, variant)
         predicting = partial(bronx, tree, "predict", out, "--out", out.with_suffix(".parquet"))
