@@ -113,6 +113,7 @@ CASES = {
         _tables("twitch-de", "DE_edges.csv", "DE_target.csv", "DE.json", label="mature", id="new_id"),
         contenders=(*OURS, *PEERS, "Our GCN"),
     ),
+    "reddit-bans": Case("auroc", _tables("reddit-bans", "edges.parquet", "nodes.parquet", label="banned")),
     "amazon-computers": Case(
         "accuracy",
         lambda data: data / "amazon-computers/amazon_electronics_computers.npz",

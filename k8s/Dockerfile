@@ -10,9 +10,9 @@ ENV PATH=/opt/bronx/bin:${PATH}:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONUNBUFFERED=1
 
-# Triton compiles its launcher when it first runs.
+# Triton compiles its launcher when it first runs, and LightGBM needs OpenMP.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libgomp1 \
     && rm -r /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /src/

@@ -34,7 +34,7 @@ def main(mode):
     Trainer.step = counting
     metis.choose_method = lambda *_, **__: "pymetis"  # DGL would take seconds to import for each cut.
     # A report takes longer than the rest of a job, and depends on the task alone.
-    train.make_report = lambda *arguments: make_report(*arguments) if name in REPORTED else {}
+    train.make_report = lambda *arguments: make_report(*arguments) if name in REPORTED else ({}, {})
     # Halos are sampled outside the model, so a few kinds stand for the others there.
     for case in (each for each in CASES if mode == "exact" or each not in KINDS or each in SAMPLED_KINDS):
         gc.freeze()

@@ -13,6 +13,7 @@ SHORT = {
     "eval.samples": 2,
     "eval.validation_samples": 1,
     "eval.every": 1,
+    "model.trees": False,
     "diffusion.time": 1,
     "diffusion.tolerance": 0.05,
 }
@@ -43,6 +44,7 @@ CASES = {kind: (sparse, {"model.kind": kind}) for kind in KINDS} | {
     "an ensemble": (dense, {"model.members": 2, "model.likeness": True, "model.evidence": True}),
     "regression": (numbers, BLOCKS | {"data.task": "regression", "partition.parts": 2}),
     "typed": (typed, BLOCKS | {"data.task": "multilabel", "partition.parts": 2}),
+    "trees": (dense, BLOCKS | {"model.trees": True}),
     "the torch backend": (dense, {"diffusion.symmetric": True, "model.components": 3}),
 }
 

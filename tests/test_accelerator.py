@@ -38,7 +38,7 @@ def test_every_kind_and_task_trains_resumes_and_predicts_on_a_pretend_accelerato
     execute(sys.executable, "-m", "tests.accelerator_probe", mode, env=os.environ | {"PYTHONPATH": str(ROOT)}).ok()
     found = json.loads(Path("found.json").read_text())
     assert found["races"] == {}
-    assert len(found["syncs"]) == (len(KINDS) if mode == "exact" else 4) + 5
+    assert len(found["syncs"]) == (len(KINDS) if mode == "exact" else 4) + 6
     for case, syncs in found["syncs"].items():
         # Pyro reads the loss four times, and we read the terms once. A sampled step here has two parts, to copy over
         # and to count the labels of.

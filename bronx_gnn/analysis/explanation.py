@@ -105,7 +105,7 @@ class Explanation:
         with torch.enable_grad():
             weights = gates if edges.data.weights is None else gates * edges.data.weights
             gated = replace(self.graph, edges=replace(edges, data=replace(edges.data, weights=weights)))
-            values = self.predictor.task.summary(self._outputs(gated))[:, self.output]
+            values = self.predictor.task.summary(self._outputs(gated)[0])[:, self.output]
             [slopes] = torch.autograd.grad(values.sum(), gates)
         between = (adjacency.columns != adjacency.rows).nonzero().squeeze(1)
         ranked = between[slopes[between].abs().argsort(descending=True, stable=True)]
@@ -140,14 +140,26 @@ class Explanation:
     def _predictions(self, graph: LocalGraph) -> Float[Tensor, " 1+samples"]:
         """The number that `predict` gives, and then what each sample alone would."""
         task = self.predictor.task
-        each = task.sums(self._outputs(graph).unsqueeze(1))
-        predictive = Predictive(*(torch.cat([values.mean(0, keepdim=True), values]) for values in each))
+        outputs, variances = self._outputs(graph)
+        each = (*task.sums(outputs.unsqueeze(1)), variances)
+        *fields, variance = (torch.cat([values.mean(0, keepdim=True), values]) for values in each)
+        alone = task.widened(Predictive(*fields), variance)
+        repeated = replace(graph, examples=graph.examples[torch.zeros(len(variance), dtype=torch.int64)])
+        predictive = self.predictor.completed(alone, repeated, None)
         return task.unit * task.expected(predictive, self.predictor.calibration or Calibration())[:, self.output]
 
-    def _outputs(self, graph: LocalGraph) -> Float[Tensor, "samples outputs"]:
+    def _outputs(self, graph: LocalGraph) -> tuple[Float[Tensor, "samples outputs"], Float[Tensor, " samples"]]:
+        """Give the network's outputs, and their variance under the last layer's posterior."""
+        predictor = self.predictor
         fold = next(iter(folds_of(graph.nodes[self.row : self.row + 1])), None)
-        passes = self.predictor.passes(graph, None, fold)
-        return torch.cat([member.run(context).logits[self.row] for member, context in passes])
+        outputs = []
+        variances = []
+        for member, context in predictor.passes(graph, None, fold):
+            found = member.run(context)
+            outputs.append(found.logits[self.row])
+            if predictor.doubt is not None and found.state is not None:
+                variances.append(predictor.variance(member, found.state[self.row].unsqueeze(1)))
+        return torch.cat(outputs), torch.cat(variances or [torch.zeros(len(each)) for each in outputs])
 
 
 def _features_by_column(schema: Schema) -> dict[str, list[int]]:

@@ -4,7 +4,7 @@ import io
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from bronx_gnn.analysis import edgeless
+from bronx_gnn.analysis import entrants
 from bronx_gnn.analysis.audit import Audit, most_doubtful
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.table_files import write_csv
@@ -25,15 +25,22 @@ _PERIODS = 4
 _DEGREES = (0, 1, 2, 3, 5, 10, 30, 100, math.inf)
 
 
-def make_report(evaluation: Evaluation, audit: Audit) -> dict[str, bytes]:
-    """Files by name, on the leader. A collective call."""
+class Report(NamedTuple):
+    files: dict[str, bytes]
+    """By name, on the leader."""
+    tracked: dict[str, float]
+    """The scoreboard, for MLflow."""
+
+
+def make_report(evaluation: Evaluation, audit: Audit) -> Report:
+    """Make the report. A collective call."""
     world = evaluation.world
     splits = evaluation.examples.split
     split = next((each for each in (TEST, VAL) if world.count(splits == each)), None)
     if split is None:
-        return {}
+        return Report({}, {})
     made: dict[str, pa.Table | bytes] = {"groups.csv": _by_group(evaluation, splits == split)}
-    board = edgeless.compare(evaluation, split)
+    board = entrants.compare(evaluation, split)
     made["baselines.csv"] = _table([{"model": name, **metrics} for name, metrics in board.metrics.items()])
     made["scoreboard.csv"] = _table(board.rows())
     if world.leads:
@@ -44,7 +51,8 @@ def make_report(evaluation: Evaluation, audit: Audit) -> dict[str, bytes]:
     made |= {} if doubtful is None else {DOUBTFUL_EDGES: doubtful}
     scored = evaluation.scored(splits == split)
     made |= evaluation.predictor.task.report(scored, evaluation.calibration, SPLITS[split], world)
-    return {name: content if isinstance(content, bytes) else _csv(content) for name, content in made.items()}
+    files = {name: content if isinstance(content, bytes) else _csv(content) for name, content in made.items()}
+    return Report(files, board.tracked())
 
 
 def _by_group(evaluation: Evaluation, among: Tensor) -> pa.Table:

@@ -22,7 +22,10 @@ from bronx_gnn.tasks.calibration import Calibration, Scored
 from bronx_gnn.tasks.workers import Workers
 
 MODEL = "this model"
+NETWORK = "network alone"
+TREES = "trees"
 NO_EDGES = "no edges"
+"""Trees on the node's own features."""
 CONSTANT = "constant"
 GAIN = "the graph adds"
 _GROUPS = 20
@@ -77,6 +80,15 @@ class Scoreboard(NamedTuple):
             ends = {"low": value - margin, "high": value + margin} if math.isfinite(margin) else {}
             rows.append({"model": name, "metric": self.headline, "value": value, "low": None, "high": None} | ends)
         return rows
+
+    def tracked(self) -> dict[str, float]:
+        """Give the rows as metrics for MLflow."""
+        return {
+            f"scoreboard/{row['model']}/{end}".replace(" ", "_").removesuffix("/value"): value
+            for row in self.rows()
+            for end in ("value", "low", "high")
+            if isinstance(value := row[end], float) and math.isfinite(value)
+        }
 
     def say(self, task: Task, split: str) -> None:
         figures = ", ".join(f"{name} {estimate}" for name, estimate in self.estimates.items())

@@ -22,9 +22,6 @@ MANY_LABELS = _FROM_LABELS | {
 }
 """Where labels are plenty, what guards against too few of them only does harm."""
 
-FEW_FEATURES = {"model.input_dropout": 0.0}
-"""With many labels and a handful of features, to drop one is to lose what no other carries."""
-
 COMMON_WORDS = {"train.weight_decay": 1e-4}
 """Rows of length 1 that share most of their words differ little, and the usual decay would hide what does."""
 
@@ -52,24 +49,14 @@ BLOCKS: dict[str, Any] = {
     "eval.validation_samples": 2,
     "eval.samples": 16,
 }
-BLOCKS_ON_WORDS = {"model.input_dropout": 0.8}
-BATCH_NORM = {"model.norm": "batch"}
-"""It takes out what all nodes have in common, which is much for rows of words, beside other kinds, or in a
-mean over many neighbours."""
-MANY_NEIGHBOURS = {"model.node_dropout": 0.3}
+DEEP = {"model.norm": "batch"}
+"""Batch norm takes out what all nodes have in common, which is much in rows of words and in a mean over neighbours."""
+NEAR = {"model.blocks": 2, "model.node_dropout": 0.3, "model.amount_dropout": 0.3}
+FAR = {"model.blocks": 2, "model.block_time": 2.0, "model.node_dropout": 0.5}
 LONG_STEPS = {"train.learning_rate": 0.02, "train.rate_warmup": 0}
 """A mean over many neighbours, after batch norm, is steady enough for these from the start."""
-BLOCKS_WITH_SOME_WORDS = {"model.input_dropout": 0.5}
-FAR_MESSAGES = {"model.block_time": 2.0, "model.node_dropout": 0.5}
-MANY_RELATIONS = {"model.heads": 8}
-IN_TIME = {
-    "model.amount_dropout": 0.3,
-    "model.node_dropout": 0.5,
-    "train.epochs": 120,
-    "train.patience": 30,
-}
+IN_TIME = NEAR | {"model.node_dropout": 0.5, "train.epochs": 120, "train.patience": 30}
 """An example has hundreds of summaries, of which a few matter. Its neighbours' versions are easily learned by heart."""
-
 LINKS = {
     "model.blocks": 1,
     "model.heads": 1,
@@ -95,7 +82,6 @@ FEW_STEPS = {
 
 MANY_STEPS = FEW_STEPS | {
     "halo.size": 0.25,
-    "model.input_dropout": 0.25,
     "train.learning_rate": 0.02,
     "train.edge_learning_rate": 5e-3,
     "train.epochs": 20,

@@ -17,7 +17,7 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.migrations.settings import upgrade_settings
 from bronx_gnn.storage.location import Location, locate
 
-FILE_VERSION = 8
+FILE_VERSION = 9
 TABLES = "tables"
 """The SOURCE of a graph that the `tables.*` settings describe."""
 PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.examples", "tables.feature_file")
@@ -31,6 +31,7 @@ WITHOUT_OUR_ADDITIONS = {
     "model.blocks": 0,
     "model.components": 0,
     "model.evidence": False,
+    "model.trees": False,
     "model.likeness": False,
     "diffusion.source": 0,
     "diffusion.symmetric": False,

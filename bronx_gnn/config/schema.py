@@ -252,8 +252,11 @@ class Model(Section):
     """The spread of the edge logits when training starts."""
     evidence: bool | Auto = "auto"
     """Let an edge's weight follow [the evidence that it is real](edges.md). `auto` is true where a twentieth of the
-    edges or more look false."""
+    edges or more look false, unless a trial on the labels speaks against it."""
 
+    trees: bool | Auto = "auto"
+    """Blend [boosted trees](method.md#trees) into the predictions. `auto` tries them on 100 training labels or more,
+    unless all features are words, and keeps them if the validation examples gain."""
     likeness: bool = False
     """Let an edge's weight follow [how alike its ends' surroundings are](method.md#likeness) without it."""
     input_dropout: Share = 0.5

@@ -13,6 +13,7 @@ from bronx_gnn.datasets.catalogue import OGB_SIZES
 from bronx_gnn.datasets.ogb_package import official_accuracy
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import JobFailed
+from bronx_gnn.eval.boosting import TreeGrower
 from bronx_gnn.eval.links import link_metrics
 from bronx_gnn.eval.metrics import score
 from bronx_gnn.eval.predictor import Predictor
@@ -43,6 +44,8 @@ class Evaluation:
     halo: Halo | None
     world: World
     predictive: Predictive
+    trees: TreeGrower
+    """It has the predictions of the network alone, and any trees that have been grown on this graph."""
     embeddings: Tensor | None = None
 
     @classmethod
@@ -55,7 +58,7 @@ class Evaluation:
         *,
         with_embeddings: bool = False,
     ) -> Self:
-        """A predictor that has no calibration gets one from this graph, and its measure of novelty too."""
+        """A predictor that has no calibration gets one from this graph, and all else that follows training."""
         shards = decoder.shards
         graph, halo = loaded or exact_graph(decoder, world, to_disk=predictor.from_disk)
         is_new = predictor.calibration is None
@@ -63,13 +66,18 @@ class Evaluation:
         if is_new:
             trained_on = shards.manifest.size_of(shards.section(TRAIN).parts)[0]
             predictor, novelty = predictor.with_novelty(graph, halo, world, trained_on)
-            predictor = predictor.with_samples(graph, halo, world)
-        predictive, embeddings = predictor.outputs(graph, halo, with_embeddings=with_embeddings, novelty=novelty)
+            predictor = predictor.with_samples(graph, halo, world).with_doubt(graph, halo, world)
+        alone, embeddings = predictor.of_the_network(graph, halo, with_embeddings=with_embeddings, novelty=novelty)
         scratch.release()
-        check_finite(predictive, world)
+        check_finite(alone, world)
+        trees = TreeGrower(
+            predictor.network, predictor.schema, predictor.settings, predictor.task, graph, halo, world, alone
+        )
+        predictor = replace(predictor, forest=trees.member()) if is_new else predictor
+        predictive = predictor.completed(alone, graph, halo)
         if is_new:
             predictor = predictor.calibrated_on(predictive, graph.examples, world)
-        evaluation = cls(predictor, decoder, graph, halo, world, predictive, embeddings)
+        evaluation = cls(predictor, decoder, graph, halo, world, predictive, trees, embeddings)
         if world.leads:
             predictor.warn_of_calibration()
         return evaluation

@@ -5,6 +5,7 @@ of one hop each reach only so far, and get all of that. A diffusion has no end, 
 halving what it misses hardly changes the predictions.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -70,8 +71,16 @@ class FewExamples:
         most_edges = _MOST_OF_THE_GRAPH * self.neighbourhoods.all_edges
         if min(self._reach, default=1) < 1:
             return self.settled(most_edges)
-        inner = self.neighbourhoods.inner_nodes(self._nodes, self._reach, 0.0, most_edges)
+        inner = self._inner_nodes(0.0, most_edges)
         return None if inner is None else self.neighbourhoods.graph(inner, self._loops, self.known)
+
+    def _inner_nodes(self, least: float, most_edges: float) -> np.ndarray | None:
+        """Trees jump where a mean moves a little, so the hops that they average over are taken whole."""
+        forest = self.predictor.forest
+        whole = forest.inputs.hops if forest else 0
+        return self.neighbourhoods.inner_nodes(
+            self._nodes, [*[math.inf] * whole, *self._reach[whole:]], least, most_edges
+        )
 
     @property
     def _reach(self) -> Sequence[float]:
@@ -84,8 +93,7 @@ class FewExamples:
         predictor = self.predictor
         tolerance = predictor.settings.eval.tolerance
         samples = min(predictor.samples, _TRIAL_SAMPLES)
-        # A trial compares predictions alone, in which novelty has no part.
-        trial = replace(predictor, settings=dotted.changed(predictor.settings, {"eval.samples": samples}), novelty=None)
+        trial = replace(predictor, settings=dotted.changed(predictor.settings, {"eval.samples": samples}))
         before = None
         for neighbourhood, missed in self._growing(tolerance, most_edges):
             if not missed.any():
@@ -101,7 +109,7 @@ class FewExamples:
         reach = self._reach
         least = _FIRST_LEAST * tolerance
         wanted: np.ndarray | float = 1.0
-        while (inner := self.neighbourhoods.inner_nodes(self._nodes, reach, least, most_edges)) is not None:
+        while (inner := self._inner_nodes(least, most_edges)) is not None:
             neighbourhood = self.neighbourhoods.graph(inner, self._loops, self.known)
             missed = self.neighbourhoods.missed_shares(neighbourhood, inner, reach)[
                 neighbourhood.examples.nodes.numpy()

@@ -6,7 +6,6 @@ import torch
 
 from bronx_gnn.columns.encode import encode_features
 from bronx_gnn.distributed.world import World
-from bronx_gnn.eval.predictive import predict
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.arrow import array
 from bronx_gnn.graph.categories import positions_in
@@ -35,7 +34,7 @@ def predict_pairs(predictor: Predictor, columns: Columns) -> Predictive:
     features = encode_features(np.zeros(raw.rows, np.int16), {EVIDENCE: raw}, inputs, predictor.settings.data.scaling)
     assert isinstance(features, torch.Tensor)
     graph = graph_from_tensors(features, torch.zeros(2, 0, dtype=torch.int64), None).to(predictor.network.device)
-    return predict(predictor.network, predictor.task, graph, None, predictor.settings.seed, 1).to("cpu")
+    return predictor.predict(graph)
 
 
 def log_odds(predictive: Predictive) -> np.ndarray:

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from bronx_gnn.columns.components import principal_components, sample_size, tamed, times
 from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.distributed.world import World
+from bronx_gnn.eval.by_key import sample_of, share_by_key
 from bronx_gnn.eval.predictive import executor_for
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.features import Inputs
 from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph, Nodes
 from bronx_gnn.model.base import Model
-from bronx_gnn.noise.addressed import node_hash
+from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.tasks.base import Task
 
 COMPONENTS = 64
@@ -30,7 +31,6 @@ _TIME = 3.0
 _SOURCE = 0.5
 _TOLERANCE = 1e-2
 _RIDGE = 0.01
-_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,16 @@ class Novelty:
         nodes = graph.nodes
         everyone = nodes.ids < seen_in_training
         most = sample_size(features, world.count(everyone))
-        sample = Nodes.joined(world.gather(nodes[_sampled(nodes.keys, everyone, most, world)].to(_HOST)))
+        sample = sample_of(
+            share_by_key("novelty", nodes.keys, everyone, most, world).nonzero().squeeze(1), graph, world
+        )
         sample = sample[sample.keys.argsort()]
         assert sample.features is not None
         basis, centre, rarity = principal_components(sample.features, COMPONENTS, is_words=features.is_bag_of_words)
         padding = (0, -len(centre) % 8)  # To a count that pieces divide.
         unfitted = cls(nn.functional.pad(basis, padding), nn.functional.pad(centre, padding), rarity)
-        examples = graph.examples[_sampled(graph.examples.keys, graph.examples.trains, _MOST_TRAINING_NODES, world)]
+        examples = graph.examples
+        examples = examples[share_by_key("novelty", examples.keys, examples.trains, _MOST_TRAINING_NODES, world)]
         of_all = unfitted.places(network, graph, halo)
         local = (on_disk.take(of_all, examples.rows), task.groups(examples.labels))
         places, groups = (
@@ -87,8 +90,8 @@ class Novelty:
         return fitted, fitted._scores_at(of_all, network, graph, halo)
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+    def stored(self) -> Checkpoint:
+        return Checkpoint({name: value for name, value in vars(self).items() if value is not None}, {})
 
     def places(self, network: Model, graph: LocalGraph, halo: Halo | None) -> Float[Tensor, "nodes components"]:
         """Give each node's principal components, diffused over the graph as the heads of a network are."""
@@ -125,12 +128,6 @@ class Novelty:
         assert self.means is not None
         white = (places @ self.whitening.to(places.device)).double()
         return torch.cdist(white, self.means.to(white.device).double()).amin(1).log1p().float()
-
-
-def _sampled(keys: Tensor, among: Tensor, most: float, world: World) -> Tensor:
-    """Give the rows of about so many, over all workers."""
-    share = most / max(1, world.count(among))
-    return (among & (node_hash("novelty", keys) < share)).nonzero().squeeze(1)
 
 
 def _ridge(places: Tensor, groups: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from jaxtyping import Float
+from torch import Tensor
 
 from bronx_gnn import console
 from bronx_gnn.distributed.ranks import leads
@@ -25,6 +26,7 @@ from bronx_gnn.tasks.calibration import Predictive
 PIECE_BYTES = 512 << 20
 _ROWS_AT_ONCE = 1 << 16
 _ROWS_IN_A_CACHE = 1 << 12
+_CHANGED_AT_ONCE = 1 << 13
 _MOST_SAMPLES_AT_ONCE = 4
 _EVALUATION_STEP = -1
 """No training step has it, and every evaluation sees the same noise, so that they differ only by the weights."""
@@ -35,6 +37,10 @@ class Pass(NamedTuple):
     context: ForwardContext
 
 
+StateReader = Callable[[Model, Float[Tensor, "nodes samples width"]], Tensor]
+"""Gives something of each node from a member's last states, summed over their samples."""
+
+
 class LargePredictive(Predictive):
     """One that may lie on disk, and is then worked on in chunks."""
 
@@ -43,6 +49,11 @@ class LargePredictive(Predictive):
 
     def chunks(self) -> Iterator[Predictive]:
         return map(self.take, on_disk.chunks(self.moments))
+
+    def changed(self, change: Callable[[slice, Predictive], Predictive]) -> "LargePredictive":
+        """Give what a function makes of some rows at a time, which it gets on the host."""
+        chunks = on_disk.by_chunks(lambda rows: change(rows, self.take(rows).to("cpu")), self.moments, _CHANGED_AT_ONCE)
+        return type(self)(*(each.to(self.moments.device) for each in chunks))
 
     def of_examples(self, graph: LocalGraph) -> "LargePredictive":
         return type(self)(*(on_disk.of_examples(each, graph) for each in self))
@@ -63,25 +74,21 @@ def predict(network: Model, task: Task, graph: LocalGraph, halo: Halo | None, se
     return found if graph.examples.are_pairs else found.of_examples(graph)
 
 
-def mean_outputs(task: Task, passes: Sequence[Pass], embedding: Model | None = None) -> list[Tensor]:
-    """Give the fields of a `Predictive`, and after them the embeddings if their network is named.
+def mean_outputs(task: Task, passes: Sequence[Pass], readers: Sequence[StateReader] = ()) -> list[Tensor]:
+    """Give the fields of a `Predictive`, and after them the mean of what each reader gives.
 
     They are of the owned nodes, or of the examples if those are pairs, and lie on the device that has the nodes.
-    An embedding is the mean of the state that the head takes. Those of an ensemble's members stand side by side.
     """
 
     def sums(member: Model, context: ForwardContext) -> list[Tensor]:
         by_rows = context.executor.by_rows
         found = member.run(context)
         of_logits = by_rows(lambda rows: torch.column_stack(task.sums(rows)), found.logits)
-        if embedding is None:
+        if not readers:
             return [of_logits]
         if found.state is None:
             raise BadInput(f"model.kind={member.settings.kind} has no hidden state to give. Leave out --embeddings.")
-        members = embedding.members()
-        before = members.index(member)
-        padding = (before * member.width, (len(members) - 1 - before) * member.width)
-        return [of_logits, by_rows(lambda rows: nn.functional.pad(len(members) * rows.sum(1), padding), found.state)]
+        return [of_logits, *(by_rows(partial(reader, member), found.state) for reader in readers)]
 
     mean, *states = _means(sums, passes)
     return [mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]), *states]

@@ -16,7 +16,9 @@ from bronx_gnn.config.schema import Settings
 from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
+from bronx_gnn.eval.doubt import Doubt
 from bronx_gnn.eval.edges import EdgeSummary, summarise_edges
+from bronx_gnn.eval.forest import Forest
 from bronx_gnn.eval.later import sized_for_later
 from bronx_gnn.eval.metrics import validate
 from bronx_gnn.eval.network import build_network
@@ -38,7 +40,7 @@ from bronx_gnn.graph.split import VAL
 from bronx_gnn.model.base import Model
 from bronx_gnn.model.folds import FOLDS, in_fold
 from bronx_gnn.runs import checkpoint
-from bronx_gnn.runs.folder import RunFolder
+from bronx_gnn.runs.folder import FITTED, RunFolder
 from bronx_gnn.runs.trained import Trained
 from bronx_gnn.storage import files
 from bronx_gnn.tasks.base import Task, task_for
@@ -64,6 +66,9 @@ class Predictor:
     """The run's."""
     novelty: Novelty | None = None
     """A run without features has none, and nor has one that stored none."""
+    doubt: Doubt | None = None
+    """A baseline has none, and nor has a run that stored none."""
+    forest: Forest | None = None
     from_disk: bool = False
     """Whether the graph that it predicts is to be loaded into mapped files."""
 
@@ -71,8 +76,15 @@ class Predictor:
     def load(cls, run: Trained, settings: Settings | None = None, schema: Schema | None = None, **options: Any) -> Self:
         """The settings and the schema are the run's, unless they are given. `options` are those of `of_weights`."""
         predictor = cls.of_weights(run.weights, schema or run.schema, settings or run.settings, **options)
-        novelty = Novelty(**run.novelty) if run.novelty else None
-        return replace(predictor, calibration=run.calibration, key=run.info.key, novelty=novelty)
+        novelty, doubt, trees = map(run.fitted.get, FITTED)
+        return replace(
+            predictor,
+            calibration=run.calibration,
+            key=run.info.key,
+            novelty=novelty and Novelty(**novelty.tensors),
+            doubt=doubt and Doubt(**doubt.tensors),
+            forest=trees and Forest.of(trees),
+        )
 
     @classmethod
     def of_weights(
@@ -109,36 +121,78 @@ class Predictor:
         return (self.calibration and self.calibration.samples) or MOST_SAMPLES if asked == "auto" else asked
 
     def predict(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
-        """Predict the graph's examples."""
-        return self.outputs(graph, halo)[0]
+        """Predict the graph's examples, on the host. Their `energy` is the network's own, and makes no `ood_score`."""
+        return self.completed(self._sampled(graph, halo, lambda energy: energy)[0], graph, halo).to("cpu")
+
+    def outputs(
+        self, graph: LocalGraph, halo: Halo | None, *, with_embeddings: bool = False
+    ) -> tuple[Predictive, Tensor | None]:
+        """Give the examples' predictions, and perhaps the mean state of each one's first node."""
+        alone, embeddings = self.of_the_network(graph, halo, with_embeddings=with_embeddings)
+        return self.completed(alone, graph, halo), embeddings
 
     @torch.no_grad()
-    def outputs(
+    def completed(self, alone: Predictive, graph: LocalGraph, halo: Halo | None) -> Predictive:
+        """Add the trees to the network's predictions, and the doubt that both lack."""
+        found = alone if self.forest is None else self.forest.blended(alone, self.network, self.task, graph, halo)
+        return found if self.doubt is None else self.doubt.beyond_the_range(found, self.task, graph)
+
+    @torch.no_grad()
+    def of_the_network(
         self, graph: LocalGraph, halo: Halo | None, *, with_embeddings: bool = False, novelty: Tensor | None = None
     ) -> tuple[Predictive, Tensor | None]:
-        """Give the examples' predictions, and perhaps the mean state of each one's first node.
+        """Give the `outputs` of the network alone.
 
         `novelty` has the nodes' scores, where `with_novelty` has just given them.
         """
-        are_pairs = graph.examples.are_pairs
 
-        def predicted(passes: Sequence[Pass]) -> list[Tensor]:
-            moments, aleatoric, energy, *states = mean_outputs(
-                self.task, passes, self.network if with_embeddings else None
-            )
-            if self.novelty is None and not are_pairs:
-                energy = self._smoothed(energy, graph, halo)
-            return [moments, aleatoric, energy, *states]
+        def of_energy(energy: Tensor) -> Tensor:
+            is_needed = self.novelty is None and not graph.examples.are_pairs
+            return self._smoothed(energy, graph, halo) if is_needed else energy
 
-        moments, aleatoric, energy, *states = self._without_own_labels(predicted, graph, halo)
-        found = LargePredictive(moments, aleatoric, energy)
-        found = found if are_pairs else found.of_examples(graph)
+        found, embeddings = self._sampled(graph, halo, of_energy, with_embeddings=with_embeddings)
         if self.novelty is not None:
             if novelty is None:
                 novelty = self.novelty.scores(self.network, graph, halo)
             novelty = self._smoothed(novelty, graph, halo)
             found = found._replace(energy=on_disk.of_examples(novelty, graph).to(found.energy.device))
-        return found, on_disk.of_examples(states[0], graph) if states else None
+        return found, embeddings
+
+    @torch.no_grad()
+    def _sampled(
+        self,
+        graph: LocalGraph,
+        halo: Halo | None,
+        of_energy: Callable[[Tensor], Tensor],
+        *,
+        with_embeddings: bool = False,
+    ) -> tuple[Predictive, Tensor | None]:
+        """Average over the samples of the edges, and over the last layer's posterior."""
+        readers = [*([self.variance] if self.doubt else []), *([self._embedding] if with_embeddings else [])]
+
+        def predicted(passes: Sequence[Pass]) -> list[Tensor]:
+            moments, aleatoric, energy, *read = mean_outputs(self.task, passes, readers)
+            return [moments, aleatoric, of_energy(energy), *read]
+
+        moments, aleatoric, energy, *read = self._without_own_labels(predicted, graph, halo)
+        found = LargePredictive(moments, aleatoric, energy)
+        found = found if graph.examples.are_pairs else found.of_examples(graph)
+        if self.doubt is not None:
+            variance = on_disk.of_examples(read[0], graph)
+            found = found.changed(lambda rows, own: self.task.widened(own, variance[rows].cpu()))
+        return found, on_disk.of_examples(read[-1], graph) if with_embeddings else None
+
+    def variance(self, member: Model, state: Tensor) -> Tensor:
+        """Give that of each node's outputs under the last layer's posterior, summed over the samples."""
+        assert self.doubt is not None
+        return self.doubt.of_last_layer(self.network.members().index(member), member, state).sum(1)
+
+    def _embedding(self, member: Model, state: Tensor) -> Tensor:
+        """The states of an ensemble's members stand side by side."""
+        members = self.network.members()
+        before = members.index(member)
+        padding = (before * member.width, (len(members) - 1 - before) * member.width)
+        return torch.nn.functional.pad(len(members) * state.sum(1), padding)
 
     def passes(self, graph: LocalGraph, halo: Halo | None, fold: int | None = None) -> list[Pass]:
         """The passes that predict a fold's nodes, or else the nodes whose labels are not fed in."""
@@ -185,6 +239,14 @@ class Predictor:
         novelty, scores = Novelty.fit(features, self.network, self.task, graph, halo, world, seen_in_training)
         return replace(self, novelty=novelty), scores
 
+    def with_doubt(self, graph: LocalGraph, halo: Halo | None, world: World) -> Self:
+        """Fit the doubt about the weights to this graph's training examples."""
+        if not (Doubt.suits(self.network) and world.count(graph.examples.trains)):
+            return self
+        passes = evaluation_passes(self.network, self.task, graph, halo, self.settings.seed, 1)
+        held_back = [Pass(member, replace(context, fold=0)) for member, context in passes]
+        return replace(self, doubt=Doubt.fit(held_back, self.task, self.schema.features, world))
+
     def with_samples(self, graph: LocalGraph, halo: Halo | None, world: World) -> Self:
         """Settle `eval.samples=auto` on this graph's validation examples."""
         if self.settings.eval.samples != "auto":
@@ -212,7 +274,9 @@ class Predictor:
         if self.schema.times is not None:
             calibration = sized_for_later(self.task, calibration, predictive, examples, world)
         calibration = self.task.with_thresholds(calibration, Scored.join([choosing, kept]))
-        calibration = calibration.model_copy(update={"has_novelty": self.novelty is not None, "samples": self.samples})
+        calibration = calibration.model_copy(
+            update={f"has_{name}": name in self._fitted for name in FITTED} | {"samples": self.samples}
+        )
         energy = choosing.predictive.energy.double()
         if len(energy) > 1 and energy.std() > 0:
             scale = {"energy_mean": float(energy.mean()), "energy_spread": float(energy.std())}
@@ -222,9 +286,16 @@ class Predictor:
     def save_calibration(self, folder: RunFolder, key: str) -> None:
         """Store what it has been given besides its weights, for the run with this key."""
         assert self.calibration is not None
-        if self.novelty is not None:
-            checkpoint.save(folder.novelty, checkpoint.Checkpoint(self.novelty.tensors, {"run": key}))
+        for name in FITTED:
+            if name in self._fitted:
+                tensors, facts = self._fitted[name]
+                checkpoint.save(folder.fitted(name), checkpoint.Checkpoint(tensors, {**facts, "run": key}))
         files.write(folder.calibration, self.calibration.model_dump_json() + "\n")
+
+    @property
+    def _fitted(self) -> dict[str, checkpoint.Checkpoint]:
+        parts = zip(FITTED, (self.novelty, self.doubt, self.forest), strict=True)
+        return {name: part.stored for name, part in parts if part is not None}
 
     def warn_of_calibration(self) -> None:
         calibration = self.calibration or Calibration()

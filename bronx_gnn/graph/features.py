@@ -249,6 +249,22 @@ class Inputs:
         return {start + at: group.kind for group, start in self.starts.items() for at in self.groups[group].amounts}
 
     @property
+    def measures(self) -> list[int]:
+        """The positions of the amounts and the dense features. Dates are left out, since they always move on."""
+        amounts = self.amounts
+        dates = {
+            (group, each.name) for group, own in self.groups.items() for each in own.columns if each.type == "date"
+        }
+        dense = {group for group, own in self.groups.items() if own.layout == "dense"}
+        if not (amounts or dense):
+            return []
+        return [
+            position
+            for position, (group, column, _) in enumerate(self.names)
+            if (position in amounts or group in dense) and (group, column) not in dates
+        ]
+
+    @property
     def order(self) -> list[int]:
         """The position of each feature when every group is in its table's order."""
         positions = list(range(self.flags))

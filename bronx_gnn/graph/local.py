@@ -69,6 +69,10 @@ class SparseRows:
         return SparseRows(self.pattern.to(device), moved(self.values, device))
 
 
+def dense_columns(features: Tensor | SparseRows, chosen: Int64[Tensor, " chosen"]) -> Float[Tensor, "rows chosen"]:
+    return features.dense_columns(chosen) if isinstance(features, SparseRows) else features[:, chosen]
+
+
 @dataclass(frozen=True, eq=False)
 class Nodes:
     ids: Int64[Tensor, " nodes"]

@@ -53,6 +53,21 @@ def joined(pieces: Iterable[Tensor]) -> Tensor:
     return torch.from_numpy(file.finish())
 
 
+def by_chunks(function: Callable[[slice], Sequence[Tensor]], like: Tensor, most_rows: int) -> list[Tensor]:
+    """Join what the function gives for each chunk of `like`'s rows. Matrices go to disk if that is where it lies."""
+    wholes: list[Tensor] = []
+    for rows in mapped.chunks(len(like), most_rows):
+        pieces = function(rows)
+        if not wholes:
+            shapes = [((len(like), *piece.shape[1:]), piece.dtype) for piece in pieces]
+            wholes = [
+                (empty if holds(like) and shape[1:] else torch.empty)(shape, dtype=dtype) for shape, dtype in shapes
+            ]
+        for whole, piece in zip(wholes, pieces, strict=True):
+            whole[rows] = piece
+    return wholes
+
+
 def take(values: Tensor, rows: Tensor) -> Tensor:
     """`values[rows]`. Where the values are on disk, the rows rise, and many of them are given on disk too."""
     if not holds(values):

@@ -10,6 +10,7 @@ _BEFORE_VERSION: dict[int, dict[str, Any]] = {
     4: {"model.components": 0},
     7: {"tables.observe": "all", "model.own_modules": "first_block"},
     8: {"model.evidence": False},
+    9: {"model.trees": False},
 }
 """The value that gives the old behaviour, for each new setting whose default or preset may be another."""
 ADDED_LATER = (

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.features import MOST_UNNAMED_AMOUNTS, Inputs
 from bronx_gnn.graph.indexing import take
-from bronx_gnn.graph.local import Nodes, SparseRows
+from bronx_gnn.graph.local import Nodes, SparseRows, dense_columns
 from bronx_gnn.kernels.sparse import dropped_linear
 from bronx_gnn.model.bins import LEAST_SQUARE, Bins, Placed
 from bronx_gnn.model.components import Components
@@ -151,7 +151,7 @@ class TableEncoder(Encoder):
         kinds = self._kinds_of(sample)
         own_kinds = iter(self._kinds)
         for some in self.amounts.to(kinds.device).split(_AMOUNTS_AT_ONCE):
-            yield from (column[kinds == next(own_kinds)] for column in _dense_columns(sample.features, some).T)
+            yield from (column[kinds == next(own_kinds)] for column in dense_columns(sample.features, some).T)
 
     def only_amounts(self, nodes: Nodes) -> Nodes:
         """Drop the features that `fit` has no use for, where that saves memory."""
@@ -168,7 +168,7 @@ class TableEncoder(Encoder):
     def _kinds_of(self, nodes: Nodes) -> Int64[Tensor, " nodes"]:
         if self._flags < 2 or nodes.features is None:
             return torch.zeros_like(nodes.keys)
-        return _dense_columns(nodes.features, torch.arange(self._flags, device=nodes.keys.device)).argmax(1)
+        return dense_columns(nodes.features, torch.arange(self._flags, device=nodes.keys.device)).argmax(1)
 
     def relative_degree(self, degrees: Tensor) -> Float[Tensor, " nodes"]:
         """−1 for a node with no edge, and about 0 for a typical one."""
@@ -217,10 +217,6 @@ class TableEncoder(Encoder):
 
     def _from_features(self, nodes: Nodes, weight: Tensor, noise: Noise | None) -> Tensor:
         return super()._from_features(nodes, take(weight, self.others), noise)
-
-
-def _dense_columns(features: Tensor | SparseRows, chosen: Tensor) -> Tensor:
-    return features.dense_columns(chosen) if isinstance(features, SparseRows) else features[:, chosen]
 
 
 class _Reading(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 
 from bronx_gnn import console
 from bronx_gnn.analysis.audit import Audit, audit
+from bronx_gnn.analysis.evidence_trial import is_worth_weighing
 from bronx_gnn.columns.components import sample_size
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
@@ -47,12 +48,15 @@ def training_decoder(shards: Shards, settings: Settings) -> Decoder:
 def with_audit(decoder: Decoder, world: World, *, fits: bool = True) -> tuple[Decoder, Audit]:
     """Audit the edges, give the schema their evidence, and settle `model.evidence=auto`. A collective call."""
     found = audit(decoder, world, fits=fits)
+    decoder = Decoder(decoder.shards, decoder.schema.model_copy(update={"evidence": found.evidence}), decoder.settings)
     settings = decoder.settings
     if settings.model.evidence == "auto":
         has_posterior = settings.model.kind not in (*BASELINES, "bronx-prior")
         is_noisy = (found.false_share or 0) >= _FALSE_SHARE_WORTH_WEIGHING
-        settings = dotted.changed(settings, {"model.evidence": has_posterior and is_noisy})
-    return Decoder(decoder.shards, decoder.schema.model_copy(update={"evidence": found.evidence}), settings), found
+        settings = dotted.changed(
+            settings, {"model.evidence": has_posterior and is_noisy and is_worth_weighing(decoder, world)}
+        )
+    return replace(decoder, settings=settings), found
 
 
 def verify_own_shards(shards: Shards, settings: Settings | None, world: World) -> None:

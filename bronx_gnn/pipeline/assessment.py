@@ -66,12 +66,12 @@ def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
     recalibrated = _calibrated_anew(evaluation, spent) if job.recalibrate else None
     found = audit(evaluation.decoder, world, fits=False)
     metrics |= found.metrics
-    report = make_report(evaluation, found)
+    report, scoreboard = make_report(evaluation, found)
 
     def write() -> None:
         names = sorted([*report, *(entry.name for entry in files.entries(folder.report))])
         info = _info(job, out, scorer).model_copy(update={"started_at": started_at, "report_files": names})
-        points = [(name, 0, value, now()) for name, value in metrics.items()]
+        points = [(name, 0, value, now()) for name, value in (metrics | scoreboard).items()]
         with replacement.staging(out, folder.metrics_file.name) as path:
             staged = RunFolder(path)
             for name, content in report.items():

@@ -51,6 +51,7 @@ from bronx_gnn.pipeline.plan.defaults import defaults_for, explain
 from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.scoring import check_metrics_are_held_out
 from bronx_gnn.pipeline.plan.settings import settings_for_shards
+from bronx_gnn.pipeline.race import race
 from bronx_gnn.runs.checkpoint import origin
 from bronx_gnn.runs.folder import History, RunFolder, RunInfo
 from bronx_gnn.runs.seen import read_seen, write_seen
@@ -144,7 +145,7 @@ def _conclude(evaluation: Evaluation, progress: Progress, plan: _Plan, recorder:
     calibration = evaluation.calibration
     results = {"train/best_epoch": progress.best_epoch, "train/temperature": calibration.temperature}
     results |= evaluation.metrics() | plan.audit.metrics
-    report = make_report(evaluation, plan.audit)
+    report, scoreboard = make_report(evaluation, plan.audit)
     if world.leads and evaluation.shards.manifest.graph_schema.split_cuts:
         console.say("These figures are of a random split." + _advice_on_time(evaluation.predictor.schema))
     inputs = graph_sample.of_inputs(evaluation.shards, evaluation.predictor.schema, world)
@@ -156,7 +157,7 @@ def _conclude(evaluation: Evaluation, progress: Progress, plan: _Plan, recorder:
     with world.checking():
         if recorder is not None:
             # One past the last epoch, so that MLflow's tables, which show a last value, agree with the file.
-            recorder.metrics(results | peaks, progress.epochs + 1)
+            recorder.metrics(results | scoreboard | peaks, progress.epochs + 1)
             folder.write_info(folder.info().model_copy(update={"report_files": sorted(report)}))
             evaluation.predictor.save_calibration(folder, evaluation.predictor.key)
             files.write(folder.profile, profile.model_dump_json() + "\n")
@@ -227,6 +228,9 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         )
     decoder, found = with_audit(decoder, world, fits=not has_begun)
     is_chosen = settings.model.evidence == "auto" and decoder.settings.model.evidence is True
+    winner = None
+    if before is None:
+        decoder, winner = race(decoder, job.choices, world, may_import=job.may_import)
     settings = decoder.settings
 
     own = seen_in(shards, world)
@@ -235,7 +239,8 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         warn_of_overridden(job.choices, shards.manifest)
         per_step = Schedule.of(shards.section(TRAIN), settings).parts_per_step
         announce(settings, per_step, world.size, world.device.type, torch.get_num_threads())
-        defaults = defaults_for(job.choices, shards.manifest.name, GraphFacts.of_shards(shards.manifest))
+        facts = replace(GraphFacts.of_shards(shards.manifest), winner=winner)
+        defaults = defaults_for(job.choices, shards.manifest.name, facts)
         reasons = explain(defaults, job.choices, settings) if before is None else []
         for line in (*reasons, *decoder.task.advice(settings)):
             console.say(line)

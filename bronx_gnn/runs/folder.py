@@ -22,6 +22,10 @@ from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import Layout
 from bronx_gnn.storage.location import Location, locate
 
+FITTED = ("novelty", "doubt", "trees")
+"""What is fitted once the weights are settled. The calibration says which of these a run has."""
+_FITTED_FILES = tuple(f"{name}.safetensors" for name in FITTED)
+
 RUN = Layout(
     "a run",
     format="bronx-run",
@@ -33,7 +37,7 @@ RUN = Layout(
         "checkpoints/step-[0-9]*.safetensors",
         "history.json",
         "calibration.json",
-        "novelty.safetensors",
+        *_FITTED_FILES,
         "profile.json",
         "seen.safetensors",
         "predictions.parquet",
@@ -45,7 +49,7 @@ MODEL_FILES = (
     "config.yaml",
     "checkpoints/best.safetensors",
     "calibration.json",
-    "novelty.safetensors",
+    *_FITTED_FILES,
     "profile.json",
     "metrics.json",
 )
@@ -127,9 +131,8 @@ class RunFolder:
     def calibration(self) -> Location:
         return self.path / "calibration.json"
 
-    @property
-    def novelty(self) -> Location:
-        return self.path / "novelty.safetensors"
+    def fitted(self, name: str) -> Location:
+        return self.path / _FITTED_FILES[FITTED.index(name)]
 
     @property
     def profile(self) -> Location:

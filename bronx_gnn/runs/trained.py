@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
@@ -15,8 +15,8 @@ from bronx_gnn.migrations.runs import schema_for_scoring
 from bronx_gnn.partition.manifest import SHARDS, Manifest
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.runs import checkpoint
-from bronx_gnn.runs.checkpoint import check_origin
-from bronx_gnn.runs.folder import RunFolder, RunInfo
+from bronx_gnn.runs.checkpoint import Checkpoint, check_origin
+from bronx_gnn.runs.folder import FITTED, RunFolder, RunInfo
 from bronx_gnn.runs.profile import PROFILE, Profile
 from bronx_gnn.runs.seen import read_seen
 from bronx_gnn.storage.layout import Layout
@@ -40,7 +40,8 @@ class Trained:
     """Where it was made. For a run that came from MLflow, that may be out of reach."""
     profile: Profile | None = None
     """Not every run has one, since it is written at the end."""
-    novelty: Mapping[str, Tensor] | None = None
+    fitted: Mapping[str, Checkpoint] = field(default_factory=dict)
+    """Those of `FITTED` that it has."""
 
     @classmethod
     def read(cls, folder: RunFolder, original: RunFolder | None = None) -> "Trained":
@@ -52,9 +53,10 @@ class Trained:
         calibration = _CALIBRATION.read(folder.path, Calibration) if folder.calibration.exists() else None
         profile = PROFILE.read(folder.path, Profile) if folder.profile.exists() else None
         shards = (original or folder).shards_of(info)
-        novelty = _read_novelty(folder, info, settings) if calibration and calibration.has_novelty else None
+        names = [name for name in FITTED if calibration and getattr(calibration, f"has_{name}")]
+        fitted = {name: _read_fitted(folder.fitted(name), info, settings) for name in names}
         home = original or (RunFolder(locate(info.folder)) if info.folder else folder)
-        return cls(info, settings, best.tensors, calibration, folder.metrics(), shards, home, profile, novelty)
+        return cls(info, settings, best.tensors, calibration, folder.metrics(), shards, home, profile, fitted)
 
     @property
     def schema(self) -> Schema:
@@ -88,9 +90,9 @@ class Trained:
         return shards if shards.manifest.fingerprint == self.info.fingerprint else None
 
 
-def _read_novelty(folder: RunFolder, info: RunInfo, settings: Settings) -> Mapping[str, Tensor]:
-    if not folder.novelty.exists():
-        raise checkpoint.Damaged(folder.novelty, "it is missing")
-    stored = checkpoint.load(folder.novelty)
-    check_origin(stored, folder.novelty, info.key, settings)
-    return stored.tensors
+def _read_fitted(file: Location, info: RunInfo, settings: Settings) -> Checkpoint:
+    if not file.exists():
+        raise checkpoint.Damaged(file, "it is missing")
+    stored = checkpoint.load(file)
+    check_origin(stored, file, info.key, settings)
+    return stored

@@ -7,7 +7,7 @@ import abc
 import importlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol, TypeVar, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,12 @@ from bronx_gnn.tasks.workers import Workers
 
 T = TypeVar("T")
 _COVERAGE_SLACK = 0.1
+
+
+class Boosting(NamedTuple):
+    objective: dict[str, Any]
+    columns: Float[Tensor, "nodes columns"]
+    """Each is learned by trees of its own."""
 
 
 class LabelCells(Protocol):
@@ -194,6 +200,31 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def sums(self, outputs: Tensor) -> Predictive:
         """The predictive, summed over the samples."""
+
+    @abc.abstractmethod
+    def widened(self, predictive: Predictive, variance: Float[Tensor, " nodes"]) -> Predictive:
+        """Give the predictive of outputs that have so much more normal noise, which counts as epistemic."""
+
+    @abc.abstractmethod
+    def curvature(self, outputs: Tensor) -> Float[Tensor, "nodes samples"]:
+        """Give the Fisher information of a label, as a mean over the directions in which the outputs matter."""
+
+    @abc.abstractmethod
+    def blended(self, network: Predictive, trees: Predictive, weight: float) -> Predictive:
+        """Mix two predictives on the scale of the outputs, with so much of the trees'. The energy is the network's."""
+
+    @abc.abstractmethod
+    def boosting(self, targets: Tensor) -> Boosting:
+        """Put these labels as LightGBM takes them."""
+
+    @property
+    def boosted_scores(self) -> int:
+        """The trees that one round of boosting grows, each of which adds to a score."""
+        return self.outputs
+
+    @abc.abstractmethod
+    def from_boosted(self, scores: Float[Tensor, "nodes folds scores"]) -> Tensor:
+        """Turn the raw scores of trees, those of each column of `boosting` side by side, into outputs."""
 
     @abc.abstractmethod
     def constant(self) -> Float[Tensor, " outputs"]:

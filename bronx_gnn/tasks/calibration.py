@@ -38,6 +38,9 @@ class Calibration(BaseModel, frozen=True):
     """With a positive class: thresholds, each with its precision, recall and flagged share on the validation nodes."""
     has_novelty: bool = False
     """Whether `ood_score` comes from the run's measure of novelty, and not from its network's energy."""
+    has_doubt: bool = False
+    """Whether the run has a posterior of its last layer, and the range of its examples' features."""
+    has_trees: bool = False
     samples: Annotated[int, Field(ge=1)] | None = None
     """What `eval.samples=auto` has come to."""
     energy_mean: float = 0.0

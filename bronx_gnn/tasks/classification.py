@@ -17,9 +17,10 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.indexing import add_at
 from bronx_gnn.graph.schema import LabelSchema, has_many_labels, is_unbalanced
 from bronx_gnn.tasks import operating, plots
-from bronx_gnn.tasks.base import Task
+from bronx_gnn.tasks.base import Boosting, Task
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
 from bronx_gnn.tasks.classes import ClassLabels, class_weights, positive_class
+from bronx_gnn.tasks.entropy import aleatoric_share, flattening, share_left
 from bronx_gnn.tasks.skew import find_skew
 from bronx_gnn.tasks.tally import LOWEST_PROBABILITY, Tally
 from bronx_gnn.tasks.workers import Workers
@@ -103,7 +104,35 @@ class Classification(Task):
     def sums(self, outputs: Tensor) -> Predictive:
         """The moments are the class probabilities, and the doubt is their entropy in nats."""
         each = outputs.softmax(-1)
-        return Predictive(each.sum(1), torch.special.entr(each).sum((1, 2)), -outputs.logsumexp(-1).sum(1))
+        return Predictive(each.sum(1), _entropy(each).sum(1), -outputs.logsumexp(-1).sum(1))
+
+    def widened(self, predictive: Predictive, variance: Tensor) -> Predictive:
+        # Log odds are the difference of two logits, and so have twice their variance.
+        probabilities = (_logs(predictive, torch.float32) * flattening(2 * variance).unsqueeze(1)).softmax(1)
+        entropy = _entropy(probabilities)
+        share = _aleatoric_share(predictive) * share_left(entropy, variance, 1 - probabilities.square().sum(1))
+        return Predictive(probabilities, share * entropy, predictive.energy)
+
+    def curvature(self, outputs: Tensor) -> Tensor:
+        return (1 - outputs.softmax(-1).square().sum(-1)) / (self.outputs - 1)
+
+    def blended(self, network: Predictive, trees: Predictive, weight: float) -> Predictive:
+        probabilities = _logs(network, torch.float32).lerp(_logs(trees, torch.float32), weight).softmax(1)
+        share = _aleatoric_share(network).lerp(_aleatoric_share(trees), weight)
+        return Predictive(probabilities, share * _entropy(probabilities), network.energy)
+
+    def boosting(self, targets: Tensor) -> Boosting:
+        of_many = {"objective": "multiclass", "num_class": self.outputs}
+        return Boosting(of_many if self.outputs > 2 else {"objective": "binary"}, targets.unsqueeze(1))
+
+    @property
+    def boosted_scores(self) -> int:
+        return self.outputs if self.outputs > 2 else 1
+
+    def from_boosted(self, scores: Tensor) -> Tensor:
+        """The trees learn without class weights, so those are put in, for calibration to take out of the blend."""
+        logits = scores if self.outputs > 2 else torch.nn.functional.pad(scores, (1, 0))
+        return logits + torch.from_numpy(self._log_weights).float()
 
     def constant(self) -> Tensor:
         return torch.tensor(self.schema.train_nodes).clamp_min(0.5).log() + torch.from_numpy(self._log_weights).float()
@@ -240,10 +269,9 @@ class Classification(Task):
     def columns(self, predictive: Predictive, calibration: Calibration, ood_score: pa.Array) -> dict[str, pa.Array]:
         probabilities = self.expected(predictive, calibration)
         names = pa.array(self.classes)
-        entropy = torch.special.entr(probabilities).sum(1)
+        entropy = _entropy(probabilities)
         # Scaling acts on the mean of the samples, so its entropy is divided as that of the raw mean is.
-        raw_entropy = torch.special.entr(predictive.moments).sum(1)
-        aleatoric = entropy * (predictive.aleatoric / raw_entropy).nan_to_num(1.0).clamp(0, 1)
+        aleatoric = entropy * _aleatoric_share(predictive)
         confidence, predicted = probabilities.max(1)
         sets = self._sets(predictive, calibration).numpy()
         ends = np.concatenate([[0], sets.sum(1).cumsum()]).astype(np.int32)
@@ -378,8 +406,17 @@ class Classification(Task):
 TASK = Classification
 
 
-def _logs(predictive: Predictive) -> Tensor:
-    return predictive.moments.double().clamp_min(LOWEST_PROBABILITY).log()
+def _logs(predictive: Predictive, dtype: torch.dtype = torch.float64) -> Tensor:
+    return predictive.moments.to(dtype).clamp_min(LOWEST_PROBABILITY).log()
+
+
+def _entropy(probabilities: Tensor) -> Tensor:
+    """On a CPU this is several times as quick as `torch.special.entr`, which takes one number at a time."""
+    return -(probabilities * probabilities.clamp_min(LOWEST_PROBABILITY).log()).sum(-1)
+
+
+def _aleatoric_share(predictive: Predictive) -> Tensor:
+    return aleatoric_share(predictive.aleatoric, _entropy(predictive.moments))
 
 
 def _batches(scored: Scored) -> Iterator[Scored]:

@@ -14,8 +14,9 @@ from bronx_gnn import console
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import LabelSchema
-from bronx_gnn.tasks.base import Task
+from bronx_gnn.tasks.base import Boosting, Task
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
+from bronx_gnn.tasks.entropy import aleatoric_share, flattening, share_left
 from bronx_gnn.tasks.label_sets import LabelSets, lists_of
 from bronx_gnn.tasks.skew import find_skew
 from bronx_gnn.tasks.tally import BINS
@@ -70,6 +71,27 @@ class MultiLabel(Task):
         """The moments are the labels' probabilities. The energy is the joint one of Wang et al. (2021)."""
         each = outputs.sigmoid()
         return Predictive(each.sum(1), _entropy(each).sum(1), -nn.functional.softplus(outputs).sum((1, 2)))
+
+    def widened(self, predictive: Predictive, variance: Tensor) -> Predictive:
+        probabilities = (predictive.moments.logit(_LEAST_PROBABILITY) * flattening(variance).unsqueeze(1)).sigmoid()
+        entropy = _entropy(probabilities)
+        left = share_left(entropy, variance, (probabilities * (1 - probabilities)).sum(1))
+        return Predictive(probabilities, _aleatoric_share(predictive) * left * entropy, predictive.energy)
+
+    def curvature(self, outputs: Tensor) -> Tensor:
+        return (outputs.sigmoid() * (-outputs).sigmoid()).mean(-1)
+
+    def blended(self, network: Predictive, trees: Predictive, weight: float) -> Predictive:
+        first, second = (each.moments.logit(_LEAST_PROBABILITY) for each in (network, trees))
+        probabilities = first.lerp(second, weight).sigmoid()
+        share = _aleatoric_share(network).lerp(_aleatoric_share(trees), weight)
+        return Predictive(probabilities, share * _entropy(probabilities), network.energy)
+
+    def boosting(self, targets: Tensor) -> Boosting:
+        return Boosting({"objective": "binary"}, targets)
+
+    def from_boosted(self, scores: Tensor) -> Tensor:
+        return scores
 
     def constant(self) -> Tensor:
         return ((torch.tensor(self.schema.train_nodes) + 0.5) / ((self.schema.all_train_nodes or 0) + 1)).logit()
@@ -140,7 +162,7 @@ class MultiLabel(Task):
         predicted = self.point_predictions(predictive, calibration)
         entropy = _entropy(probabilities)
         # Scaling acts on the mean of the samples, so its entropy is divided as that of the raw mean is.
-        aleatoric = entropy * (predictive.aleatoric / _entropy(predictive.moments)).nan_to_num(1.0).clamp(0, 1)
+        aleatoric = entropy * _aleatoric_share(predictive)
         confidence = probabilities.where(predicted, 1 - probabilities).prod(1)
         return {
             "prediction": lists_of(predicted.numpy(), self.schema.classes),
@@ -204,6 +226,10 @@ def _scores(predictive: Predictive, calibration: Calibration) -> Tensor:
 
 def _entropy(probabilities: Tensor) -> Tensor:
     return (torch.special.entr(probabilities) + torch.special.entr((1 - probabilities).clamp_min(0))).sum(-1)
+
+
+def _aleatoric_share(predictive: Predictive) -> Tensor:
+    return aleatoric_share(predictive.aleatoric, _entropy(predictive.moments))
 
 
 def _fit_lines(log_odds: Tensor, labels: Tensor) -> Float64[Tensor, "labels 2"]:

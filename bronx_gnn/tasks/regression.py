@@ -13,7 +13,7 @@ from bronx_gnn.config.schema import Eval, Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Label, LabelSchema, Target
 from bronx_gnn.tasks import plots
-from bronx_gnn.tasks.base import LabelCells, LabelFormat, Task
+from bronx_gnn.tasks.base import Boosting, LabelCells, LabelFormat, Task
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
 from bronx_gnn.tasks.workers import Workers
 
@@ -67,6 +67,7 @@ class Regression(Task):
     format = NumericLabels()
     monitors = {"val/nll": "minimize", "val/rmse": "minimize", "val/mae": "minimize", "val/r2": "maximize"}  # noqa: RUF012
     outputs = 2
+    boosted_scores = 1
 
     def __init__(self, schema: LabelSchema, settings: Eval) -> None:
         super().__init__(schema, settings)
@@ -99,6 +100,24 @@ class Regression(Task):
         each = self.likelihood(outputs)
         moments = torch.stack([each.loc.sum(1), each.loc.square().sum(1)], dim=1)
         return Predictive(moments, each.scale.square().sum(1), each.scale.log().sum(1))
+
+    def widened(self, predictive: Predictive, variance: Tensor) -> Predictive:
+        return predictive._replace(moments=predictive.moments + nn.functional.pad(variance.unsqueeze(1), (1, 0)))
+
+    def curvature(self, outputs: Tensor) -> Tensor:
+        return self.likelihood(outputs).scale.pow(-2)
+
+    def blended(self, network: Predictive, trees: Predictive, weight: float) -> Predictive:
+        """The trees give no spread of the labels, so the network's is kept, for calibration to scale."""
+        mean = network.moments[:, 0].lerp(trees.moments[:, 0], weight)
+        variance = _variance_of_means(network).lerp(_variance_of_means(trees), weight).float()
+        return network._replace(moments=torch.stack([mean, mean.square() + variance], dim=1))
+
+    def boosting(self, targets: Tensor) -> Boosting:
+        return Boosting({"objective": "regression"}, targets.unsqueeze(1))
+
+    def from_boosted(self, scores: Tensor) -> Tensor:
+        return nn.functional.pad(scores, (0, 1)) + self.constant()
 
     def constant(self) -> Tensor:
         return torch.tensor([0.0, math.log(math.expm1(1 - _LEAST_SPREAD))])

@@ -31,6 +31,8 @@ class Survey:
     """The surroundings of some nodes, which are found by their indices in the whole graph."""
 
     surroundings: Surroundings
+    is_member: np.ndarray
+    """Whether each node of the whole graph is here."""
     row_of: np.ndarray
     relations: np.ndarray
     """That of each neighbour's edge."""
@@ -100,7 +102,9 @@ class Surveyor:
             neighbours[some] = row_of[neighbours[some]]
         degrees = torch.from_numpy(self._nodes["degree"][is_member[order]])
         placed = self._placed(space, is_member, workspace)
-        return Survey(Surroundings(as_adjacency(counts, neighbours), degrees, placed), row_of, lists["relation"])
+        return Survey(
+            Surroundings(as_adjacency(counts, neighbours), degrees, placed), is_member, row_of, lists["relation"]
+        )
 
     def _placed(self, space: Space | None, is_member: np.ndarray, workspace: Workspace) -> Placed:
         place = Placer(space)

@@ -1,4 +1,7 @@
-"""Defaults that follow from facts about the graph's training and validation nodes, each with its reason."""
+"""Defaults that follow from facts about the graph's training and validation nodes, each with its reason.
+
+`docs/method.md` lists the rules. Each has a function here, but for that of the graph's size, which is in `pace.py`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,35 +9,27 @@ from dataclasses import replace
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import (
     ABLATIONS,
-    BATCH_NORM,
     BLOCKS,
-    BLOCKS_ON_WORDS,
-    BLOCKS_WITH_SOME_WORDS,
     COMMON_WORDS,
-    FAR_MESSAGES,
-    FEW_FEATURES,
+    DEEP,
+    FAR,
     IN_TIME,
     LINKS,
     MANY_LABELS,
-    MANY_NEIGHBOURS,
-    MANY_RELATIONS,
+    NEAR,
     UNBALANCED,
 )
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.schema import is_unbalanced
-from bronx_gnn.pipeline.plan.facts import Default, GraphFacts, parsed
+from bronx_gnn.pipeline.plan.facts import MOST_EXACT_EDGES, Default, GraphFacts, parsed
 from bronx_gnn.pipeline.plan.pace import pace_of_blocks, pace_of_links, pace_of_one_diffusion
 
-_PLENTY_FOR_A_CLASS = 500
-_FEW_FEATURES = 16
 _LOW_HOMOPHILY = 0.3
 _ENOUGH_REACH = 0.5
 _ENOUGH_LABELLED_NEIGHBOURS = 5
 _COMMON_WORDS = 0.2
-_RARE = 0.1
-_RARE_NODES_TO_RANK_BY = 200
 _SPARSITY = 5.0
 """In standard errors of the mean label."""
 _KL_OF_AN_EDGE = 1e-3
@@ -48,23 +43,23 @@ def defaults_for(sources: SettingsSources, name: str, facts: GraphFacts | None) 
         return []
     kind = str(sources.given.get("model.kind", "bronx"))
     given = sources.preset_for(name, kind) | sources.given
-    kind = "bronx" if ":" in kind else kind  # A subclass gets what BRONX does.
-    if facts.are_links and kind in ("bronx", *ABLATIONS) and not _asks_for_one_diffusion(given):
-        chosen = [Default(BLOCKS | LINKS, "a link's evidence has been through the graph already", ("model.blocks",))]
-        return chosen + pace_of_links(facts, given)
+    is_bronx = ":" in kind or kind in ("bronx", *ABLATIONS)  # A subclass gets what BRONX does.
+    is_plain = is_bronx and not _asks_for_one_diffusion(given)
+    if facts.are_links and is_plain:
+        return [_for_links(), *pace_of_links(facts, given)]
     if given.get("data.features") == "none" and not facts.are_links:
         facts = replace(facts, features=None)
     if "model.blocks" in given:
         reason = "as asked" if parsed(given, "model.blocks").model.blocks else None
-    elif kind in ("bronx", *ABLATIONS) and not _asks_for_one_diffusion(given):
-        reason = _reason_for_blocks(facts)
     else:
-        reason = None
+        reason = _reason_for_blocks(facts) if is_plain else None
     if reason is not None:
-        chosen = (_of_blocks if facts.hops is None else _in_time)(facts, reason)
+        chosen = _of_blocks(facts, reason, is_open="model.blocks" not in given)
         return chosen + pace_of_blocks(facts, merged(chosen), given)
-    chosen = _of_one_diffusion(facts, kind)
-    is_plain = kind in ("bronx", *ABLATIONS) and not _asks_for_one_diffusion(given)
+    if facts.has_many_labels:
+        chosen = [_for_many_labels(facts), *(_labels_as_input(facts, has_blocks=False) if is_bronx else ())]
+    else:
+        chosen = _for_few_labels(facts) if is_bronx else []
     return chosen + pace_of_one_diffusion(facts, merged(chosen), given, is_plain=is_plain)
 
 
@@ -92,20 +87,8 @@ def _neighbours_differ(facts: GraphFacts) -> bool:
     return facts.neighbours.homophily is not None and facts.neighbours.homophily < _LOW_HOMOPHILY
 
 
-def _of_one_diffusion(facts: GraphFacts, kind: str) -> list[Default]:
-    is_bronx = kind in ("bronx", *ABLATIONS)
-    if not facts.has_many_labels:
-        return _for_few_labels(facts) if is_bronx else []
-    settings = MANY_LABELS | (FEW_FEATURES if 0 < facts.width < _FEW_FEATURES else {})
-    reason = f"{facts.train_nodes:,} training labels need little regularising"
-    chosen = [Default(settings, reason, ("diffusion.time", "train.consistency"))]
-    labelled = facts.degree * facts.train_nodes / max(1, facts.nodes)
-    if is_bronx and facts.features == "words" and labelled >= _ENOUGH_LABELLED_NEIGHBOURS:
-        chosen += _labels_as_input(facts)
-    return chosen
-
-
 def _for_few_labels(facts: GraphFacts) -> list[Default]:
+    """The schema's own defaults are for this case. Two of their guards against overfitting can do harm."""
     chosen = []
     if facts.features == "words" and facts.density >= _COMMON_WORDS:
         reason = f"a node has {facts.density:.0%} of all the words, so it takes large weights to tell nodes apart"
@@ -116,57 +99,69 @@ def _for_few_labels(facts: GraphFacts) -> list[Default]:
     return chosen
 
 
-def _labels_as_input(facts: GraphFacts) -> list[Default]:
+def _for_many_labels(facts: GraphFacts) -> Default:
+    settings = MANY_LABELS | ({} if facts.has_words else {"model.input_dropout": 0.0})
+    reason = f"{facts.train_nodes:,} training labels need little regularising"
+    return Default(settings, reason, ("diffusion.time", "train.consistency"))
+
+
+def _of_blocks(facts: GraphFacts, reason: str, *, is_open: bool) -> list[Default]:
+    """The depth `is_open` unless the user has given it."""
+    kl_weight = _KL_OF_AN_EDGE * facts.train_nodes / (max(1, facts.edges) * BLOCKS["model.heads"])
+    shared = BLOCKS | {"model.heads": 8 if facts.relations > 4 else 4, "train.kl_weight": float(f"{kl_weight:.2g}")}
+    if facts.hops is not None:
+        return [_in_time(facts, shared)]
+    if facts.has_words:
+        shared["model.input_dropout"] = 0.8 if facts.features == "words" or facts.is_short_of_labels else 0.5
+    if facts.is_short_of_labels:
+        chosen = _for_a_rare_class(facts, shared, reason, is_open=is_open)
+    else:
+        reason += f"; a node has {facts.degree:.0f} neighbours on average"
+        chosen = Default(shared | _deep(facts), reason, ("model.blocks", "train.epochs"))
+    return [chosen, *_labels_as_input(facts, has_blocks=True)]
+
+
+def _deep(facts: GraphFacts) -> Flat:
+    if facts.edges_differ:
+        return DEEP | {"model.blocks": 2}
+    if facts.is_dense:
+        return DEEP | {"model.blocks": 3, "model.node_dropout": 0.3}
+    return DEEP | {"model.blocks": 6 if _neighbours_differ(facts) else 4}
+
+
+def _sparsity(facts: GraphFacts) -> Flat:
+    return {"train.sparsity": float(f"{_SPARSITY * facts.standard_error:.2g}")}
+
+
+def _for_a_rare_class(facts: GraphFacts, shared: Flat, reason: str, *, is_open: bool) -> Default:
+    """Take the first of three shapes, unless another has won their race. Among kinds, a label's like is hops away."""
+    shapes = {"near": NEAR | _sparsity(facts), "far": FAR, "deep": _deep(facts)}
+    first = "far" if facts.edges_differ else "near"
+    reason += f"; the rarest class has {facts.rarest:,} training labels" if facts.class_sizes else ""
+    is_raced = is_open and facts.edges <= MOST_EXACT_EDGES and facts.winner is None
+    rivals = sorted(shapes, key=first.__ne__) if is_raced else []
+    return Default(shared | shapes[facts.winner or first], reason, ("model.blocks", "train.epochs"), rivals)
+
+
+def _labels_as_input(facts: GraphFacts, *, has_blocks: bool) -> list[Default]:
+    """One diffusion only averages them, so it needs several around a node."""
     reach = facts.neighbours.reach
-    if reach < _ENOUGH_REACH:
+    labelled = facts.degree * facts.train_nodes / max(1, facts.nodes)
+    is_heard = has_blocks or (facts.features == "words" and labelled >= _ENOUGH_LABELLED_NEIGHBOURS)
+    if reach < _ENOUGH_REACH or not is_heard:
         return []
     reason = f"{reach:.0%} of the validation nodes have a neighbour with a training label"
     return [Default({"data.label_input": 0.5}, reason, ("data.label_input",))]
 
 
-def _depth(facts: GraphFacts) -> int:
-    if facts.edges_differ:
-        return 2
-    if facts.is_dense:
-        return 3
-    return 6 if _neighbours_differ(facts) else 4
-
-
-def _blocks(facts: GraphFacts, depth: int) -> Flat:
-    kl_weight = _KL_OF_AN_EDGE * facts.train_nodes / (max(1, facts.edges) * BLOCKS["model.heads"])
-    settings = BLOCKS | {"model.blocks": depth, "train.kl_weight": float(f"{kl_weight:.2g}")}
-    return settings | (MANY_RELATIONS if facts.relations > BLOCKS["model.heads"] else {})
-
-
-def _in_time(facts: GraphFacts, reason: str) -> list[Default]:
-    settings = _blocks(facts, max(1, facts.hops or 0)) | IN_TIME
-    settings["train.sparsity"] = float(f"{_SPARSITY * facts.standard_error:.2g}")
-    if min(facts.class_sizes, default=facts.train_nodes) >= _PLENTY_FOR_A_CLASS:
-        settings |= BATCH_NORM
+def _in_time(facts: GraphFacts, shared: Flat) -> Default:
+    settings = shared | IN_TIME | _sparsity(facts) | {"model.blocks": max(1, facts.hops or 0)}
     reason = "each block hears one hop, and most summaries of the past say nothing of a label"
-    return [Default(settings, reason, ("model.blocks", "train.sparsity"))]
+    return Default(settings | ({} if facts.is_short_of_labels else DEEP), reason, ("model.blocks", "train.sparsity"))
 
 
-def _of_blocks(facts: GraphFacts, reason: str) -> list[Default]:
-    has_few_labels = facts.train_nodes < _PLENTY_FOR_A_CLASS * max(2, len(facts.class_sizes))
-    goes_far = facts.edges_differ and has_few_labels
-    settings = _blocks(facts, _depth(facts))
-    if facts.features == "words" or facts.has_words:
-        settings |= BLOCKS_ON_WORDS if facts.features == "words" or goes_far else BLOCKS_WITH_SOME_WORDS
-    if facts.averages_many_numbers:
-        settings |= MANY_NEIGHBOURS
-    if facts.features == "words" or facts.averages_many_numbers or (facts.edges_differ and not goes_far):
-        settings |= BATCH_NORM
-    reason += f"; a node has {facts.degree:.0f} neighbours on average"
-    chosen = [Default(settings, reason, ("model.blocks", "train.epochs")), *_labels_as_input(facts)]
-    if goes_far:
-        reason = f"{facts.train_nodes:,} training labels are few, so messages have to come from further away"
-        chosen.append(Default(FAR_MESSAGES, reason, tuple(FAR_MESSAGES)))
-    rare = min(facts.class_sizes) if len(facts.class_sizes) == 2 else 0
-    if _RARE_NODES_TO_RANK_BY <= rare < _RARE * facts.train_nodes:
-        reason = f"one class has only {rare / facts.train_nodes:.1%} of the training nodes"
-        chosen.append(Default({"train.monitor": "val/average_precision"}, reason, ("train.monitor",)))
-    return chosen
+def _for_links() -> Default:
+    return Default(BLOCKS | LINKS, "a link's evidence has been through the graph already", ("model.blocks",))
 
 
 def explain(defaults: Sequence[Default], sources: SettingsSources, settings: Settings) -> list[str]:

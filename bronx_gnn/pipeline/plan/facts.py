@@ -23,6 +23,7 @@ _MOST_EXACT_EDGES_OF_DENSE_BLOCKS = 10_000_000
 _MOST_EDGES_IN_ONE_PART = 50_000
 _EDGES_IN_A_PART = 1_000_000
 _HIGH_DEGREE = 20
+_PLENTY_FOR_A_CLASS = 500
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class GraphFacts:
     are_links: bool = False
     hops: int | None = None
     """Where time is unrolled, how far an example reaches."""
+    winner: str | None = None
+    """The shape that has won a race on the validation examples."""
 
     @classmethod
     def of(cls, schema: Schema, nodes: int, edges: int, train_nodes: int, neighbours: NeighbourLabels) -> Self:
@@ -113,6 +116,17 @@ class GraphFacts:
         return math.sqrt(variance / max(1, self.train_nodes))
 
     @property
+    def rarest(self) -> int:
+        """The training labels of the rarest class. Numbers count as two even classes."""
+        return min(self.class_sizes, default=self.train_nodes // 2)
+
+    @property
+    def is_short_of_labels(self) -> bool:
+        """Whether a deep network could learn a class by heart. One small class among large ones leaves it enough."""
+        outside_the_largest = self.train_nodes - max(self.class_sizes, default=0)
+        return self.rarest < _PLENTY_FOR_A_CLASS and outside_the_largest < 10 * _PLENTY_FOR_A_CLASS
+
+    @property
     def has_many_labels(self) -> bool:
         return has_many_labels(self.train_nodes, self.class_sizes)
 
@@ -129,6 +143,8 @@ class Default(NamedTuple):
     reason: str
     shown: Sequence[str]
     """The keys that are worth printing."""
+    rivals: Sequence[str] = ()
+    """The shapes that a race should choose among, with this one first."""
 
 
 def parsed(given: Flat, key: str) -> Settings:

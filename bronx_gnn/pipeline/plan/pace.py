@@ -4,7 +4,7 @@ import math
 
 from bronx_gnn import console
 from bronx_gnn.config import dotted
-from bronx_gnn.config.defaults import FEW_FEATURES, FEW_STEPS, LONG_STEPS, MANY_STEPS
+from bronx_gnn.config.defaults import FEW_STEPS, LONG_STEPS, MANY_STEPS
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.pipeline.plan.facts import MOST_EXACT_EDGES, Default, GraphFacts, parsed
 
@@ -29,8 +29,8 @@ def pace_of_one_diffusion(facts: GraphFacts, chosen: Flat, given: Flat, *, is_pl
     is_quick = is_plain and facts.features is not None and facts.has_many_labels
     if is_quick and _suits_many_steps(facts, given):
         cut = {"partition.parts": max(_PARTS_FOR_MANY_STEPS, facts.parts), "halo.mode": "sampled"}
-        keeps_features = FEW_FEATURES.items() <= chosen.items()
-        return [Default(MANY_STEPS | cut | (FEW_FEATURES if keeps_features else {}), _sooner(facts), _SHOWN)]
+        dropout = {"model.input_dropout": dotted.build(chosen).model.input_dropout / 2}
+        return [Default(MANY_STEPS | cut | dropout, _sooner(facts), _SHOWN)]
     quick = FEW_STEPS if is_quick and facts.nodes >= _NODES_FOR_FEW_STEPS else {}
     reason = f"on {facts.nodes:,} nodes, a short schedule of long steps is as good"
     schedule = [Default(quick, reason, _SHOWN)] if quick else []

@@ -1,5 +1,7 @@
 """The one place where settings are resolved. Nothing here depends on the machine or the number of workers."""
 
+from dataclasses import replace
+
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.dotted import Flat
@@ -64,6 +66,8 @@ def resolve_settings(
     return settings
 
 
-def settings_for_shards(sources: SettingsSources, manifest: Manifest, earlier: Settings | None = None) -> Settings:
-    facts = GraphFacts.of_shards(manifest)
+def settings_for_shards(
+    sources: SettingsSources, manifest: Manifest, earlier: Settings | None = None, winner: str | None = None
+) -> Settings:
+    facts = replace(GraphFacts.of_shards(manifest), winner=winner)
     return resolve_settings(sources, manifest.name, facts, fixed=manifest.settings, earlier=earlier)

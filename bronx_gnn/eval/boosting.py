@@ -1,0 +1,253 @@
+"""Growing boosted trees on a sample of the examples, and finding how much they should count beside the network.
+
+The sample is drawn by key and every worker holds all of it, so the trees are the same on any workers.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from bronx_gnn.config.defaults import BASELINES
+from bronx_gnn.config.schema import Settings
+from bronx_gnn.distributed.world import World
+from bronx_gnn.eval.by_key import sample_of, share_by_key
+from bronx_gnn.eval.forest import Forest
+from bronx_gnn.eval.tree_inputs import Table, TreeInputs
+from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.halo import Halo
+from bronx_gnn.graph.local import Examples, LocalGraph, Nodes, SparseRows
+from bronx_gnn.graph.schema import Schema
+from bronx_gnn.model.base import Model
+from bronx_gnn.tasks.base import Task
+from bronx_gnn.tasks.calibration import Predictive, Scored, validation_roles
+
+FOLDS = 5
+_FEWEST_LABELS = 100
+_MOST_SCORES = 200
+_NODES_TO_SURVEY = 5000
+_MOST_EXAMPLES = 200_000
+_WEIGHTS = np.linspace(0, 1, 11)
+_LEAST_GAIN = 0.003
+"""In validation NLL, as a share of it."""
+_OPTIONS = {
+    "num_leaves": 8,
+    "max_bin": 63,
+    "feature_fraction": 0.3,
+    "lambda_l2": 5.0,
+    "deterministic": True,
+    "force_col_wise": True,
+    "verbose": -1,
+}
+
+
+class _Effort(NamedTuple):
+    work: float
+    """The most entries of the table, times the trees of a round."""
+    trees: int
+    rate: float
+    patience: int
+
+
+_THOROUGH = _Effort(work=2e7, trees=2000, rate=0.06, patience=25)
+_QUICK = _Effort(work=1e7, trees=400, rate=0.3, patience=5)
+"""For trees that only stand on the scoreboard."""
+
+
+class _Sample(NamedTuple):
+    nodes: Nodes
+    means: Tensor
+    examples: Examples
+    network: Predictive
+
+
+def may_help(schema: Schema, settings: Settings, task: Task, labels: int) -> bool:
+    """Whether trees are to be tried as a member. On words alone they have not been seen to earn a weight."""
+    if settings.model.trees != "auto":
+        return settings.model.trees
+    has_numbers = schema.features is not None and not schema.features.is_bag_of_words
+    is_learnable = labels >= _FEWEST_LABELS and task.boosted_scores <= _MOST_SCORES
+    return has_numbers and is_learnable and settings.model.kind not in BASELINES
+
+
+@dataclass(frozen=True)
+class TreeGrower:
+    """Grows trees for one graph, and keeps them. Its methods and properties are collective calls."""
+
+    network: Model
+    schema: Schema
+    settings: Settings
+    task: Task
+    graph: LocalGraph
+    halo: Halo | None
+    world: World
+    alone: Predictive
+    """The network's predictions."""
+
+    @cached_property
+    def is_possible(self) -> bool:
+        has_inputs = self.graph.nodes.features is not None and not self.graph.examples.are_pairs
+        is_bounded = self._may_help or self.task.boosted_scores <= _MOST_SCORES
+        return has_inputs and is_bounded and self._labels >= 2 * FOLDS and len(self._inputs.own) > 0
+
+    @cached_property
+    def with_neighbours(self) -> Forest:
+        """The first fold of the trees that see the graph."""
+        return self._grown(Forest(self._inputs, ()), 1)
+
+    @cached_property
+    def without_edges(self) -> Forest | None:
+        """The same for the features that owe nothing to edges, if there are any."""
+        assert self.schema.features is not None
+        plain = self.schema.features.without_summaries()
+        inputs = self._inputs.before(plain.width)
+        return self._grown(Forest(inputs, ()), 1) if plain.groups and len(inputs.own) else None
+
+    def member(self) -> Forest | None:
+        """Give the trees that join the network, if any. The first fold shows whether the rest are worth growing."""
+        if not (self._may_help and self.is_possible):
+            return None
+        is_asked = self.settings.model.trees is True
+        if not (is_asked or self._weighed(self.with_neighbours)[1] > 0):
+            return None
+        forest = self._grown(self.with_neighbours, FOLDS)
+        weight, gain = self._weighed(forest)
+        return replace(forest, weight=weight) if is_asked or gain >= _LEAST_GAIN else None
+
+    def predict(self, forest: Forest, among: Bool[Tensor, " examples"]) -> Predictive:
+        """Predict some of this worker's examples by the trees alone."""
+        examples = self.graph.examples[among]
+        is_ours = self.is_possible and forest.inputs is self._inputs
+        means = self._means if is_ours else forest.inputs.means(self.network, self.graph, self.halo)
+        nodes = self.graph.nodes[examples.rows].to(torch.device("cpu"))
+        table = forest.inputs.table(nodes, on_disk.take(means, among.cpu()))
+        return forest.predict(self.task, table)
+
+    @cached_property
+    def _choosing(self) -> Bool[Tensor, " examples"]:
+        """The validation examples that stop the boosting and settle the weight."""
+        examples = self.graph.examples
+        among, _ = validation_roles(examples, self.settings.eval.conformal_share)
+        return share_by_key("boosting", examples.keys, among, self._most_examples / 2, self.world)
+
+    @cached_property
+    def _labels(self) -> int:
+        return self.world.count(self.graph.examples.trains)
+
+    @cached_property
+    def _may_help(self) -> bool:
+        return may_help(self.schema, self.settings, self.task, self._labels)
+
+    @property
+    def _effort(self) -> _Effort:
+        return _THOROUGH if self._may_help else _QUICK
+
+    @cached_property
+    def _surveyed(self) -> Nodes:
+        examples = self.graph.examples
+        chosen = share_by_key("boosting", examples.keys, examples.trains, _NODES_TO_SURVEY, self.world)
+        return sample_of(examples.rows[chosen], self.graph, self.world)
+
+    @cached_property
+    def _inputs(self) -> TreeInputs:
+        inputs = TreeInputs.of_examples(self._surveyed)
+        # An example in time has the means of its rows among its summaries, and a link has no edges.
+        if self.schema.times or self.schema.links or self.settings.tables.edge_time:
+            return inputs
+        keys = self.graph.nodes.keys
+        chosen = share_by_key("boosting", keys, torch.ones_like(keys, dtype=torch.bool), _NODES_TO_SURVEY, self.world)
+        return inputs.with_neighbours(sample_of(chosen.nonzero().squeeze(1), self.graph, self.world))
+
+    @cached_property
+    def _means(self) -> Tensor:
+        return self._inputs.means(self.network, self.graph, self.halo)
+
+    @property
+    def _most_examples(self) -> float:
+        features = self._surveyed.features
+        own = len(features.values) / len(features) if isinstance(features, SparseRows) else len(self._inputs.own)
+        entries = own + self._inputs.hops * len(self._inputs.averaged)
+        return min(_MOST_EXAMPLES, self._effort.work / (entries * self.task.boosted_scores))
+
+    @cached_property
+    def _training(self) -> _Sample:
+        examples = self.graph.examples
+        return self._gathered(share_by_key("boosting", examples.keys, examples.trains, self._most_examples, self.world))
+
+    @cached_property
+    def _validation(self) -> _Sample:
+        return self._gathered(self._choosing)
+
+    def _gathered(self, among: Tensor) -> _Sample:
+        own = self.graph.examples[among]
+        local = (
+            on_disk.take(self._means, among.cpu()),
+            *Scored.among(self.alone, self.graph.examples, among).predictive,
+        )
+        tensors = map(torch.cat, zip(*self.world.gather([on_disk.loaded(each) for each in local]), strict=True))
+        examples = Examples.joined(self.world.gather(own.to(torch.device("cpu"))))
+        order = torch.from_numpy(np.lexsort((examples.ids, examples.keys)))
+        means, *predictive = (each[order] for each in tensors)
+        return _Sample(
+            sample_of(own.rows, self.graph, self.world)[order], means, examples[order], Predictive(*predictive)
+        )
+
+    def _grown(self, forest: Forest, folds: int) -> Forest:
+        """Add folds until there are so many. The workers share them out."""
+        training, validation = self._training, self._validation
+        table = forest.inputs.table(
+            Nodes.joined([training.nodes, validation.nodes]), torch.cat([training.means, validation.means])
+        )
+        examples = Examples.joined([training.examples, validation.examples])
+        wanted = range(len(forest.folds), folds)
+        local = {fold: self._fold(table, examples, fold) for fold in wanted[self.world.rank :: self.world.size]}
+        grown = {fold: texts for theirs in self.world.gather(local) for fold, texts in theirs.items()}
+        return replace(forest, folds=(*forest.folds, *(grown[fold] for fold in wanted)))
+
+    def _fold(self, table: Table, examples: Examples, fold: int) -> list[str]:
+        """Boost on the training examples of the other folds, until the rest of the table stops gaining."""
+        import lightgbm
+
+        effort = self._effort
+        learns = (examples.trains & (examples.trains.cumsum(0) % FOLDS != fold)).numpy()
+        stops = ~learns
+        objective, columns = self.task.boosting(examples.labels)
+        options = _OPTIONS | objective | {"learning_rate": effort.rate, "num_threads": torch.get_num_threads()}
+        options["min_data_in_leaf"] = int(np.clip(learns.sum() // 20, 2, 20))
+        options["seed"] = (FOLDS * self.settings.seed + fold) % 2**31
+        offsets = examples.offsets[:, -1].double().numpy() if examples.offsets.shape[1] else None
+        learning = lightgbm.Dataset(
+            table[learns], init_score=None if offsets is None else offsets[learns], params=options
+        )
+        stopping = learning.create_valid(table[stops], init_score=None if offsets is None else offsets[stops])
+        rounds = math.ceil(effort.trees / self.task.boosted_scores)
+        texts = []
+        for labels in columns.T.numpy():
+            learning.set_label(labels[learns])
+            stopping.set_label(labels[stops])
+            early = lightgbm.early_stopping(effort.patience, verbose=False)
+            texts.append(lightgbm.train(options, learning, rounds, [stopping], callbacks=[early]).model_to_string())
+        return texts
+
+    def _weighed(self, forest: Forest) -> tuple[float, float]:
+        """Give the trees' weight, and the share of the validation NLL that they save at best.
+
+        The weight is the mean of its posterior under a flat prior, so a few examples leave it near a half.
+        """
+        nodes, means, examples, network = self._validation
+        if not len(examples):
+            return 0.5, 0.0
+        trees = forest.predict(self.task, forest.inputs.table(nodes, means))
+        blends = (
+            Scored(self.task.blended(network, trees, float(each)), examples.labels, examples.keys) for each in _WEIGHTS
+        )
+        nlls = np.array([self.task.metrics(each, self.task.calibrate(each), World())["nll"] for each in blends])
+        likelihoods = np.exp(len(examples) * (nlls.min() - nlls))
+        return float(np.average(_WEIGHTS, weights=likelihoods)), float(
+            (nlls[0] - nlls.min()) / np.clip(abs(nlls[0]), 0.1, 1)
+        )
