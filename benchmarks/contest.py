@@ -42,7 +42,8 @@ class Contest:
 
     @cached_property
     def shards(self) -> Path:
-        if not SHARDS.holds(shards := self.folder / "shards"):
+        shards = self.folder / "shards"
+        if not SHARDS.holds(shards):
             task = self.settings.get("data.task", "classification")
             naming, in_memory = describe(self.source(), Data(task=task))
             fixed = {key: value for key, value in self.settings.items() if key in ("data.task", "data.unknown_nodes")}

@@ -13,11 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 import bronx_gnn
 from benchmarks.contest import Contest, mean_of
 from benchmarks.harness import hardware, kept, table
 from benchmarks.peers import PEERS, Peer
 from bronx_gnn import machine
+from bronx_gnn.analysis.scoreboard import NETWORK
 from bronx_gnn.datasets.download import data_folder
 
 OURS = {"BRONX": {}, "Frozen noise": {"model.kind": "bronx-prior"}}
@@ -137,7 +140,10 @@ def run_ours(contest: Contest, who: str, given: Mapping[str, Any]) -> dict[str, 
     scores = {
         metric.removeprefix("test/"): value for metric, value in run.metrics.items() if metric.startswith("test/")
     }
-    return scores | {"seconds": time.process_time() - started}
+    seconds = time.process_time() - started
+    board = pd.read_csv(Path(run.path, "report/baselines.csv"), index_col="model")
+    alone = board.loc[NETWORK].dropna().to_dict() if NETWORK in board.index else scores
+    return scores | {f"alone/{metric}": value for metric, value in alone.items()} | {"seconds": seconds}
 
 
 def run_peer(contest: Contest, who: str, peer: Peer, metric: str) -> dict[str, float]:
@@ -151,6 +157,18 @@ def run_peer(contest: Contest, who: str, peer: Peer, metric: str) -> dict[str, f
     started = time.process_time()
     outputs = peer.fit(problem, options, contest.seed)
     return problem.score(outputs, problem.test) | {"seconds": time.process_time() - started}
+
+
+def _cells(results: list[dict[str, float]], metric: str, prefix: str) -> list[str]:
+    scale, digits = (1, 2) if metric == "mae" else (100, 1)
+    scores = [scale * result[prefix + metric] for result in results]
+    nll, seconds = (statistics.mean(result[key] for result in results) for key in (f"{prefix}nll", "seconds"))
+    return [
+        mean_of(scores, digits),
+        f"{nll:.3f}",
+        f"{seconds:.0f}",
+        " ".join(f"{score:.{digits}f}" for score in scores),
+    ]
 
 
 def main(cases: Mapping[str, Case], peers: Mapping[str, Peer], description: str) -> None:
@@ -177,11 +195,9 @@ def main(cases: Mapping[str, Case], peers: Mapping[str, Peer], description: str)
                 else partial(run_ours, given=ours[who])
             )
             results = [kept(contest.folder / f"{who}.json", partial(run, contest, who)) for contest in contests]
-            scale, digits = (1, 2) if metric == "mae" else (100, 1)
-            scores = [scale * result[metric] for result in results]
-            nll, seconds = (statistics.mean(result[key] for result in results) for key in ("nll", "seconds"))
-            by_seed = " ".join(f"{score:.{digits}f}" for score in scores)
-            rows.append([name, metric, who, mean_of(scores, digits), f"{nll:.3f}", f"{seconds:.0f}", by_seed])
+            rows.append([name, metric, who, *_cells(results, metric, "")])
+            if who == "BRONX":
+                rows.append([name, metric, "Its network alone", *_cells(results, metric, "alone/")])
     print(hardware(), table(["Graph", "Metric", "Model", "Test", "NLL", "CPU, s", "By split"], rows), sep="\n")
 
 

@@ -1,9 +1,5 @@
-"""Default settings on tasks in time, beside LightGBM on the same summaries of each example's past. It resumes.
+"""Default settings on tasks in time, beside LightGBM on the same summaries of each example's past. It resumes."""
 
-pandas only gives F1's events the dates of their races, and turns foreign keys into edge tables.
-"""
-
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -27,57 +23,22 @@ from bronx_gnn.partition.read.whole import read_sections
 from bronx_gnn.tasks.calibration import validation_roles
 
 TREES = "Trees on the summaries"
-_F1_EVENTS = ("results", "qualifying", "driver_standings", "constructor_results", "constructor_standings")
-_F1_KEYS = {"raceId": "races", "driverId": "drivers", "constructorId": "constructors", "circuitId": "circuits"}
-_STACK_KEYS = {"OwnerUserId": "users", "UserId": "users", "PostId": "posts", "ParentId": "posts"}
-
-
-def as_a_graph(tables: Mapping[str, pd.DataFrame], keys: Mapping[str, str]) -> tuple[dict, dict]:
-    """Give an edge table for each foreign key, and the node tables without those. A table's id comes first."""
-    edges = {}
-    nodes = {}
-    for kind, table in tables.items():
-        own = [name for name in table.columns[1:] if name in keys]
-        for name in own:
-            rows = table[table[name].isin(tables[keys[name]].iloc[:, 0])]
-            edges[kind, name, keys[name]] = pd.DataFrame({"source": rows.iloc[:, 0], "target": rows[name].astype(int)})
-        nodes[kind] = table.drop(columns=own).rename(columns={table.columns[0]: "id"})
-    return edges, nodes
 
 
 def f1(label: str, data: Path, frozen_at: str | None = None) -> bronx_gnn.Tables:
-    names = (*_F1_EVENTS, *_F1_KEYS.values())
-    tables = {name: pd.read_csv(data / f"f1/{name}.csv", na_values="\\N") for name in names}
-    dates = tables["races"].set_index("raceId")["date"]
-    for name in _F1_EVENTS:
-        tables[name]["date"] = tables[name]["raceId"].map(dates)
+    database = data / "f1"
     if frozen_at is not None:
-        tables |= {name: table[table["date"] < frozen_at] for name, table in tables.items() if "date" in table}
-    options = {
-        "label": label,
-        "split": "split",
-        "time": "date",
-        "categorical": "statusId,positionText",
-        "drop_columns": "time",
-    }
-    return bronx_gnn.Tables(
-        *as_a_graph(tables, _F1_KEYS),
-        examples=data / f"f1/tasks/{label}.csv",
-        example_ids="drivers=driverId",
-        **options,
-    )
+        tables = {file.stem: pd.read_csv(file, na_values="\\N") for file in database.glob("*.csv")}
+        races = tables["races"].query("date < @frozen_at")["raceId"]
+        database = {
+            name: table[table["raceId"].isin(races)] if "raceId" in table else table for name, table in tables.items()
+        }
+    return bronx_gnn.Tables(database=database, examples=data / f"f1/tasks/{label}.csv", label=label, split="split")
 
 
 def stack_travel(data: Path) -> bronx_gnn.Tables:
     folder = data / "stack-travel"
-    tables = {file.stem: pd.read_parquet(file) for file in sorted(folder.glob("*.parquet"))}
-    options = {"label": "active", "split": "split", "time": "CreationDate,Date", "example_ids": "users=UserId"}
-    return bronx_gnn.Tables(
-        *as_a_graph(tables, _STACK_KEYS),
-        examples=folder / "tasks/active.parquet",
-        categorical="VoteTypeId,PostTypeId",
-        **options,
-    )
+    return bronx_gnn.Tables(database=folder, examples=folder / "tasks/active.parquet", label="active", split="split")
 
 
 def bitcoin(data: Path) -> bronx_gnn.Tables:
@@ -86,7 +47,7 @@ def bitcoin(data: Path) -> bronx_gnn.Tables:
     return bronx_gnn.Tables(ratings.assign(negative=ratings["rating"] < 0), label="negative", **options)
 
 
-def payments(data: Path) -> bronx_gnn.Tables:
+def payments(data: Path, observe: str = "14d") -> bronx_gnn.Tables:
     folder = data / "payments"
     return bronx_gnn.Tables(
         folder / "transactions.csv.gz",
@@ -98,7 +59,7 @@ def payments(data: Path) -> bronx_gnn.Tables:
         time="opened_at",
         val_from="2026-04-21",
         test_from="2026-05-21",
-        observe="14d",
+        observe=observe,
     )
 
 
@@ -144,6 +105,7 @@ CASES = {
     "stack-travel": _case("auroc", stack_travel),
     "bitcoin-otc-ratings": _case("average_precision", bitcoin),
     "payments-in-time": _case("average_precision", payments),
+    "payments-by-period": _case("average_precision", partial(payments, observe="all")),
     "two-hops": _case("auroc", two_hops),
 }
 

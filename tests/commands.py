@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
         assert "Traceback" not in self.err
         assert not self.out
         for phrase in phrases:
-            assert phrase in self.err
+            assert phrase in self.err, self.err
 
     def failed_for_now(self, *phrases):
         """With the exit code on which a scheduler tries again."""

@@ -1,4 +1,4 @@
-"""Real servers for tests to start (MLflow, S3, a Kubernetes control plane), and machines to start them on."""
+"""Real servers for tests to start (MLflow, S3, PostgreSQL, Kubernetes), and machines to start them on."""
 
 import contextlib
 import http.client
@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -98,6 +99,32 @@ def s3_server(folder, host="127.0.0.1", inside=()):
         await_answer(server, f"{url}/bucket", *signed, inside=inside)
         await_answer(server, f"{url}/bucket/ready", *signed, "--data", "", inside=inside)
         yield {"AWS_ENDPOINT_URL": url, **S3_KEYS}
+
+
+POSTGRES_PASSWORD = "s3cr@t/#? word"
+
+
+@contextlib.contextmanager
+def postgres_server():
+    """It gives its port on loopback. The user is `owner`. As root it runs as `nobody`, since it refuses root."""
+    programs = Path(shutil.which(program("initdb"))).resolve().parent
+    with tempfile.TemporaryDirectory(prefix="bronx-postgres-", dir="/tmp") as name:
+        folder = Path(name)
+        (folder / "password").write_text(POSTGRES_PASSWORD)
+        options = {"cwd": folder}
+        as_nobody = []
+        if not os.geteuid():
+            shutil.chown(folder, "nobody")
+            # The programs may lie in a folder that only root can enter.
+            keeps = "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"
+            as_nobody = [program("setpriv"), "--reuid=nobody", "--regid=nogroup", "--clear-groups", *keeps]
+        making = ("-D", "data", "-U", "owner", "--pwfile=password", "--auth=scram-sha-256", "--no-sync", "-E", "UTF8")
+        execute(*as_nobody, programs / "initdb", *making, "--locale=C", **options).ok()
+        port = reserve_port()
+        serving = ("-D", "data", "-p", port, "-h", "127.0.0.1", "-k", "", "-F")
+        with running([*as_nobody, programs / "postgres", *serving], folder / "log", **options):
+            wait_for(lambda: not execute(programs / "pg_isready", "-h", "127.0.0.1", "-p", port).code, "PostgreSQL")
+            yield port
 
 
 @contextlib.contextmanager

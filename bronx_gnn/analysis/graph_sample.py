@@ -125,7 +125,7 @@ def _of_group(raw: RawFeatures, schema: FeatureSchema) -> Iterator[Named]:
     values = {column.name: values for column, values in raw.columns}
     for column in schema.columns:
         own = values[column.name]
-        if column.is_categorical:
+        if column.is_categorical and not column.holds_tags:
             codes = category_codes(own, column.categories)
             codes = np.where((codes < 0) & own.is_valid().to_numpy(False), len(column.categories), codes)
             yield column.name, as_text(names_at(codes, [*column.categories, UNSEEN]))

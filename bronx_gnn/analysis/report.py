@@ -14,6 +14,7 @@ from torch import Tensor
 
 from bronx_gnn.analysis import entrants
 from bronx_gnn.analysis.audit import Audit, most_doubtful
+from bronx_gnn.analysis.layout_picture import draw_layout
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.table_files import write_csv
 from bronx_gnn.graph.arrow import tensor
@@ -47,6 +48,9 @@ def make_report(evaluation: Evaluation, audit: Audit) -> Report:
         board.say(evaluation.predictor.task, SPLITS[split])
     if evaluation.predictor.schema.edges_differ:
         made |= _by_relation(evaluation)
+    layout = evaluation.predictor.settings.tables.layout
+    if layout and world.leads:
+        made["tables.png"] = draw_layout(layout)
     doubtful = most_doubtful(audit, evaluation.decoder, world)
     made |= {} if doubtful is None else {DOUBTFUL_EDGES: doubtful}
     scored = evaluation.scored(splits == split)

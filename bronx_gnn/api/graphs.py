@@ -16,14 +16,23 @@ class Tables:
         features: A path, a dense or sparse matrix with a row for each row of `nodes`, or a data frame whose index
             is that of `nodes` or holds the ids. With kinds, a dict of those.
         examples: A path or a data frame, with a row for each prediction.
+        database: In place of `edges` and `nodes`: what `--database` takes, or a dict of data frames by name.
         **options: The `tables.*` settings, such as `label="fraud"`, `id="account"` and `directed=True`.
     """
 
     def __init__(
-        self, edges: Any, nodes: Any = None, *, features: Any = None, examples: Any = None, **options: Any
+        self,
+        edges: Any = None,
+        nodes: Any = None,
+        *,
+        features: Any = None,
+        examples: Any = None,
+        database: Any = None,
+        **options: Any,
     ) -> None:
         self._inputs = {"edges": edges, "nodes": nodes, "feature_file": features}
         self._examples = examples
+        self._database = database
         self._options = options
 
 

@@ -49,6 +49,10 @@ def describe(graph: Any, data: Data, of_run: TableSettings | None = None) -> tup
             paths[role] = files[0] if len(files) == 1 else files
         if held:
             in_memory[role] = held[None] if None in held else ByName(held)
+    if isinstance(graph._database, Mapping):
+        in_memory["database"] = graph._database
+    elif graph._database is not None:
+        paths["database"] = os.fspath(graph._database)
     options = {f"tables.{key}": value for key, value in (graph._options | paths).items()}
     return {"data.source": TABLES} | options, in_memory
 

@@ -45,11 +45,14 @@ class RequestReader:
             if not isinstance(request["as_of"], str | int | float):
                 raise BadInput('"as_of" should be a time, or one of now, last and own.')
             options["as_of"] = request["as_of"]
-        if self._settings.data.label_input and "nodes" in tables:
+        if self._settings.data.label_input and tables.keys() & {"nodes", "tables"}:
             options["label"] = self._settings.tables.label or "label"
-            for nodes in tables["nodes"].values():
+            for nodes in (tables.get("nodes") or tables.get("tables", {})).values():
                 self._check_labels_are_used(nodes, options["label"])
-        graph = Tables(tables["edges"], tables.get("nodes"), features=tables.get("features"), **options)
+        if "tables" in tables:
+            absent = {name: _table(name, [], rows) for name, rows in self._example["tables"].items()}
+            options["database"] = absent | tables["tables"]
+        graph = Tables(tables.get("edges"), tables.get("nodes"), features=tables.get("features"), **options)
         return graph, {name: request.get(name) for name in ("only", "top")}
 
     def _tables(self, role: str, given: Any) -> dict[str | None, Any]:

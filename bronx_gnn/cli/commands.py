@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import json
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
@@ -56,6 +57,7 @@ def run(
     ] = None,
     overwrite: o.Overwrite = False,
     resume: o.Resume = False,
+    dry_run: o.DryRun = False,
     init_from: o.InitFrom = None,
     allow_import: o.AllowImport = False,
 ) -> None:
@@ -63,6 +65,7 @@ def run(
     choices = choose({**tables, "data.source": source, "partition.parts": parts})
     check_run(init_from)
     from bronx_gnn.pipeline import run as pipeline
+    from bronx_gnn.pipeline.partition import estimate
     from bronx_gnn.pipeline.source import Inputs
 
     job = pipeline.whole_job(
@@ -75,7 +78,11 @@ def run(
         tracking=tracking,
         resources=resources,
     )
-    metrics = pipeline.run(job, Inputs(locate(assignment) if assignment else None))
+    inputs = Inputs(locate(assignment) if assignment else None)
+    if dry_run:
+        print(estimate(choices, replace(inputs, like=init_from, is_trained_on=True), job.shards, resources))
+        return
+    metrics = pipeline.run(job, inputs)
     if leads():
         print_run(metrics, job)
 
@@ -92,7 +99,7 @@ def partition(
     ] = None,
     parts: o.Parts = None,
     assignment: o.Assignment = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the memory and disk needed, and stop.")] = False,
+    dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
     resume: Annotated[
         bool, Option("--resume", help="Accept shards that are finished already. Unfinished ones always continue.")

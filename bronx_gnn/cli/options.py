@@ -34,6 +34,9 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace what bronx wrote
 Resume = Annotated[
     bool, Option("--resume", help="Continue from the last checkpoint in --out, or start if it has none.")
 ]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Print how a database was understood, and the memory and disk needed. Then stop.")
+]
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A folder that `bronx run` or `bronx train` wrote.")]
 TrainedRun = Annotated[
     str, Argument(metavar="RUN", help="A run's folder, runs:/<id>, models:/NAME@ALIAS or models:/NAME/VERSION.")

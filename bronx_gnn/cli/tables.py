@@ -9,6 +9,7 @@ from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.schema import Tables
 
 _PLACEHOLDERS = {
+    "database": "FOLDER|FILE|URL",
     "edges": "[RELATION=]FILE",
     "nodes": "[KIND=]FILE",
     "examples": "FILE",

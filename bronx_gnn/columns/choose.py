@@ -8,14 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bronx_gnn.columns.codecs import CURE, read_lists
+from bronx_gnn.columns.codecs import CURE, categories_in, codec_of, read_lists
+from bronx_gnn.columns.tags import are_tags, joined_tags, tags_in
 from bronx_gnn.columns.words import buckets_for
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.categories import canonical, is_uuid
 from bronx_gnn.graph.features import Column
 from bronx_gnn.tables.cells import Cells
 from bronx_gnn.tables.ids import looks_like_id
-from bronx_gnn.tables.splits import is_split
+from bronx_gnn.tables.splits import is_mask, is_split
 from bronx_gnn.tables.table import is_text
 from bronx_gnn.tables.times import are_iso_dates
 
@@ -27,6 +28,8 @@ def guess_column(cells: Cells, *, categorical: bool = False, text: bool = False)
     """The flags say what the user has called the column."""
     if text:
         return Column(name=cells.name, type="text", length=buckets_for(cells.text))
+    if not is_list(cells) and are_tags(cells):
+        return Column(name=cells.name, type="categorical", holds_tags=True)
     if is_list(cells) and not categorical:
         return Column(name=cells.name, type="list", length=read_lists(cells.without_nulls(), None).shape[1])
     if not categorical and is_date(cells):
@@ -38,8 +41,8 @@ def guess_column(cells: Cells, *, categorical: bool = False, text: bool = False)
     return Column(name=cells.name, type="categorical")
 
 
-def check_categories(cells: Cells) -> None:
-    count = pc.count_distinct(canonical(cells.text)).as_py()
+def check_categories(cells: Cells, column: Column) -> None:
+    count = pc.count_distinct(canonical(_categories(cells, column))).as_py()
     if count > MAX_CATEGORIES:
         raise BadInput(f"{cells.name} has {count:,} categories, and the limit is {MAX_CATEGORIES:,}. Leave it out.")
 
@@ -48,8 +51,13 @@ def is_date(cells: Cells) -> bool:
     return cells.looks_like_times() and are_iso_dates(cells)
 
 
-def with_commonest(column: Column, text: pa.Array, most: int) -> Column:
-    """Give a categorical column the commonest of these values for its categories."""
+def _categories(cells: Cells, column: Column) -> pa.Array:
+    return categories_in(codec_of(column).read(cells, column), column)
+
+
+def with_commonest(column: Column, cells: Cells, most: int) -> Column:
+    """Give a categorical column the commonest values of these cells for its categories."""
+    text = _categories(cells, column)
     counts = {each["values"]: each["counts"] for each in pc.value_counts(canonical(text.drop_null())).to_pylist()}
     commonest = sorted(counts, key=lambda category: (-counts[category], category))[:most]
     return column.model_copy(update={"categories": sorted(commonest)})
@@ -59,18 +67,23 @@ def reason_to_leave_out(cells: Cells) -> str | None:
     """Say why a column that the user has not named is no feature, if it is none."""
     if is_list(cells):
         return None
+    if are_tags(cells):
+        tags = pc.count_distinct(tags_in(joined_tags(cells))[1]).as_py()
+        return None if tags <= MAX_CATEGORIES else "too many tags"
     if pa.types.is_nested(cells.values.type) or pa.types.is_binary(cells.values.type) or is_uuid(cells.values):
         return "an unknown type"
     if pa.types.is_floating(cells.values.type) and not looks_like_id(cells.name) and _has_fractions(cells.values):
         return None  # The quick way, which spares turning every number into text.
     known = len(cells.text) - cells.text.null_count
     distinct = pc.count_distinct(cells.text).as_py()
-    if not known:
+    if cells.known.null_count == len(cells.values):
         return "empty"
     if looks_like_id(cells.name) and not _is_fractional(cells):
         return "an id or a name"
     if distinct <= 4 and is_split(cells):
         return "a split, which --split would use"
+    if distinct <= 2 and is_mask(cells):
+        return "the mask of a split, which --split TRAIN,VAL,TEST would use"
     if cells.looks_like_times():
         return None if are_iso_dates(cells) else "not ISO dates"
     if cells.share_of_numbers() <= 0.5:
@@ -100,9 +113,21 @@ def _counts_or_is_long(cells: Cells) -> bool:
 def is_list(cells: Cells) -> bool:
     """Whether each cell has several numbers: as Arrow's lists, in brackets, or with commas or semicolons between."""
     if not is_text(cells.values):
-        return hasattr(cells.values.type, "value_type")
+        entries = (
+            pc.list_flatten(cells.values[:100])
+            if hasattr(cells.values.type, "value_type") and not pa.types.is_map(cells.values.type)
+            else None
+        )
+        return (
+            entries is not None
+            and not pa.types.is_nested(entries.type)
+            and (
+                not is_text(entries)
+                or (len(entries) > 0 and Cells(cells.table, cells.name, entries).share_of_numbers() == 1)
+            )
+        )
     sample = cells.text[:100].drop_null().to_pylist()
-    if not sample or all(re.fullmatch(r"\[[-+\d.eE,\s]*\]", cell) for cell in sample):
+    if not sample or all(re.fullmatch(r"[\[{][-+\d.eE,\s]*[\]}]", cell) for cell in sample):
         return bool(sample)
     if not all(re.fullmatch(r"[-+\d.eE,; ]*\d", cell) for cell in sample):
         return False

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from bronx_gnn.columns.scaling import measure_scaling, scaled
+from bronx_gnn.columns.tags import joined_tags, tags_in
 from bronx_gnn.columns.words import hashed_words
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.categories import canonical, category_codes
@@ -124,19 +125,38 @@ class Categories(Words):
         return csr_array((np.ones(len(rows), np.float32), (rows, codes[rows])), shape=(len(codes), column.width))
 
 
+class Tags(Categories):
+    def read(self, cells: Cells, column: Column) -> pa.Array:
+        return joined_tags(cells)
+
+    def fit(self, values: pa.Array, column: Column, is_amount: np.ndarray) -> Column:
+        return super().fit(tags_in(values)[1], column, is_amount)
+
+    def encode(self, values: pa.Array, column: Column, scaling: str) -> csr_array:
+        rows, tags = tags_in(values)
+        of_tags = super().encode(tags, column, scaling).tocoo()
+        flags = csr_array((of_tags.data, (rows[of_tags.row], of_tags.col)), shape=(len(values), column.width))
+        return flags.minimum(1)  # Several rare tags are one.
+
+
+def categories_in(values: pa.Array, column: Column) -> pa.Array:
+    """Give a categorical column's raw values, or each tag of them."""
+    return tags_in(values)[1] if column.holds_tags else values
+
+
 _CODECS = {"boolean": Truths(), "date": Dates(), "list": Lists(), "text": Words(), "categorical": Categories()}
 
 
 def codec_of(column: Column) -> Codec:
-    return _CODECS.get(column.type) or Numbers()
+    return Tags() if column.holds_tags else _CODECS.get(column.type) or Numbers()
 
 
 def read_lists(cells: Cells, length: int | None) -> np.ndarray:
     """Read a list of `length` numbers from each cell. Without a length, all must be as long as the longest."""
     values = cells.values
     try:
-        if is_text(values):  # As JSON writes a list, or as NumPy prints one.
-            values = pc.split_pattern_regex(pc.utf8_trim(cells.text, "[] \n"), r"[,;\s]+")
+        if is_text(values):  # As JSON or PostgreSQL writes a list, or as NumPy prints one.
+            values = pc.split_pattern_regex(pc.utf8_trim(cells.text, "[]{} \n"), r"[,;\s]+")
         flat = pc.list_flatten(values)
         flat = flat if flat.type == pa.float32() else flat.cast(pa.float64(), safe=False)
     except pa.ArrowException:

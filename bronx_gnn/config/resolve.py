@@ -10,6 +10,7 @@ import yaml
 from bronx_gnn.config import dotted
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.layout import is_server, password_apart
 from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.config.yaml_file import read_yaml
@@ -20,7 +21,7 @@ from bronx_gnn.storage.location import Location, locate
 FILE_VERSION = 9
 TABLES = "tables"
 """The SOURCE of a graph that the `tables.*` settings describe."""
-PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.examples", "tables.feature_file")
+PATHS = ("data.source", "tables.edges", "tables.nodes", "tables.examples", "tables.feature_file", "tables.database")
 """The settings that say where the graph is."""
 OPEN_AFTER_TRAINING = (
     *("eval.coverage", "eval.conformal", "eval.samples", "eval.threshold", "eval.drift", "eval.tolerance"),
@@ -49,6 +50,8 @@ class SettingsSources:
     """Unless one is named it is `tuned`, or for a resumed run whatever that had."""
     file: Flat = field(default_factory=dict)
     flags: Flat = field(default_factory=dict)
+    password: str | None = field(default=None, repr=False)
+    """That of `tables.database`. It is in no setting, so nothing that prints or stores those can show it."""
 
     @classmethod
     def parse(
@@ -63,12 +66,15 @@ class SettingsSources:
     def checked(cls, preset: str | None, file: Flat, flags: Flat) -> "SettingsSources":
         if preset not in (None, "tuned", "paper", "none"):
             raise BadInput(f'There is no preset "{preset}". Choose from: tuned, paper, none.')
-        for given in (flags, file):
-            if given.get("tables.edges") or given.get("tables.nodes"):
+        password = None
+        for given in (file, flags):
+            if given.get("tables.database"):
+                given["tables.database"], password = password_apart(str(given["tables.database"]))
+            if any(given.get(f"tables.{role}") for role in ("edges", "nodes", "database")):
                 if given.get("data.source", TABLES) != TABLES:
                     raise BadInput(f"Give either the SOURCE {given['data.source']} or tables, and not both.")
                 given["data.source"] = TABLES
-        choices = cls(preset, file, flags)
+        choices = cls(preset, file, flags, password)
         kind = str(choices.given.get("model.kind", ""))
         dotted.build(BASELINES.get(kind, {}) | choices.preset_for(choices.source, kind) | choices.given)
         return choices
@@ -83,18 +89,19 @@ class SettingsSources:
 
     def check_names_source(self) -> None:
         if "data.source" not in self.given:
-            raise BadInput("Give a SOURCE, or tables with --edges and --nodes.")
+            raise BadInput("Give a SOURCE, a --database, or tables with --edges and --nodes.")
 
     def of_the_graph(self) -> "SettingsSources":
         """Keep the settings that say where a graph is and how it is read."""
-        return SettingsSources(flags={key: value for key, value in self.flags.items() if key.startswith(_OF_A_GRAPH)})
+        flags = {key: value for key, value in self.flags.items() if key.startswith(_OF_A_GRAPH)}
+        return SettingsSources(flags=flags, password=self.password)
 
     def without_source(self) -> "SettingsSources":
         """The same without the graph's paths, for shards, which know their own."""
         file, flags = (
             {key: value for key, value in given.items() if key not in PATHS} for given in (self.file, self.flags)
         )
-        return SettingsSources(self.preset, file, flags)
+        return SettingsSources(self.preset, file, flags, self.password)
 
     @property
     def names_model(self) -> bool:
@@ -107,8 +114,10 @@ class SettingsSources:
 
 
 def table_files(given: Flat) -> list[Location]:
-    """List the files of edges, nodes, examples and features that these settings name."""
-    return [locate(file) for key in PATHS[1:] for _, file in named_files(given.get(key))]
+    """List the files and folders of tables that these settings name."""
+    files = [file for key in PATHS[1:-1] for _, file in named_files(given.get(key))]
+    database = given.get("tables.database")
+    return [locate(file) for file in (*files, *([database] if database and not is_server(database) else []))]
 
 
 def eval_changes(changes: Flat) -> Flat:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from bronx_gnn.config.defaults import ABLATIONS, BASELINES
+from bronx_gnn.config.layout import TableLayout
 
 
 def _no_truth_value(value: Any) -> Any:
@@ -130,6 +131,11 @@ class Data(Section):
 class Tables(Section):
     """How tables are read. All are fixed when the shards are made, and most have a flag, such as `--edge-weight`."""
 
+    database: Text | None = None
+    """[Every table of a database](databases.md), joined by its keys: a folder of tables, a SQLite or DuckDB file, or a
+    PostgreSQL URL."""
+    layout: list[TableLayout] = []
+    """The database's tables, with their ids, times and keys. It is worked out unless a file of settings has it."""
     edges: Files = None
     """The edge table, or several. `RELATION=FILE` names a relation, and `KIND:RELATION:KIND=FILE` its ends too."""
     nodes: Files = None
@@ -161,7 +167,7 @@ class Tables(Section):
     node_type: Text | None = None
     """The column that has each node's kind."""
     split: Text | None = None
-    """A column of `train`, `val` and `test`."""
+    """A column of `train`, `val` and `test`, or three columns that mask them, with commas between."""
     time: Text | None = None
     """The time of each node or example, in numbers or ISO dates. Of `A,B`, each table takes whichever it has, and
     `TABLE.COLUMN` names one table's. Each example then sees [only its own past](time.md)."""
@@ -206,6 +212,10 @@ class Tables(Section):
     """The delimiter of text tables: one character, `tab` or `space`."""
     header: Literal["auto", "nodes", "edges"] | bool = "auto"
     """Whether text tables have a header: `true`, `false`, or the only one that does."""
+
+    @property
+    def are_timed(self) -> bool:
+        return bool(self.time or self.edge_time or any(table.time for table in self.layout))
 
 
 class Partition(Section):

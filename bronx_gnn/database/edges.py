@@ -14,7 +14,7 @@ from bronx_gnn.database.nodes import EndFinder
 from bronx_gnn.database.rows import Reading, RowTable, find_roles, find_time, sole_date_column, time_names
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Relation
-from bronx_gnn.tables.headers import USUAL_ENDS, start_of_edges
+from bronx_gnn.tables.headers import USUAL_ENDS, again, start_of_edges
 from bronx_gnn.tables.ids import IsNode, could_be_ids
 from bronx_gnn.tables.table import Table
 
@@ -38,8 +38,10 @@ class Spelt(NamedTuple):
     destination_kind: str | None
 
     @classmethod
-    def parse(cls, name: str | None, of_run: Sequence[Relation]) -> "Spelt":
+    def parse(cls, name: "str | Spelt | None", of_run: Sequence[Relation]) -> "Spelt":
         """Names may have colons of their own, as `rdf:type` has. Those of a run's relations are known whole."""
+        if isinstance(name, Spelt):
+            return name
         for relation in of_run:
             if name and name == relation.spelt:
                 return cls(relation.source_kind, relation.name, relation.destination_kind)
@@ -122,7 +124,7 @@ def _time_column(table: Table, spelt: Spelt, taken: list[str], reading: Reading)
     """Find the column of an edge table's times. Where anything has a time, its dates are never passed over."""
     options = reading.options
     named = find_time(table, [spelt.relation], time_names(options.edge_time))
-    if named or not (options.time or options.edge_time):
+    if named or not options.are_timed or table.known_roles is not None:
         return named
     if reading.run is not None:
         of_run = [each for each in reading.run.relations if spelt.relation in (None, each.name) and each.time_column]
@@ -135,6 +137,8 @@ def _time_column(table: Table, spelt: Spelt, taken: list[str], reading: Reading)
 
 
 def _end_columns(table: Table, spelt: Spelt, others: list[str], reading: Reading, finder: EndFinder) -> list[str]:
+    if table.known_roles is not None:
+        return [table.known_roles["source"], table.known_roles["destination"]]
     of_run = sorted(reading.run.relations if reading.run else [], key=lambda relation: relation.name != spelt.relation)
     kinds = [kind for kind in (spelt.source_kind, spelt.destination_kind) if kind]
     # A database's link table names its ends after their kinds.
@@ -153,7 +157,8 @@ def end_columns(
         if len(ends) != 2 or len(set(ends) - set(others)) != 2:
             raise BadInput("--edge-columns takes two different columns, as in from,to, and neither has another role.")
         return ends
-    for pair in (usual, *USUAL_ENDS):
+    repeated = [(name, again(name)) for name in table.columns if again(name) in table.columns]
+    for pair in (usual, *USUAL_ENDS, *(repeated if len(repeated) == 1 else ())):
         ends = [found for found in map(table.find, pair) if found and found not in others]
         if len(ends) == 2:
             return ends

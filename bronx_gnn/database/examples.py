@@ -185,7 +185,7 @@ def _time_column(table: Table, taken: list[str], reading: Reading) -> str | None
     of_run = reading.run.examples.time_column if reading.run else None
     names = time_names(options.time) or time_names(options.edge_time)
     found = table.find(of_run or "") or find_time(table, ["examples"], names)
-    if found or not names:
+    if found or not options.are_timed:
         return found
     features = reading.run.examples.features if reading.run else None
     taken = [

@@ -143,6 +143,7 @@ def _features(
         set(filter(None, map(rows.table.find, names)))
         for names in (options.feature_columns, options.drop_columns, options.categorical, options.text)
     )
+    categorical |= {*rows.table.categories}
     asked_for = named | categorical | texts
     like_labels = [] if is_past else rows.label_columns
     for label in asked_for.intersection(like_labels):
@@ -165,14 +166,19 @@ def _features(
             reason = "not among --feature-columns"
         else:
             reason = reason_to_leave_out(cells)
-            if not reason and labels is not None and has_labels and not holds_lists:
+            if (
+                not reason
+                and labels is not None
+                and has_labels
+                and not (holds_lists or pa.types.is_nested(cells.values.type))
+            ):
                 reason = "the label again" if reading.format.is_copy(cells, labels) else None
         if reason:
             left_out[reason].append(name)
             continue
         column = guess_column(cells, categorical=name in categorical, text=name in texts)
         if column.is_categorical:
-            check_categories(cells)
+            check_categories(cells, column)
         yield column
     where = (
         f" of {rows.table.name}" if len(database.nodes.tables) + (database.examples.source == "examples") > 1 else ""
@@ -185,7 +191,7 @@ def _summarised(rows: RowTable, columns: list[Column], early: np.ndarray | None)
         if column.type in ("numeric", "boolean"):
             yield column
         elif column.is_categorical:
-            yield with_commonest(column, rows.cells(column.name).only(early).text, _SUMMARISED_CATEGORIES)
+            yield with_commonest(column, rows.cells(column.name).only(early), _SUMMARISED_CATEGORIES)
 
 
 def _is_early(database: Database, targets: Targets, chunk: EdgeChunk) -> np.ndarray:
@@ -252,7 +258,7 @@ def _attribute(database: Database, targets: Targets, name: str) -> Column:
         raise BadInput(f"{name} has {column.length:,} numbers, and an edge may have {MOST_UNNAMED_AMOUNTS * 4}.")
     if column.type == "text":
         return column.model_copy(update={"length": _BUCKETS_OF_AN_EDGE})
-    return with_commonest(column, cells.text, _CATEGORIES_OF_AN_EDGE) if column.is_categorical else column
+    return with_commonest(column, cells, _CATEGORIES_OF_AN_EDGE) if column.is_categorical else column
 
 
 def _examples(database: Database, targets: Targets) -> ExampleSchema:

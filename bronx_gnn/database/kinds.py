@@ -55,6 +55,8 @@ def _roles(table: Table, kind: str, has_labels: bool, reading: Reading, *, is_al
     options = reading.options
     needs_label, needs_split = (has_labels and name not in reading.optional for name in (options.label, options.split))
     roles = find_roles(table, options, needs_label=needs_label, needs_split=needs_split)
+    if table.known_roles is not None:
+        return roles | dict(table.known_roles)
     of_run = _kind_of_run(reading, kind)
     time = find_time(table, [kind], time_names(options.time))
     if time is None and of_run and of_run.time_column:

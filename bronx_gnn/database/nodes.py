@@ -13,7 +13,7 @@ from bronx_gnn.database.kinds import KindTable
 from bronx_gnn.database.names import Names
 from bronx_gnn.database.rows import Reading
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.categories import as_text
+from bronx_gnn.graph.categories import as_text, is_uuid
 from bronx_gnn.graph.schema import NodeKind
 from bronx_gnn.tables.cells import Cells
 from bronx_gnn.tables.ids import as_ids, joined, without_point
@@ -78,22 +78,29 @@ class EndFinder:
         names = [self._names.spelling(kind or NodeKind().name) if kind or not self._tables else None for kind in kinds]
         candidates = [[each for each in self._tables if name in (None, each.name)] for name in names]
         found = self._workspace.appendable()
+        blanks: list[int] = []
 
         def strays() -> Iterator[pa.Table]:
             """Yield the edges that have an unknown end, with null for an end that is known."""
             first_row = 0
             for batch in batches:
                 both = [Cells(table, name, decoded(batch[name]), first_row=first_row) for name in columns]
-                ids = list(map(as_ids, both))
+                is_blank = np.any([self._blanks(each) for each in both], axis=0)
+                blanks.append(int(is_blank.sum()))
+                ids = [as_ids(each, is_blank) for each in both]
                 pairs = np.stack(list(map(self._look_up, both, ids, candidates)), axis=1)
                 found.append(pairs)
-                rows = np.flatnonzero((pairs < 0).any(axis=1))
+                rows = np.flatnonzero((pairs < 0).any(axis=1) & ~is_blank)
                 unknown = [each.take(pa.array(rows, mask=pairs[rows, side] >= 0)) for side, each in enumerate(ids)]
                 yield pa.table([first_row + rows, *map(_spelt_alike, unknown, candidates)], ["row", "0", "1"])
                 first_row += len(batch)
 
         unknown = self._workspace.hold(strays())
         pairs = found.finish()
+        if sum(blanks):
+            self._reading.notes.append(
+                f"{table.name}: {console.count(sum(blanks), 'row')} with a blank end, and so no edge"
+            )
         policy = self._reading.settings.data.unknown_nodes
         may_add = [not own or (policy == "add" and len(own) == 1) for own in candidates]
         refused = [side for side in range(2) if not may_add[side] and unknown[side + 1].null_count < len(unknown)]
@@ -123,6 +130,12 @@ class EndFinder:
             kinds = np.pad(kinds, (0, len(added)), constant_values=position)
             ids_by_kind[name] = joined(ids, added) if len(added) else ids
         return NodeIndex(self._names, tables, kinds, ids_by_kind)
+
+    def _blanks(self, cells: Cells) -> np.ndarray:
+        """Mark the blank ends. They are refused as unknown nodes are, unless those are dropped."""
+        if self._reading.settings.data.unknown_nodes != "drop":
+            return np.zeros(len(cells.values), bool)
+        return (cells.values if is_uuid(cells.values) else cells.text).is_null().to_numpy(False)
 
     def _look_up(self, cells: Cells, ids: pa.Array, candidates: Sequence[KindTable]) -> np.ndarray:
         if len(self._tables) == len(candidates) == 1:

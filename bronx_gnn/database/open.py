@@ -81,7 +81,7 @@ class Database:
 def open_database(reading: Reading) -> Database:
     options = reading.options
     run = reading.run
-    if (options.val_from or options.test_from) and not (options.time or options.edge_time):
+    if (options.val_from or options.test_from) and not options.are_timed:
         raise BadInput("--val-from and --test-from need --time, the column that they cut.")
     kind_names = Names(run.kind_names if run else ())
     relation_names = Names([relation.name for relation in run.relations] if run else ())
@@ -114,7 +114,7 @@ def _check_names(reading: Reading, of_nodes: list[RowTable], of_edges: list[RowT
         "--label": [options.label],
         "--split": [options.split],
     }
-    if reading.run is None:
+    if reading.run is None and not options.layout:
         named |= {
             f"--{name.replace('_', '-')}": getattr(options, name)
             for name in ("feature_columns", "drop_columns", "categorical", "text")

@@ -10,7 +10,7 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from bronx_gnn import console
-from bronx_gnn.columns.codecs import codec_of
+from bronx_gnn.columns.codecs import categories_in, codec_of
 from bronx_gnn.database.feature_file import like_the_schemas
 from bronx_gnn.database.open import Database, EdgeChunk
 from bronx_gnn.database.targets import Targets
@@ -92,7 +92,7 @@ def _features(database: Database, kind: NodeKind) -> RawFeatures:
     count = len(database.nodes.ids_by_kind[kind.name])
     columns = [rows.read(column, count) for column in (kind.features.columns if kind.features else ())]
     for column, values in (raw for raw in columns if raw.column.categories or raw.column.pools_others):
-        unseen = np.sum(category_codes(values, column.categories) < 0) - values.null_count
+        unseen = np.sum(category_codes(categories_in(values, column).drop_null(), column.categories) < 0)
         if unseen:
             fate = "or rare ones, read as one" if column.pools_others else "read as blank"
             reading.notes.append(f"{unseen:,} values of {column.name} are new categories, {fate}")

@@ -197,11 +197,15 @@ def date_columns(table: Table, among: Sequence[str]) -> list[str]:
     ]
 
 
+def may_be_a_time(column: str) -> bool:
+    return bool(_NAME_OF_A_TIME.search(column))
+
+
 def sole_date_column(table: Table, among: Sequence[str], option: str) -> str | None:
     """Find a table's time by its dates. Numbers are not guessed to be times, nor passed over if named like one."""
     dates = date_columns(table, among)
     if len(dates) > 1:
         raise BadInput(f"{table.name} has dates in {console.listing(dates)}. Name its time with {option}.")
-    for name in () if dates else filter(_NAME_OF_A_TIME.search, among):
+    for name in () if dates else filter(may_be_a_time, among):
         raise BadInput(f"{table.name}: {name} may be its time. Name it with {option}, or else with --drop-columns.")
     return dates[0] if dates else None

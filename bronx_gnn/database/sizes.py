@@ -10,8 +10,10 @@ from bronx_gnn.database.feature_file import is_matrix_file
 from bronx_gnn.graph.whole import Size
 from bronx_gnn.storage.location import locate
 from bronx_gnn.storage.text import TextFile
+from bronx_gnn.tables.derived import Held
+from bronx_gnn.tables.folders import text_parts
 from bronx_gnn.tables.inputs import TableInputs
-from bronx_gnn.tables.table import is_parquet
+from bronx_gnn.tables.table import Table
 
 
 class _Extent(NamedTuple):
@@ -32,22 +34,29 @@ def size_of_tables(inputs: TableInputs) -> Size:
 
 
 def _extent(content: Any, inputs: TableInputs) -> _Extent:
+    if isinstance(content, Held):
+        return _of_typed(content, len(content.content))
     if not isinstance(content, str):  # It is in memory already, and so its values take no more.
         return _Extent(getattr(content, "shape", [0])[0], 0)
     location = locate(content)
     path = inputs.downloads.local(location)
     if is_matrix_file(Path(content)):
         return _Extent(0, path.stat().st_size // 4 if path.is_file() else 0)
-    if is_parquet(path):
-        table = inputs.open_parquet(location)
-        rows = table.count_rows()
-        return _Extent(rows, rows * sum(map(_values_in_a_cell, table.sample(table.columns))))
+    parts = text_parts(path)
+    if not parts:
+        table = inputs.open_typed(location)
+        return _of_typed(table, table.count_rows())
     rows = characters = 0
-    for block in TextFile(path, location.name, inputs.options.encoding).blocks():
-        rows += block.count("\n")
-        characters += len(block)
+    for part in parts:
+        for block in TextFile(part, location.name, inputs.options.encoding).blocks():
+            rows += block.count("\n")
+            characters += len(block)
     # A cell has some eight characters, and its text is in memory beside its value.
     return _Extent(rows, characters // 2)
+
+
+def _of_typed(table: Table, rows: int) -> _Extent:
+    return _Extent(rows, rows * sum(map(_values_in_a_cell, table.sample(table.columns))))
 
 
 def _values_in_a_cell(sample: pa.Array) -> int:

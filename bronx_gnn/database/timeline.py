@@ -108,7 +108,7 @@ def without_late_training(splits: np.ndarray, as_of: np.ndarray, val_from: float
 def read_timeline(
     reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTable], examples: ExampleRows
 ) -> Timeline | None:
-    if not (reading.options.time or reading.options.edge_time):
+    if not reading.options.are_timed:
         return None
     tables = [*(each.rows for each in edges), *(each.rows for each in nodes.tables.values()), *examples.joined.tables]
     samples = [each.cells(each.roles["time"], rows=slice(0, 1 << 16)) for each in tables if "time" in each.roles]
@@ -116,7 +116,8 @@ def read_timeline(
     if reading.run is not None and reading.run.times is not None:
         is_date = reading.run.times == "dates"
     elif samples:
-        is_date = are_dates(samples[0])
+        # A run from before `Schema.times` has read 20250131 as a number.
+        is_date = are_dates(samples[0]) and not (reading.run and samples[0].are_compact_dates)
     else:
         is_date = not (reading.options.val_from or "").replace(".", "").lstrip("-").isdecimal()
 
@@ -145,7 +146,7 @@ def _read(table: RowTable, is_date: bool, cure_of_blanks: str | None) -> np.ndar
         cells = table.cells(table.roles["time"], rows=rows)
         if cells.values.null_count == len(cells.values):
             times = np.full(len(cells.values), np.nan)
-        elif are_dates(cells) == is_date or cells.known.null_count == len(cells.values):
+        elif are_dates(cells) == is_date or cells.are_compact_dates or cells.known.null_count == len(cells.values):
             times = read_dates(cells) if is_date else cells.numbers("Correct it.")
         else:
             forms = ("a number", "dates") if is_date else ("a date", "numbers")

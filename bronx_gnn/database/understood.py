@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from bronx_gnn import console
+from bronx_gnn.columns.codecs import categories_in
 from bronx_gnn.database.open import Database
 from bronx_gnn.database.rows import date_columns
 from bronx_gnn.database.targets import Targets
@@ -65,7 +66,7 @@ def _of_edges(database: Database, records: Records) -> Iterator[Line]:
     schema = records.schema
     has_reversed = any(each.is_reversed for each in schema.relations)
     ways = "one-way" if options.directed else "each way back a relation of its own" if has_reversed else "made two-way"
-    for table in database.edges:
+    for table in () if options.layout else database.edges:
         roles = table.rows.roles
         weight = f", weighted by {roles['weight']}" if "weight" in roles else ""
         untimed = ", with no time but that of its ends" if schema.times and "time" not in roles else ""
@@ -73,7 +74,7 @@ def _of_edges(database: Database, records: Records) -> Iterator[Line]:
         rows = console.count(len(table.ends), "row")
         yield "edges", f"{table.rows.table.title}: {rows}, {ends}{weight}{_timed_by(roles)}{untimed}, {ways}"
     named = [each for each in schema.relations if each.spelt and not each.is_reversed]
-    if named:
+    if named and not options.layout:
         yield "", "  " + console.listing(named, 20)
     for title, is_outcome in (("attributes", False), ("outcomes", True)):
         chosen = [each for each in schema.attributes if each.is_outcome == is_outcome]
@@ -127,7 +128,11 @@ def _timed_by(roles: dict[str, str]) -> str:
 def _of_features(features: RawFeatures, file: str) -> list[str]:
     by_type = defaultdict(list)
     for column, values in features.columns:
-        size = pc.count_distinct(canonical(values)).as_py() if column.is_categorical else column.length
+        size = (
+            pc.count_distinct(canonical(categories_in(values, column))).as_py()
+            if column.is_categorical
+            else column.length
+        )
         if column.holds_text or column.type == "list":
             by_type[column.type].append(f"{column.name} ({size:,})")
         else:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bronx_gnn.config import resolve
 from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.layout import is_server
 from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.schema import Data, Settings
 from bronx_gnn.datasets import npz, ogb_folder, ogb_package, ogb_typed
@@ -33,7 +34,8 @@ def name_of(given: Flat, downloads: Downloads) -> str:
         files = (
             file for role in ("examples", "nodes", "edges") for _, file in named_files(given.get(f"tables.{role}"))
         )
-        return next((locate(file).name for file in files), source)
+        database = (given.get("tables.database") or source).partition("?")[0].rpartition("/")[2]
+        return next((locate(file).name for file in files), database if not is_name(database) else source)
     if is_name(source):
         return source
     path = downloads.local(locate(source))
@@ -42,7 +44,9 @@ def name_of(given: Flat, downloads: Downloads) -> str:
 
 def absolute_paths(given: Flat) -> Flat:
     """The settings that say where the graph is, so that they mean the same from any folder."""
-    paths = {key: _absolute_files(given.get(key)) for key in resolve.PATHS}
+    paths = {key: _absolute_files(given.get(key)) for key in resolve.PATHS[:-1]}
+    database = given.get("tables.database") or None
+    paths["tables.database"] = database if database is None or is_server(database) else str(locate(database).resolve())
     return paths | {"data.source": absolute(given["data.source"]) if given.get("data.source") else None}
 
 

@@ -55,6 +55,8 @@ class Column(BaseModel, frozen=True):
     categories: list[str] = []
     counts: list[int] = []
     """The nodes in each category. Where they are not known, none is rare."""
+    holds_tags: bool = False
+    """Whether a cell may have several of the categories."""
     pools_others: bool = False
     """Whether one more feature stands for every value that is not among the categories."""
 

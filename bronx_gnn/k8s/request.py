@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from bronx_gnn.config import resolve
+from bronx_gnn.config.layout import password_apart
 from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.errors import BadInput, suggest
@@ -35,6 +36,7 @@ _READ = (
     "assignment",
     "only",
     "labels",
+    "database",
     "nodes",
     "edges",
     "feature_file",
@@ -126,8 +128,10 @@ class JobRequest:
             raise BadInput(f"{file} does not exist. Check the path.")
         overrides = parameters.get("overrides") or ()
         choices = SettingsSources.parse(parameters.get("preset"), file if is_local else None, overrides, {})
+        if choices.password is not None or password_apart(parameters.get("database") or "")[1] is not None:
+            raise BadInput("The database's URL would show its password in the Job. Put PGPASSWORD in a --secret.")
         given = [parameters.get(name) for name in _READ]
-        if not any(parameters.get(name) for name in ("source", "shards", "nodes")):
+        if not any(parameters.get(name) for name in ("source", "shards", "nodes", "database")):
             given += [choices.given.get(key) for key in resolve.PATHS]
         for path in (path for value in given for _, path in named_files(value or None)):
             self._check_reachable(path)

@@ -17,7 +17,7 @@ ADDED_LATER = (
     *("tables.encoding", "tables.delimiter", "tables.header", "tables.unlabelled", "tables.classes"),
     *("tables.text", "tables.node_type", "tables.edge_type", "tables.edge_features", "tables.edge_time"),
     *("tables.examples", "tables.example_ids", "tables.outcomes", "tables.as_of", "tables.neighbours", "tables.hops"),
-    "tables.links",
+    *("tables.links", "tables.database", "tables.layout"),
     *("model.members", "model.block_time", "model.norm", "model.feature_norm", "model.bins", "model.amount_dropout"),
     *("train.rate_warmup", "train.sparsity", "diffusion.states"),
     *("eval.threshold", "eval.drift", "eval.tolerance"),

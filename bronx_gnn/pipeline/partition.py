@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bronx_gnn import console, machine
+from bronx_gnn.config.layout import is_server
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.datasets import sources
 from bronx_gnn.distributed import replacement
@@ -87,7 +88,7 @@ def cut(
 
 def _stamp(source: Source) -> str | None:
     """What changes whenever the graph that would be read does."""
-    if source.inputs.in_memory or source.shards is not None:
+    if source.inputs.in_memory or source.shards is not None or is_server(source.fixed.get("tables.database") or ""):
         return None
     given = [*sources.files_of(source.fixed), *filter(None, [source.inputs.assignment])]
     like = source.like and source.like.info.key

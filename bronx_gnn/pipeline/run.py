@@ -8,6 +8,7 @@ from typing import Any
 
 from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.resolve import SettingsSources
+from bronx_gnn.datasets import sources
 from bronx_gnn.distributed.ranks import one_of_many
 from bronx_gnn.errors import BadInput
 from bronx_gnn.pipeline.cut_and_train import cut_and_train
@@ -17,7 +18,7 @@ from bronx_gnn.pipeline.partition import ALONE
 from bronx_gnn.pipeline.source import Inputs
 from bronx_gnn.runs.folder import RunFolder
 from bronx_gnn.storage import scratch
-from bronx_gnn.storage.location import locate
+from bronx_gnn.storage.location import Downloads, locate
 
 
 def whole_job(
@@ -37,7 +38,7 @@ def _default_out(choices: SettingsSources) -> Path:
             for role in ("examples", "nodes", "edges")
             for _, file in named_files(choices.given.get(f"tables.{role}"))
         ),
-        choices.source,
+        sources.name_of(choices.given, Downloads()) if choices.given.get("tables.database") else choices.source,
     )
     stem = f"{Path(locate(source).resolve().name).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))

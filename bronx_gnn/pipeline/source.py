@@ -13,6 +13,8 @@ from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.database.reader import AskedLinks, Graphs, Start, read_links, read_tables
+from bronx_gnn.database.relational.joining import JoinedTables
+from bronx_gnn.database.relational.reading import read_database
 from bronx_gnn.database.rows import Reading
 from bronx_gnn.database.sizes import size_of_tables
 from bronx_gnn.datasets import ogb_typed, sources
@@ -88,7 +90,7 @@ class Source:
         if (
             like is not None
             and choices.source == resolve.TABLES
-            and not (paths["tables.edges"] or "edges" in inputs.in_memory)
+            and not any(paths[f"tables.{role}"] or role in inputs.in_memory for role in ("edges", "database"))
         ):
             paths = _paths_of_the_run(like, paths, inputs.in_memory)
         name = sources.name_of(paths, downloads)
@@ -97,11 +99,33 @@ class Source:
         return cls(name, choices.without_source(), paths, inputs, None, like, downloads)
 
     def settings(self, facts: GraphFacts | None = None) -> Settings:
+        """Resolve the settings. Those of a database have its layout, for which it is read if they had none."""
+        settings = self._given_settings(facts)
+        if settings.tables.layout or self.shards is not None or self._joined is None:
+            return settings
+        return dotted.changed(settings, {"tables.layout": self._joined.layout})
+
+    def _given_settings(self, facts: GraphFacts | None = None) -> Settings:
         earlier = None
         if self.like is not None:
             no_halos = {"halo.candidates": 0.0} if self.inputs.workers else {}
             earlier = dotted.changed(self.like.settings, {"partition.parts": "auto", **no_halos})
         return resolve_settings(self.choices, self.name, facts, fixed=self.fixed, earlier=earlier)
+
+    @cached_property
+    def _joined(self) -> JoinedTables | None:
+        """The tables of a database, if SOURCE is one."""
+        in_memory = self.inputs.in_memory
+        options = self._given_settings().tables
+        if not (options.database or "database" in in_memory):
+            return None
+        if self.like is not None and not options.layout:
+            raise BadInput("The run was not trained on a database. Give its tables with --edges and --nodes.")
+        return read_database(TableInputs(options, self.downloads, in_memory), self.choices.password)
+
+    def _table_inputs(self, settings: Settings, workspace: Workspace = IN_MEMORY) -> TableInputs:
+        in_memory = {**self.inputs.in_memory, **(self._joined.by_role if self._joined else {})}
+        return TableInputs(settings.tables, self.downloads, in_memory, workspace)
 
     @cached_property
     def size(self) -> Size | None:
@@ -110,7 +134,7 @@ class Source:
         if self.shards is not None:
             return sizing.size_of_shards(self.shards.manifest, settings)
         if settings.data.source == resolve.TABLES:
-            return size_of_tables(TableInputs(settings.tables, self.downloads, self.inputs.in_memory))
+            return size_of_tables(self._table_inputs(settings))
         return sources.size_of(settings, self.downloads)
 
     def needs(self, size: Size) -> tuple[Settings, cutting.Needs]:
@@ -119,7 +143,7 @@ class Source:
         settings = self.settings(GraphFacts(size.edges, "numbers" if has_features else None))
         options = settings.tables
         bytes_per_edge = 0
-        if self.shards is None and (options.time or options.edge_time):
+        if self.shards is None and options.are_timed:
             bytes_per_edge = cutting.BYTES_PER_TIMED_EDGE
         elif self.shards is None and self._names_relations(settings):
             bytes_per_edge = cutting.BYTES_PER_RELATED_EDGE
@@ -133,7 +157,7 @@ class Source:
 
     def _names_relations(self, settings: Settings) -> bool:
         if settings.data.source == resolve.TABLES:
-            return TableInputs(settings.tables, self.downloads, self.inputs.in_memory).names_relations
+            return self._table_inputs(settings).names_relations
         return sources.typed_ogb_folder(settings.data, self.downloads) is not None
 
     def workspace(self) -> Workspace:
@@ -165,7 +189,7 @@ class Source:
 
     def _reading(self, settings: Settings, workspace: Workspace) -> Reading | None:
         """Prepare to read SOURCE as tables, unless it is a data set that is a graph as it stands."""
-        in_memory = self.inputs.in_memory
+        in_memory = self._table_inputs(settings).in_memory
         if settings.data.source != resolve.TABLES:
             folder = sources.typed_ogb_folder(settings.data, self.downloads)
             if folder is not None:
@@ -280,7 +304,9 @@ def _paths_of_the_run(run: Trained, paths: Flat, in_memory: InMemory) -> Flat:
     own = {key: value for key, value in dotted.flatten(run.settings).items() if key in resolve.PATHS}
     if paths["tables.nodes"] or "nodes" in in_memory:
         return paths
-    if not own["tables.edges"] and (run.schema.links is None or own["data.source"] == resolve.TABLES):
+    if not (own["tables.edges"] or own["tables.database"]) and (
+        run.schema.links is None or own["data.source"] == resolve.TABLES
+    ):
         raise BadInput("The run was not trained on files of tables, so it cannot read them again. Give the tables too.")
     return own | (
         {"tables.examples": paths["tables.examples"]} if paths["tables.examples"] or "examples" in in_memory else {}

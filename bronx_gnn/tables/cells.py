@@ -22,6 +22,7 @@ _matches = pc.match_substring_regex
 _DECORATION = r"\s*([$€£¥%]|([-−+()]))\s*|[\s'’](\d{3}\b)"
 """Signs of units, spaces beside signs, and marks before thousands. Any other space parts two numbers."""
 _NUMBER = r"(?i)^[+-]?((\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
+_COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
 _OPEN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 """1,234 and 1.234 could be either a decimal or a thousand."""
 
@@ -158,8 +159,16 @@ class Cells:
         truths = pa.array(list(meanings.values())).take(pc.index_in(self.known, pa.array(list(meanings))))
         return truths.to_numpy(False, True) if len(truths) > truths.null_count == self.known.null_count else None
 
+    @cached_property
+    def are_compact_dates(self) -> bool:
+        """Whether they are days such as 20250131."""
+        if not (is_text(self.values) or pa.types.is_integer(self.values.type)):
+            return False
+        first = replace(self, values=self.values.drop_null()[:1000])
+        return bool(pc.all(_matches(first.known, _COMPACT_DATE)).as_py())
+
     def looks_like_times(self) -> bool:
-        if pa.types.is_temporal(self.values.type):
+        if pa.types.is_temporal(self.values.type) or self.are_compact_dates:
             return True
         dated = r"^(\d{4}[-/]\d\d?([-/]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ t].*)?$"
         if not is_text(self.values):

@@ -21,6 +21,7 @@ import pyarrow.csv
 
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.categories import NULLS
 from bronx_gnn.storage.text import MAX_LINE_CHARACTERS, TextFile
 from bronx_gnn.tables.records import Record, Row, is_well_quoted, split_records
 from bronx_gnn.tables.table import Table
@@ -28,6 +29,7 @@ from bronx_gnn.tables.table import Table
 DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 """In the order in which they are tried. A comma is the likeliest to stand inside a value."""
 _TOP_LINES = 300
+_FEWEST_TRIMMED_ROWS = 3
 _COMMENT_SIGN = re.compile(r'"?(#|%|//|```)')
 _LIKE_A_COMMENT = r"^((#+|%+|//)(\s|$)|```)"
 _SEVERAL_LINES = "of several lines"
@@ -76,6 +78,9 @@ class DelimitedTable(Table):
             start = Start(None, first) if has_header is False else Start(top.rows[first], first + 1)
         names = start.header or [str(number + 1) for number in range(top.width)]
         super().__init__(file.name, [name or f"Unnamed: {at}" for at, name in enumerate(names)])
+        # The last name of a header that is too short stands for all the remaining cells.
+        is_short = len(names) < top.width and all(len(row) > len(names) for row in top.rows[start.first_row :])
+        self._cells = [*self.columns, *(f"{names[-1]} {at}" for at in range(len(names), top.width) if is_short)]
         self._file = file
         self._delimiter = top.delimiter
         self._header = start.header
@@ -100,7 +105,7 @@ class DelimitedTable(Table):
         oddities: Counter[str] = Counter()
         for chunk in self._chunks():
             oddities += chunk.oddities
-            yield chunk.table.select(list(columns))
+            yield self._with_named_columns(chunk.table).select(list(columns))
         self._oddities = oddities
 
     def where(self, row: int) -> str:
@@ -111,6 +116,12 @@ class DelimitedTable(Table):
                 return f"{self.name}, line {chunk.lines_before + data[row].lines.stop}"
             row -= len(chunk.table)
         return self.name
+
+    def _with_named_columns(self, cells: pa.Table) -> pa.Table:
+        last = len(self.columns) - 1
+        if len(self._cells) == len(self.columns):
+            return cells
+        return pa.table([*cells.columns[:last], pc.binary_join_element_wise(*cells.columns[last:], ";")], self.columns)
 
     def _chunks(self) -> Iterator[_Chunk]:
         before = self._skipped_lines
@@ -141,16 +152,16 @@ class DelimitedTable(Table):
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(content),
-                pyarrow.csv.ReadOptions(column_names=self.columns, block_size=len(content) + 1, use_threads=False),
+                pyarrow.csv.ReadOptions(column_names=self._cells, block_size=len(content) + 1, use_threads=False),
                 pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.columns, pa.string())),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self._cells, pa.string())),
             )
         except pa.ArrowInvalid:
             return None
         long_rows = _rows_of_several_lines(table) if has_quotes else 0
         if long_rows and not is_well_quoted(io.StringIO(text), self._delimiter):
             return None
-        table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], self.columns)
+        table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], self._cells)
         if any(sign in text for sign in "#%/`") and pc.any(pc.match_substring_regex(table[0], _LIKE_A_COMMENT)).as_py():
             return None
         suspects = table.filter(pc.is_in(table[0], pa.array(["", *(self._header or ())[:1]]))).to_pylist()
@@ -163,7 +174,9 @@ class DelimitedTable(Table):
         lines = list(io.StringIO(text))
         rows = []
         oddities: Counter[str] = Counter()
-        for record in split_records(lines, self._delimiter, has_more=has_more):
+        records = list(split_records(lines, self._delimiter, has_more=has_more))
+        are_trimmed = self._are_trimmed([record for record in records if not record.is_open])
+        for record in records:
             if record.is_open and has_more:
                 text = "".join(lines[: record.lines.start])
             elif record.is_misquoted:
@@ -173,9 +186,10 @@ class DelimitedTable(Table):
                 oddities[reason] += 1
             elif record.cells:
                 oddities[_SEVERAL_LINES] += len(record.lines) > 1
-                rows.append(self._full_row(record, before))
+                oddities["filled up with blanks"] += are_trimmed and len(record.cells) < len(self._cells)
+                rows.append(self._full_row(record, before, may_be_short=are_trimmed))
         cells = pa.array(rows, pa.list_(pa.string()))
-        table = pa.table([pc.list_element(cells, at) for at in range(len(self.columns))], self.columns)
+        table = pa.table([pc.list_element(cells, at) for at in range(len(self._cells))], self._cells)
         return _Chunk(table, text, before, oddities)
 
     def _reason_to_skip(self, record: Record) -> str | None:
@@ -184,20 +198,32 @@ class DelimitedTable(Table):
             return "skipped as empty"
         if row == self._header:
             return "skipped as the header again"
-        if len(row) != len(self.columns):
+        if len(row) != len(self._cells):
             return "skipped as comments" if _COMMENT_SIGN.match(row[0]) else None
         # A full row is data if it starts with free text, such as a memo. If with an id, it was commented out.
         could_be_data = not self.starts_with_id and self._delimiter != " "
         return "skipped as comments" if record.is_comment and not could_be_data else None
 
     def _without_empty_extras(self, row: Row) -> Row:
-        width = len(self.columns)
+        width = len(self._cells)
         return row if any(row[width:]) else row[:width]
 
-    def _full_row(self, record: Record, before: int) -> Row:
-        width = len(self.columns)
+    def _are_trimmed(self, records: list[Record]) -> bool:
+        """Whether short rows seem to lack only blanks: they are several, or a full row has blanks there."""
+        width = len(self._cells)
+        rows = [self._without_empty_extras(record.cells) for record in records if not self._reason_to_skip(record)]
+        lengths = [len(row) for row in rows if len(row) < width]
+        if not self._header or min(lengths, default=0) < 2:
+            return False
+        has_blanks = any(
+            all(cell.lower() in ("", *NULLS) for cell in row[min(lengths) :]) for row in rows if len(row) == width
+        )
+        return len(lengths) >= _FEWEST_TRIMMED_ROWS or has_blanks
+
+    def _full_row(self, record: Record, before: int, *, may_be_short: bool) -> Row:
+        width = len(self._cells)
         row = self._without_empty_extras(record.cells)
-        if self._header and not any(self._header[len(row) :]):
+        if may_be_short or (self._header and len(self._header) == width and not any(self._header[len(row) :])):
             row = row + [""] * (width - len(row))
         if len(row) != width:
             raise BadInput(
@@ -232,7 +258,10 @@ def _tops(file: TextFile, delimiter: str) -> list[Top]:
 
 
 def _tidy(text: str, delimiter: str) -> str:
-    """Make each run of spaces and tabs in a whitespace list one delimiter."""
+    """Make each run of spaces and tabs in a whitespace list one delimiter, and double the quotes that Spark escapes."""
+    if '\\"' in text and not is_well_quoted(io.StringIO(text), delimiter):
+        doubled = re.sub(r'\\(["\\])', lambda found: '""' if found[1] == '"' else "\\", text)
+        text = doubled if is_well_quoted(io.StringIO(doubled), delimiter) else text
     if delimiter != " " or (not any(mark in text for mark in ("\t", "  ", " \n", "\n ")) and text[:1] != " "):
         return text
     return re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]+", " ", text))

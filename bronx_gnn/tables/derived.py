@@ -1,6 +1,7 @@
 """Tables made of others: several files as one, and some rows of one. A message still names the file and the line."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow as pa
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput
 from bronx_gnn.storage import mapped
+from bronx_gnn.tables.cells import Cells
 from bronx_gnn.tables.table import Table, decoded, is_text
 
 _ROWS_AT_ONCE = 1 << 17
@@ -16,9 +18,9 @@ _ROWS_AT_ONCE = 1 << 17
 class Stacked(Table):
     """One after another. They have the same columns, in any order."""
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[Table], name: str | None = None) -> None:
         first = tables[0]
-        super().__init__(console.listing([table.name for table in tables], 3), first.columns)
+        super().__init__(name or console.listing([table.name for table in tables], 3), first.columns)
         for table in tables:
             if len(table.columns) != len(first.columns) or not all(map(table.find, first.columns)):
                 raise BadInput(
@@ -92,6 +94,75 @@ class Subset(Table):
 
     def where(self, row: int) -> str:
         return self._table.where(int(self.rows[row]))
+
+
+class Held(Table):
+    """Rows that are at hand, in memory or in a mapped file. `origin` is the table that they stand for, row by row."""
+
+    def __init__(self, name: str, content: pa.Table, origin: Table | None = None) -> None:
+        super().__init__(name, content.column_names)
+        self.content = content
+        self._origin = origin
+        if origin is not None:
+            self.is_text = origin.is_text
+            self.index_columns = origin.index_columns
+
+    @classmethod
+    def of(cls, table: Table) -> "Held":
+        batches = console.counting(f"Reading {table.name}, row", table.batches(table.columns), len)
+        return cls(table.name, mapped.hold(batches), table)
+
+    @classmethod
+    def of_stream(cls, name: str, reader: pa.RecordBatchReader) -> "Held":
+        batches = itertools.chain([reader.schema.empty_table()], (pa.Table.from_batches([each]) for each in reader))
+        return cls(name, mapped.hold(console.counting(f"Reading {name}, row", batches, len)))
+
+    def count_rows(self) -> int:
+        return len(self.content)
+
+    def cells(self, column: str, rows: slice = slice(0, None)) -> Cells:
+        return Cells(self, column, decoded(self.content[column][rows]), first_row=rows.start)
+
+    @property
+    def remarks(self) -> list[str]:
+        return self._origin.remarks if self._origin else []
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        chosen = self.content.select(list(columns))
+        return (chosen[rows] for rows in mapped.chunks(len(chosen), _ROWS_AT_ONCE))
+
+    def where(self, row: int) -> str:
+        return self._origin.where(row) if self._origin else super().where(row)
+
+
+class Amended(Table):
+    """A table with one column more, which is worked out from each batch and its first row, in place of some others."""
+
+    def __init__(
+        self, table: Table, name: str, make: Callable[[pa.Table, int], pa.Array], replaced: Sequence[str] = ()
+    ) -> None:
+        super().__init__(table.name, [*(column for column in table.columns if column not in replaced), name])
+        self._table = table
+        self._make = make
+        self._replaced = replaced
+        self.is_text = table.is_text
+        self.index_columns = table.index_columns
+
+    @property
+    def remarks(self) -> list[str]:
+        return self._table.remarks
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        name = self.columns[-1]
+        self._table.starts_with_id = self.starts_with_id
+        needed = dict.fromkeys([self._table.columns[0], *self._replaced, *(each for each in columns if each != name)])
+        first_row = 0
+        for batch in self._table.batches(list(needed)):
+            yield batch.append_column(name, self._make(batch, first_row)).select(list(columns))
+            first_row += len(batch)
+
+    def where(self, row: int) -> str:
+        return self._table.where(row)
 
 
 def joined_cells(pieces: Sequence[pa.Array]) -> pa.Array:

@@ -59,7 +59,7 @@ def start_of_edges(options: Tables, is_node: IsNode, top: Top) -> Start | None:
 
     for at, row in enumerate(_uncommented(row, width) for row in rows):
         if len(row) > 1 and any(names <= set(map(plain, row)) for names in known_names) and nodes_in(row) < 2:
-            return Start(row, at + 1)
+            return Start(_told_apart(row), at + 1)
 
     full = [at for at, row in enumerate(rows) if len(row) == width > 1 and row[1] and not _is_comment(row)]
     data = next((at for at in full if nodes_in(rows[at])), None)
@@ -72,9 +72,25 @@ def start_of_edges(options: Tables, is_node: IsNode, top: Top) -> Start | None:
     while above and _could_be_like(rows[above[-1]], rows[data]):
         data = above.pop()
     if not above:
-        return Start(None, data)
-    source, destination, *others = rows[above[-1]]  # Both ends may have the name of the nodes' ids.
-    return Start([source, destination + " 2" * (source == destination), *others], above[-1] + 1)
+        before = rows[data - 1] if data else []
+        is_short_header = 2 < len(before) < width and all(cell[:1].isalpha() and " " not in cell for cell in before)
+        return Start(before if is_short_header else None, data)
+    return Start(_told_apart(rows[above[-1]]), above[-1] + 1)
+
+
+def start_of_any(top: Top) -> Start | None:
+    """The header is the first full row that is no comment."""
+    full = (at for at, row in enumerate(top.rows) if len(row) == top.width > 1 and row[1] and not _is_comment(row))
+    return next((Start(top.rows[at], at + 1) for at in full), None)
+
+
+def again(name: str) -> str:
+    """Name the second column of this name. Both ends of an edge may have that of the nodes' ids."""
+    return f"{name} 2"
+
+
+def _told_apart(names: Row) -> Row:
+    return [again(name) if name and name in names[:at] else name for at, name in enumerate(names)]
 
 
 def _is_comment(row: Row) -> bool:

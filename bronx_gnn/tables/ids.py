@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -42,7 +43,11 @@ def read_ids(cells: Cells) -> pa.Array:
     return ids
 
 
-def as_ids(cells: Cells) -> pa.Array:
+def as_ids(cells: Cells, is_absent: np.ndarray | None = None) -> pa.Array:
+    """The cells that `is_absent` marks come as nulls, and no other may be blank."""
+    if is_absent is not None and is_absent.any():
+        kept = as_ids(replace(cells, values=cells.values.filter(~is_absent)))
+        return kept.take(pa.array((~is_absent).cumsum() - 1, mask=is_absent))
     values = cells.values
     if pa.types.is_floating(values.type):
         is_small = pc.less(pc.abs(values), 2.0 ** (values.type.bit_width * 3 // 4))
@@ -161,8 +166,17 @@ def could_be_ids(values: pa.Array) -> bool:
     return pa.types.is_integer(values.type) or is_text(values) or is_uuid(values)
 
 
+def is_named_like_a_key(column: str) -> bool:
+    words = _words(column)
+    return words[-1] in ("id", "uuid", "guid", "key", "code", "by") or words[0] in ("id", "fk")
+
+
+def _words(column: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", column)] or [column]
+
+
 def looks_like_id(column: str) -> bool:
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", column)] or [column]
+    words = _words(column)
     return words[-1] in _ID_WORDS or words[0] in ("id", "unnamed", "#") or column.startswith("__index_")
 
 

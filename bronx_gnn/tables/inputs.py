@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from bronx_gnn.config.named_files import named_files
 from bronx_gnn.config.schema import Tables
@@ -11,9 +15,11 @@ from bronx_gnn.graph.workspace import IN_MEMORY, Workspace
 from bronx_gnn.storage.location import Downloads, Location, locate
 from bronx_gnn.storage.text import TextFile
 from bronx_gnn.tables.delimited import DelimitedTable, Start, Top
-from bronx_gnn.tables.derived import Stacked
-from bronx_gnn.tables.lakehouse import refuse_lakehouse
-from bronx_gnn.tables.table import Table, TypedTable, is_parquet
+from bronx_gnn.tables.derived import Amended, Held, Stacked
+from bronx_gnn.tables.folders import hive_keys, text_parts
+from bronx_gnn.tables.lakehouse import is_delta, read_delta, refuse_lakehouse
+from bronx_gnn.tables.splits import with_split_of_masks
+from bronx_gnn.tables.table import Table, TypedTable
 
 InMemory = Mapping[str, Any]
 """Frames and matrices in place of the files of `edges`, `nodes`, `examples` and `feature_file`, alone or by name."""
@@ -41,7 +47,7 @@ class TableInputs:
         for name, content in given:
             grouped.setdefault(name, []).append(content)
         if not grouped and role == "edges":
-            raise BadInput("--edges is missing. Name the table of edges.")
+            raise BadInput("--edges is missing. Name the table of edges, or give a --database.")
         return grouped
 
     def feature_file(self, kind: str | None) -> Any:
@@ -63,24 +69,58 @@ class TableInputs:
     def open(self, role: str, name: str | None, find_start: FindStart) -> Table:
         """Open all the files that are given under this name, as one table."""
         tables = [self._open(content, role, name, find_start) for content in self.by_name(role)[name]]
-        return tables[0] if len(tables) == 1 else Stacked(tables)
+        return with_split_of_masks(tables[0] if len(tables) == 1 else Stacked(tables), self.options.split)
 
-    def open_parquet(self, location: Location) -> TypedTable:
+    def open_typed(self, location: Location) -> TypedTable | Held:
+        """Open Parquet, or a Delta Lake table."""
         path = self.downloads.local(location)
+        if is_delta(path):
+            return read_delta(path, location.name)
         if path.is_dir():
             refuse_lakehouse(location, path)
         return TypedTable.of_parquet(path, location.name)
 
+    def open_file(self, location: Location, find_start: FindStart, *, has_header: bool | None) -> Table:
+        """Open a file, or a folder of parts."""
+        path = self.downloads.local(location)
+        parts = text_parts(path)
+        if not parts:
+            typed = self.open_typed(location)
+            return _with_range_index(typed) if isinstance(typed, TypedTable) else typed
+        tables = []
+        for part in parts:
+            file = TextFile(part, str(location.name / part.relative_to(path)), self.options.encoding)
+            table: Table = DelimitedTable(file, self.options.delimiter, has_header, find_start)
+            for key, value in hive_keys(part, path).items():
+                table = table if table.find(key) else Amended(table, key, partial(_constant, value))
+            tables.append(table)
+        return tables[0] if len(tables) == 1 else Stacked(tables, location.name)
+
     def _open(self, content: Any, role: str, name: str | None, find_start: FindStart) -> Table:
         options = self.options
+        if isinstance(content, Table):
+            return content
         if not isinstance(content, str):
             return TypedTable.of_frame(content, f"the {role[:-1]} table" if name is None else f"the table of {name}")
-        location = locate(content)
-        path = self.downloads.local(location)
-        if is_parquet(path):
-            return self.open_parquet(location)
         has_header = (
             None if options.header == "auto" else options.header in (True, "nodes" if role == "examples" else role)
         )
-        file = TextFile(path, location.name, options.encoding)
-        return DelimitedTable(file, options.delimiter, has_header, find_start)
+        return self.open_file(locate(content), find_start, has_header=has_header)
+
+
+def _constant(value: str, batch: pa.Table, first_row: int) -> pa.Array:
+    return pa.repeat(value, len(batch))
+
+
+def _with_range_index(table: TypedTable) -> Table:
+    """pandas stores an index that counts evenly as its start and its step, and not as a column."""
+    index = table.range_index
+    if index is None:
+        return table
+    amended = Amended(
+        table,
+        str(index["name"]),
+        lambda batch, first: pa.array(index["start"] + index["step"] * (first + np.arange(len(batch)))),
+    )
+    amended.index_columns = amended.columns[-1:]
+    return amended

@@ -1,12 +1,33 @@
-"""Refusing Delta Lake, Hudi and Iceberg tables. Their folders also hold every row that was changed or deleted."""
+"""Delta Lake, Hudi and Iceberg tables, whose folders also hold every row that was changed or deleted.
+
+A whole Delta Lake table is read through its own library. The others are refused.
+"""
 
 import contextlib
 from pathlib import Path
+
+import pyarrow as pa
 
 from bronx_gnn.errors import BadInput
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
 from bronx_gnn.storage.s3 import NotAllowed
+from bronx_gnn.tables.derived import Held
+
+
+def is_delta(path: Path) -> bool:
+    return (path / "_delta_log").is_dir()
+
+
+def read_delta(path: Path, name: str) -> Held:
+    """Read its current rows. Only the library's own engine knows deletion vectors and renamed columns."""
+    import deltalake
+
+    try:
+        query = deltalake.QueryBuilder().register("rows", deltalake.DeltaTable(path.resolve()))
+        return Held.of_stream(name, pa.RecordBatchReader.from_stream(query.execute('SELECT * FROM "rows"')))
+    except (deltalake.exceptions.DeltaError, pa.ArrowException, OSError) as error:
+        raise BadInput(f"{name} cannot be read as a Delta Lake table: {str(error).splitlines()[0][:300]}") from None
 
 
 def refuse_lakehouse(folder: Location, local_copy: Path) -> None:

@@ -1,6 +1,7 @@
 """Splitting the rows of a table: by a column that names the splits, or by a seeded hash of their ids."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,10 +9,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bronx_gnn.graph.categories import NO_VALUE, as_text
+from bronx_gnn.graph.categories import NO_VALUE, as_text, names_at
 from bronx_gnn.graph.split import NONE, SPLITS, TEST, TRAIN, VAL
 from bronx_gnn.noise.keys import mixed_keys
 from bronx_gnn.tables.cells import Cells
+from bronx_gnn.tables.derived import Amended
+from bronx_gnn.tables.table import Table, decoded
 
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -20,12 +23,38 @@ _SPLIT_NAMES = {
     **dict.fromkeys((*NO_VALUE, "unlabeled", "unlabelled"), NONE),
 }
 _BEYOND_ALL_HASHES = 2**64 - 1
+_MASK = re.compile(r"(?i)(is|in)[ _]?(train|val|valid|validation|test)|(train|val|valid|validation|test)[ _]?mask")
+_TRUTHS_OF_A_MASK = pa.array(["true", "false", "t", "f", "yes", "no", "y", "n", "1", "0", None])
 _MOST_SKEW = 0.05
 
 
 def is_split(cells: Cells) -> bool:
     found = {_SPLIT_NAMES.get(name.lower()) for name in cells.text.drop_null().unique().to_pylist()}
     return None not in found and TRAIN in found and bool(found & {VAL, TEST})
+
+
+def is_mask(cells: Cells) -> bool:
+    return bool(_MASK.fullmatch(cells.name)) and cells.truths(or_digits=True) is not None
+
+
+def with_split_of_masks(table: Table, split: str | None) -> Table:
+    """Where `--split` names three of the table's columns, put one under that whole name in their place."""
+    masks = list(filter(None, (table.find(name.strip()) for name in (split or "").split(","))))
+    if split is None or len(masks) != len(SPLITS) or table.find(split):
+        return table
+
+    def names(batch: pa.Table, first_row: int) -> pa.Array:
+        codes = np.full(len(batch), NONE)
+        for code, name in enumerate(masks):
+            cells = Cells(table, name, decoded(batch[name]), first_row=first_row)
+            cells.require(pc.is_in(cells.known, _TRUTHS_OF_A_MASK), "is neither true nor false. Correct it.")
+            truths = cells.truths(or_digits=True)
+            is_in = np.zeros(len(batch), bool) if truths is None else truths == 1
+            cells.require(~is_in | (codes == NONE), "puts the row in a second split. Leave it in one.")
+            codes[is_in] = code
+        return names_at(codes, SPLITS)
+
+    return Amended(table, split, names, masks)
 
 
 def split_by_column(cells: Cells) -> np.ndarray:

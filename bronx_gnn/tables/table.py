@@ -4,11 +4,13 @@ import abc
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset
 import pyarrow.parquet as pq
 
@@ -33,6 +35,10 @@ class Table(abc.ABC):
     """Whether its first column names nodes. Its reader says so once it knows."""
     index_columns: Sequence[str] = ()
     """Those that were a data frame's index."""
+    known_roles: Mapping[str, str] | None = None
+    """The columns of `id` and `time`, or of `source` and `destination`, where they are settled beforehand."""
+    categories: Sequence[str] = ()
+    """Columns that are categories, whatever they look like."""
 
     def __init__(self, name: str, columns: list[str]) -> None:
         self.name = name
@@ -80,10 +86,13 @@ class Table(abc.ABC):
 
 
 class TypedTable(Table):
-    def __init__(self, name: str, dataset: Any, index_columns: Sequence[str]) -> None:
+    def __init__(self, name: str, dataset: Any, index_columns: Sequence[Any]) -> None:
         super().__init__(name, dataset.schema.names)
         self._dataset = dataset
-        self.index_columns = index_columns
+        self.index_columns = [each for each in index_columns if isinstance(each, str)]
+        ranges = (each for each in index_columns if isinstance(each, dict) and each["name"] is not None)
+        is_whole = len(getattr(dataset, "files", ())) == 1
+        self.range_index = next((each for each in ranges if is_whole and str(each["name"]) not in self.columns), None)
 
     @classmethod
     def of_parquet(cls, path: Path, name: str) -> "TypedTable":
@@ -160,12 +169,27 @@ def _reading(name: str) -> Iterator[None]:
         raise BadInput(f"{name} cannot be read as a table: {str(error).splitlines()[0][:300]}") from None
 
 
+def _dense_vectors(vectors: pa.StructArray) -> pa.Array:
+    """A vector is dense, or else has a size and the indices of its values."""
+    _, sizes, indices, values = vectors.flatten()
+    counts = pc.list_value_length(values).fill_null(0)
+    offsets = np.pad(pc.coalesce(sizes, counts).to_numpy().cumsum(), (1, 0))
+    rows = np.repeat(np.arange(len(vectors)), counts)
+    places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    places[sizes.is_valid().to_numpy(False)[rows]] = pc.list_flatten(indices).to_numpy()
+    numbers = np.zeros(offsets[-1])
+    numbers[offsets[rows] + places] = pc.list_flatten(values).to_numpy(False)
+    return pa.LargeListArray.from_arrays(offsets, numbers, mask=vectors.is_null())
+
+
 def is_text(values: pa.Array) -> bool:
     return pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
 
 
 def decoded(column: pa.ChunkedArray) -> pa.Array:
-    """Give a column in one piece, with categories spelt out and text in one type."""
+    """Give a column in one piece, with categories spelt out, text in one type, and Spark's vectors as lists."""
+    if pa.types.is_struct(column.type) and column.type.names == ["type", "size", "indices", "values"]:
+        return _dense_vectors(column.combine_chunks())
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if pa.types.is_null(column.type) or is_text(column) or pa.types.is_string_view(column.type):

@@ -1,6 +1,9 @@
 """Times in a column, as ISO dates or as plain numbers, and those that the user types."""
 
+import datetime
+import functools
 import re
+import zoneinfo
 
 import numpy as np
 import pandas as pd
@@ -17,6 +20,26 @@ _NO_DATE = r"^(0000|0001|9999)-"
 _YEAR_2 = -62_104_060_800
 _YEAR_9999 = 253_370_764_800
 _ZONE = r":\d\d(?:\.\d+)? ?(?P<zone>Z|[+-]\d\d(?::?\d\d)?)$"
+
+
+_HAS_ZONE = r":\d\d(?:\.\d+)? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
+_NAMED_ZONE = r"^(?P<time>.*\dZ?) ?\[?(?P<zone>[A-Za-z]{3,4}|[A-Za-z]+/[\w/+-]+)\]?$"
+_ABBREVIATIONS = {
+    "UTC": 0,
+    "GMT": 0,
+    "CET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "EEST": 3,
+    "JST": 9,
+    "EDT": -4,
+    "EST": -5,
+    "MDT": -6,
+    "MST": -7,
+    "PDT": -7,
+    "PST": -8,
+}
+"""In hours east of Greenwich. Those that stand for several zones, such as CST and IST, are not read."""
 
 
 def are_dates(cells: Cells) -> bool:
@@ -83,7 +106,7 @@ def _date_text(cells: Cells) -> pa.Array:
 def _moment(given: str, cells: Cells | None) -> float:
     """Give a date in seconds. One without a zone is in the column's."""
     [in_utc] = _seconds(pd.Series([given]))
-    if np.isnan(in_utc) or cells is None or re.search(_ZONE, given.upper()):
+    if np.isnan(in_utc) or cells is None or re.search(_ZONE, given.upper()) or re.match(_NAMED_ZONE, given):
         return in_utc
     zone = getattr(cells.values.type, "tz", None)
     if zone is None:
@@ -97,11 +120,23 @@ def _moment(given: str, cells: Cells | None) -> float:
     return pd.Timestamp(in_utc, unit="s").tz_localize(zone, ambiguous=True, nonexistent="shift_forward").timestamp()
 
 
+@functools.cache
+def _zones() -> dict[str, datetime.tzinfo | str]:
+    fixed = {name: datetime.timezone(datetime.timedelta(hours=hours)) for name, hours in _ABBREVIATIONS.items()}
+    return {**{name.upper(): name for name in zoneinfo.available_timezones()}, **fixed}
+
+
 def _seconds(text: pd.Series) -> np.ndarray:
     """Seconds since 1970, or NaN. A time with no zone is UTC."""
     times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    return (
-        (times.dt.as_unit("us") - pd.Timestamp(0, tz="UTC").as_unit("us"))
-        .dt.total_seconds()
-        .to_numpy(float, na_value=np.nan)
-    )
+    named = text[times.isna() & text.notna()].astype(str).str.extract(_NAMED_ZONE).dropna()
+    times = times.dt.as_unit("us")
+    for name, own in named.groupby("zone"):
+        zone = _zones().get(str(name).upper())
+        if zone is not None:
+            local = pd.to_datetime(own["time"], format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
+            if not own["time"].str.contains(_HAS_ZONE).any():
+                options = {"ambiguous": np.ones(len(own), bool), "nonexistent": "shift_forward"}
+                local = local.dt.tz_localize(None).dt.tz_localize(zone, **options).dt.tz_convert("UTC")
+            times[own.index] = local
+    return (times - pd.Timestamp(0, tz="UTC").as_unit("us")).dt.total_seconds().to_numpy(float, na_value=np.nan)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bronx_gnn.config.layout import TableLayout
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.features import Column
 from bronx_gnn.graph.schema import LabelSchema, NodeKind, Relation, Schema
@@ -28,6 +29,13 @@ def example_request(schema: Schema, settings: Settings) -> dict[str, Any]:
             if kind.features and kind.features.matrix
         },
     }
+    if settings.tables.layout:
+        kind_of = {kind.name: kind for kind in schema.kinds}
+        rows = {
+            table.name: [_row(each, table, kind_of[table.name], schema, settings) for each in _IDS]
+            for table in settings.tables.layout
+        }
+        named = {"tables": rows}
     request = {name: tables.get(None, tables) for name, tables in named.items() if tables}
     if schema.examples.source == "examples" or schema.links is not None:
         request["examples"] = [example_row(schema, settings)]
@@ -57,6 +65,15 @@ def _node(name: str, kind: NodeKind, schema: Schema, settings: Settings) -> dict
         roles = {tables.split: "train", None if schema.times else tables.time: _early(schema, settings)}
         row |= {column: value for column, value in roles.items() if column}
     return row
+
+
+def _row(name: str, table: TableLayout, kind: NodeKind, schema: Schema, settings: Settings) -> dict[str, Any]:
+    """Give a row of a database's table. Its keys refer to the other tables' rows of the same name."""
+    row = _node(name, kind.model_copy(update={"time_column": table.time}), schema, settings)
+    if table.id is None:
+        del row[kind.id_column or "id"]
+    referred = [key.to for each in settings.tables.layout for key in each.keys if key.table == table.name and key.to]
+    return row | dict.fromkeys([*referred, *(key.column for key in table.keys)], name)
 
 
 def _labels(node: str, labels: LabelSchema, column: str) -> dict[str, Any]:

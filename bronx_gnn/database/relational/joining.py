@@ -1,0 +1,191 @@
+"""Turning tables and their layout into a node table for each, and an edge table for each key."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bronx_gnn import console
+from bronx_gnn.config.layout import Key, TableLayout
+from bronx_gnn.database.edges import Spelt
+from bronx_gnn.database.relational.references import ROWS_AT_ONCE, Followed, References, read_times
+from bronx_gnn.errors import BadInput
+from bronx_gnn.noise.keys import mixed_keys, node_keys
+from bronx_gnn.storage import mapped
+from bronx_gnn.tables.derived import Held
+from bronx_gnn.tables.inputs import ByName
+from bronx_gnn.tables.times import as_arrow
+
+_MADE_ID = "(row)"
+_MADE_TIME = "(time)"
+_MOST_ROUNDS = 1000
+
+
+class JoinedTables(NamedTuple):
+    layout: list[TableLayout]
+    by_role: dict[str, ByName]
+    """The `nodes` and the `edges`."""
+    lines: list[tuple[str, str]]
+    """What was understood, as titles and texts."""
+
+
+class _Times(NamedTuple):
+    of_tables: dict[str, np.ndarray]
+    """With NaN for a row that has none."""
+    is_date: bool
+    moved: dict[str, int]
+    """The rows that refer to later ones."""
+
+
+def join(tables: Mapping[str, Held], layout: Sequence[TableLayout]) -> JoinedTables:
+    layout = [_as_spelt(own, tables) for own in layout]
+    by_name = {own.name: own for own in layout}
+    references = References(tables)
+    followed = {}
+    for own in layout:
+        for key in own.keys:
+            target = by_name.get(key.table)
+            to = target and (key.to or target.id)
+            if not to:
+                raise BadInput(
+                    f"{own.name}.{key.column} refers to {key.table}, which has no id in tables.layout. Add it."
+                )
+            followed[own.name, key] = references.follow(
+                own.name, key.column, key.table, tables[key.table].need(to, "tables.layout")
+            )
+    times = _times(tables, layout, followed)
+
+    nodes = ByName(
+        {
+            own.name: _nodes(tables[own.name], own, times, _made_ids(own, by_name, references, followed, times))
+            for own in layout
+        }
+    )
+    edges: dict[Any, Held] = {
+        Spelt(name, key.column, key.table): _edges(nodes[name], key, nodes[key.table], found.rows)
+        for (name, key), found in followed.items()
+    }
+    lines = [line for own in layout for line in _describe(tables[own.name], own, times, followed)]
+    return JoinedTables(layout, {"nodes": nodes, "edges": ByName(edges)}, lines)
+
+
+def _as_spelt(own: TableLayout, tables: Mapping[str, Held]) -> TableLayout:
+    """Give the columns the names that they have in the table. One that is left out need not be there."""
+    table = tables[own.name]
+
+    def need(column: str) -> str:
+        return table.need(column, "tables.layout")
+
+    return TableLayout(
+        name=own.name,
+        id=own.id and need(own.id),
+        time=own.time and need(own.time),
+        keys=[key.model_copy(update={"column": need(key.column)}) for key in own.keys],
+        categories=list(map(need, own.categories)),
+        left_out=[table.find(column) or column for column in own.left_out],
+    )
+
+
+def _times(
+    tables: Mapping[str, Held], layout: Sequence[TableLayout], followed: Mapping[tuple[str, Key], Followed]
+) -> _Times:
+    """Give each row the latest of its own time and those of the rows that it refers to, through any chain of keys."""
+    read = {own.name: read_times(tables[own.name], own.time) for own in layout if own.time}
+    forms = {is_date: name for name, (times, is_date) in read.items() if not np.isnan(times).all()}
+    if len(forms) > 1:
+        raise BadInput(f"The times of {forms[True]} are dates, and those of {forms[False]} numbers. Save them alike.")
+    times = {name: own.copy() for name, (own, _) in read.items()}
+    for _ in range(_MOST_ROUNDS):
+        has_changed = False
+        for (name, key), (rows, _) in followed.items():
+            if key.table in times:
+                theirs = np.append(times[key.table], np.nan)[rows]
+                has_changed |= name not in times
+                own = times.setdefault(name, np.full(len(rows), np.nan))
+                is_later = ~np.isnan(theirs) & ~(own >= theirs)
+                own[is_later] = theirs[is_later]
+                has_changed |= bool(is_later.any())
+        if not has_changed:
+            break
+    moved = {name: int(np.sum(times[name] > own)) for name, (own, _) in read.items()}
+    return _Times(times, next(iter(forms), True), moved)
+
+
+def _made_ids(
+    own: TableLayout,
+    layout: Mapping[str, TableLayout],
+    references: References,
+    followed: Mapping[tuple[str, Key], Followed],
+    times: _Times,
+) -> pa.Array | None:
+    """Name rows without an id by their keys and their time, so that neither their order nor other rows matter."""
+    if own.id is not None:
+        return None
+    parts = [times.of_tables[own.name]] if own.name in times.of_tables else []
+    for key in own.keys:
+        ids = references.lookup(key.table, key.to or layout[key.table].id or "").ids
+        parts.append(np.append(node_keys(ids), -1)[followed[own.name, key].rows])
+    if not parts:
+        return pa.array(np.arange(references.count_rows(own.name)))
+    keys = mixed_keys(np.zeros(len(parts[0]), np.int64), *parts)
+    return pa.array(mixed_keys(keys, pd.Series(keys).groupby(keys).cumcount().to_numpy()))
+
+
+def _nodes(table: Held, own: TableLayout, times: _Times, made_ids: pa.Array | None) -> Held:
+    """A key is no feature, unless it is a category too."""
+    hidden = {*own.left_out, *(key.column for key in own.keys)} - {own.id, own.time, *own.categories}
+    content = table.content.drop_columns([column for column in table.columns if column in hidden])
+    roles = {"id": own.id or _MADE_ID}
+    made = {} if made_ids is None else {_MADE_ID: made_ids}
+    if own.name in times.of_tables:
+        roles["time"] = own.time or _MADE_TIME
+        # The user's own column stays where it can, since it has the zone in which typed times are meant.
+        if own.time is None or times.moved[own.name] or np.isnan(read_times(table, own.time)[0]).any():
+            made[roles["time"]] = as_arrow(times.of_tables[own.name], is_date=times.is_date)
+    for name, values in made.items():
+        content = content.drop_columns([name] if name in content.column_names else []).append_column(
+            name, mapped.hold([pa.table([values], [name])])[name]
+        )
+    nodes = Held(table.name, content, table)
+    nodes.known_roles = roles
+    nodes.categories = own.categories
+    return nodes
+
+
+def _edges(sources: Held, key: Key, destinations: Held, rows: np.ndarray) -> Held:
+    """The ends are named as the user's columns are, so that a table of examples can name its nodes alike."""
+    own, theirs = ((each.known_roles or {})["id"] for each in (sources, destinations))
+    names = [own if own != key.column else _MADE_ID, key.column]
+    ids = destinations.cells(theirs).values
+
+    def batches() -> Iterator[pa.Table]:
+        for some in mapped.chunks(len(rows), ROWS_AT_ONCE):
+            is_found = rows[some] >= 0
+            yield pa.table([sources.cells(own, some).values.filter(is_found), ids.take(rows[some][is_found])], names)
+
+    edges = Held(f"{sources.name}, {key.column}", mapped.hold(batches()))
+    edges.known_roles = dict(zip(("source", "destination"), names, strict=True))
+    return edges
+
+
+def _describe(
+    table: Held, own: TableLayout, times: _Times, followed: Mapping[tuple[str, Key], Followed]
+) -> Iterator[tuple[str, str]]:
+    text = (
+        f"{own.name}: {console.count(table.count_rows(), 'row')}, {f'named by {own.id}' if own.id else 'with no id'}, "
+    )
+    if own.time:
+        moved = times.moved[own.name]
+        text += f"timed by {own.time}" + (f" ({moved:,} held back until a row that they refer to)" if moved else "")
+    else:
+        text += "timed by the rows that it refers to" if own.name in times.of_tables else "with no time"
+    yield "table", text
+    for key in own.keys:
+        found = followed[own.name, key]
+        counts = {"blank": found.blank, "dangling": found.dangling}
+        remarks = [f"{count:,} {what}" for what, count in counts.items() if count] + ["also a category"] * (
+            key.column in own.categories
+        )
+        yield "", f"  {key.column} → {key.table}" + (f" ({', '.join(remarks)})" if remarks else "")
