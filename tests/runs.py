@@ -10,6 +10,7 @@ import pandas as pd
 import psutil
 import torch
 
+import bronx_gnn
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.tracking import store
 from tests.commands import BRONX, Outcome
@@ -115,3 +116,10 @@ def _lives(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def network_alone(run):
+    """Open a run without its trees and its doubt about the weights, as a release stored it."""
+    file = Path(run, "calibration.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"has_doubt": False, "has_trees": False}))
+    return bronx_gnn.Run(run)

@@ -317,9 +317,9 @@ def test_defaults_go_by_the_facts_and_give_way_to_what_is_asked(changes, flags, 
 
 @pytest.mark.parametrize(
     ("degree", "mode", "norm", "drops_nodes"),
-    [(4, "auto", "layer", False), (40, "auto", "batch", True), (40, "sampled", "batch", True)],
+    [(4, "auto", "batch", False), (40, "auto", "batch", True), (40, "sampled", "batch", True)],
 )
-def test_means_of_many_numbers_get_batch_norm(degree, mode, norm, drops_nodes):
+def test_many_labels_get_batch_norm_and_many_neighbours_are_dropped(degree, mode, norm, drops_nodes):
     facts = replace(TABLE, edges=degree * TABLE.nodes)
     model = resolve_settings(SettingsSources.checked(None, {}, {"halo.mode": mode}), "any", facts).model
     assert (model.norm, model.node_dropout > 0) == (norm, drops_nodes)

@@ -12,6 +12,7 @@ import bronx_gnn
 from bronx_gnn.errors import BadInput
 from tests import shop
 from tests.graphs import make_shards, make_trainer, small_graph, train_epoch
+from tests.runs import network_alone
 
 GRAPH = small_graph()
 EDGES = np.stack(GRAPH.incoming.nonzero())
@@ -32,7 +33,7 @@ def test_the_first_member_trains_as_a_single_network_does_and_the_others_differe
 def test_it_predicts_its_members_mean_and_their_disagreement_is_epistemic():
     arrays = bronx_gnn.Arrays(EDGES, GRAPH.features, GRAPH.labels)
     settings = SHORT | {"model.kind": "bronx-mle", "data.scaling": "none"}
-    run = bronx_gnn.fit(arrays, out="run", settings=settings, experiment=None)
+    run = network_alone(bronx_gnn.fit(arrays, out="run", settings=settings, experiment=None).path)
     found = run.predict(embeddings=True)
     network = run.model()
     each = network(torch.tensor(GRAPH.features), torch.tensor(EDGES).long(), samples=1).logits.softmax(2).detach()

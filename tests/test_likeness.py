@@ -20,6 +20,7 @@ from bronx_gnn.noise.addressed import Noise
 from tests import shop
 from tests.commands import UNTRACKED
 from tests.graphs import make_shards, make_trainer, small_graph
+from tests.runs import network_alone
 
 ON = {"model.likeness": True}
 
@@ -77,6 +78,7 @@ def test_every_way_of_scoring_a_run_gives_the_same(cli):
     from_disk = pd.read_parquet("disk.parquet").sort_values("node_id")
     np.testing.assert_allclose(np.stack(from_disk["probabilities"]), expected, atol=1e-5)
 
+    expected = np.stack(network_alone("run").predict()["probabilities"])
     network = run.model()
     assert network.likeness.gain.abs().min() > 0.01
     edge_index = torch.tensor(np.stack(graph.incoming.nonzero())).long()

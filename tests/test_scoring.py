@@ -19,7 +19,7 @@ from tests import shop
 from tests.commands import UNTRACKED, bronx
 from tests.graphs import make_shards, small_graph
 from tests.released import stored
-from tests.runs import metrics_of
+from tests.runs import metrics_of, network_alone
 from tests.tables import FLAGS, save
 
 TABLES = FLAGS[:4]
@@ -65,7 +65,7 @@ def test_tables_are_scored_as_their_shards_would_be_with_the_run_and_the_added_n
     assert found["positive_probability"].tolist() == np.stack(found["probabilities"])[:, 0].tolist()
 
     # With one sample, the readout of the mean state is that sample's prediction.
-    one = trained.predict(settings={"eval.samples": 1}, embeddings=True)
+    one = network_alone(shutil.copytree(trained.path, "copy")).predict(settings={"eval.samples": 1}, embeddings=True)
     network = trained.model()
     logits = (
         network.head([torch.tensor(np.stack(one["embedding"])).unsqueeze(1)], torch.nn.Identity()).squeeze(1).detach()

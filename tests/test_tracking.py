@@ -53,6 +53,7 @@ def test_two_workers_make_one_run_and_the_ui_serves_it(tmp_path, cli):
         "calibration.json",
         "checkpoints",
         "config.yaml",
+        "doubt.safetensors",
         "metrics.json",
         "novelty.safetensors",
         "profile.json",

@@ -10,7 +10,7 @@ from tests import shop
 from tests.commands import UNTRACKED
 from tests.graphs import small_graph
 from tests.released import stored
-from tests.runs import assert_same_state
+from tests.runs import assert_same_state, network_alone
 from tests.tables import FLAGS, frames, save
 
 FROZEN = {"train.epochs": 1, "train.learning_rate": 1e-12, "train.edge_learning_rate": 0}
@@ -42,6 +42,7 @@ def test_before_any_learning_it_makes_of_new_categories_and_old_classes_what_the
     earlier = fit(bronx_gnn.Tables(*first, label="label"), "earlier", settings)
     grown = fit(bronx_gnn.Tables(*second), "grown", FROZEN, init_from=earlier)
     assert grown.classes == ["c0", *earlier.classes]
+    earlier, grown = map(network_alone, ("earlier", "grown"))
     before, after = earlier.predict(bronx_gnn.Tables(*second)), grown.predict()
     temperatures = [run.metrics["train/temperature"] for run in (earlier, grown)]
     np.testing.assert_allclose(
@@ -63,6 +64,7 @@ def test_it_keeps_the_earlier_components_and_says_that_they_miss_new_categories(
     assert "add nothing" not in capfd.readouterr().err
     grown = fit(bronx_gnn.Tables(*second), "grown", FROZEN, init_from=earlier)
     assert "new categories add nothing" in capfd.readouterr().err
+    earlier, grown = map(network_alone, ("earlier", "grown"))
     before = earlier.metrics["train/temperature"] * log_odds(earlier.predict(bronx_gnn.Tables(*second)), 0, 2)
     np.testing.assert_allclose(grown.metrics["train/temperature"] * log_odds(grown.predict(), 1, 3), before, atol=1e-3)
 

@@ -35,6 +35,8 @@ _MOST_EXAMPLES = 200_000
 _WEIGHTS = np.linspace(0, 1, 11)
 _LEAST_GAIN = 0.003
 """In validation NLL, as a share of it."""
+_LEAST_EVIDENCE = 2.0
+"""In nats, by which a blend must beat the constant. Less is luck."""
 _OPTIONS = {
     "num_leaves": 8,
     "max_bin": 63,
@@ -239,15 +241,18 @@ class TreeGrower:
 
         The weight is the mean of its posterior under a flat prior, so a few examples leave it near a half.
         """
+        task = self.task
         nodes, means, examples, network = self._validation
         if not len(examples):
             return 0.5, 0.0
-        trees = forest.predict(self.task, forest.inputs.table(nodes, means))
-        blends = (
-            Scored(self.task.blended(network, trees, float(each)), examples.labels, examples.keys) for each in _WEIGHTS
-        )
-        nlls = np.array([self.task.metrics(each, self.task.calibrate(each), World())["nll"] for each in blends])
-        likelihoods = np.exp(len(examples) * (nlls.min() - nlls))
-        return float(np.average(_WEIGHTS, weights=likelihoods)), float(
-            (nlls[0] - nlls.min()) / np.clip(abs(nlls[0]), 0.1, 1)
-        )
+
+        def nll(predictive: Predictive) -> float:
+            scored = Scored(predictive, examples.labels, examples.keys)
+            return task.metrics(scored, task.calibrate(scored), World())["nll"]
+
+        trees = forest.predict(task, forest.inputs.table(nodes, means))
+        nlls = np.array([nll(task.blended(network, trees, float(weight))) for weight in _WEIGHTS])
+        weight = float(np.average(_WEIGHTS, weights=np.exp(len(examples) * (nlls.min() - nlls))))
+        of_constant = nll(task.sums(task.constant().expand(len(examples), 1, -1)))
+        has_learned = len(examples) * (of_constant - nlls.min()) >= _LEAST_EVIDENCE
+        return weight, float((nlls[0] - nlls.min()) / np.clip(abs(nlls[0]), 0.1, 1)) if has_learned else 0.0

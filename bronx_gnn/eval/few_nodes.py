@@ -98,7 +98,9 @@ class FewExamples:
         for neighbourhood, missed in self._growing(tolerance, most_edges):
             if not missed.any():
                 return neighbourhood
-            expected = predictor.task.expected(trial.predict(neighbourhood), predictor.calibration or Calibration())
+            expected = predictor.task.expected(
+                trial.predict_labels(neighbourhood), predictor.calibration or Calibration()
+            )
             if before is not None and not (expected - before).abs().max() > tolerance / 2:
                 return neighbourhood
             before = expected

@@ -34,7 +34,7 @@ def predict_pairs(predictor: Predictor, columns: Columns) -> Predictive:
     features = encode_features(np.zeros(raw.rows, np.int16), {EVIDENCE: raw}, inputs, predictor.settings.data.scaling)
     assert isinstance(features, torch.Tensor)
     graph = graph_from_tensors(features, torch.zeros(2, 0, dtype=torch.int64), None).to(predictor.network.device)
-    return predictor.predict(graph)
+    return predictor.predict_labels(graph)
 
 
 def log_odds(predictive: Predictive) -> np.ndarray:

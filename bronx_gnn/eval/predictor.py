@@ -121,7 +121,11 @@ class Predictor:
         return (self.calibration and self.calibration.samples) or MOST_SAMPLES if asked == "auto" else asked
 
     def predict(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
-        """Predict the graph's examples, on the host. Their `energy` is the network's own, and makes no `ood_score`."""
+        """Predict the graph's examples."""
+        return self.outputs(graph, halo)[0]
+
+    def predict_labels(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
+        """Do the same without the work of an `ood_score`, and give the result on the host."""
         return self.completed(self._sampled(graph, halo, lambda energy: energy)[0], graph, halo).to("cpu")
 
     def outputs(

@@ -85,7 +85,7 @@ def _explain(job: ExplainJob, scorer: Scorer) -> str:
     graph = few.settled(math.inf)
     assert graph is not None
     rows = graph.examples.rows
-    output, subject = predictor.task.subject(predictor.predict(graph), predictor.calibration or Calibration())
+    output, subject = predictor.task.subject(predictor.predict_labels(graph), predictor.calibration or Calibration())
     explanation = Explanation(predictor, graph, EdgeDeleter(decoder), int(rows), output)
     effects = explanation.edges()
     adjacency = graph.edges.adjacency

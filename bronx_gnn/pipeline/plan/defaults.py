@@ -134,8 +134,11 @@ def _sparsity(facts: GraphFacts) -> Flat:
 
 
 def _for_a_rare_class(facts: GraphFacts, shared: Flat, reason: str, *, is_open: bool) -> Default:
-    """Take the first of three shapes, unless another has won their race. Among kinds, a label's like is hops away."""
-    shapes = {"near": NEAR | _sparsity(facts), "far": FAR, "deep": _deep(facts)}
+    """Take the first of three shapes, unless another has won their race. Among kinds, a label's like is hops away.
+
+    The penalty of `near` is too strong for some graphs, so a user who has given the depth goes without.
+    """
+    shapes = {"near": NEAR | _sparsity(facts) if is_open else {}, "far": FAR, "deep": _deep(facts)}
     first = "far" if facts.edges_differ else "near"
     reason += f"; the rarest class has {facts.rarest:,} training labels" if facts.class_sizes else ""
     is_raced = is_open and facts.edges <= MOST_EXACT_EDGES and facts.winner is None
