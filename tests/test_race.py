@@ -38,7 +38,7 @@ def test_a_deep_problem_with_few_labels_gets_one_winner_on_any_workers_and_a_res
 
 
 def test_evidence_stays_off_where_the_edges_that_look_false_correct_noisy_features():
-    made = generate(20_000, degree=6)
+    made = generate(30_000, degree=6)
     source = bronx_gnn.Arrays(np.stack(scipy.sparse.triu(made.incoming).nonzero()), made.features, made.labels)
     settings = {"train.epochs": 10, "eval.samples": 2, "model.blocks": 0, "model.trees": False, "partition.parts": 1}
     run = bronx_gnn.fit(source, out="auto", settings=settings, experiment=None)

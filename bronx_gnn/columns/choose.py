@@ -74,9 +74,9 @@ def reason_to_leave_out(cells: Cells) -> str | None:
         return "an unknown type"
     if pa.types.is_floating(cells.values.type) and not looks_like_id(cells.name) and _has_fractions(cells.values):
         return None  # The quick way, which spares turning every number into text.
-    known = len(cells.text) - cells.text.null_count
+    known = len(cells.values) - cells.known.null_count
     distinct = pc.count_distinct(cells.text).as_py()
-    if cells.known.null_count == len(cells.values):
+    if not known:
         return "empty"
     if looks_like_id(cells.name) and not _is_fractional(cells):
         return "an id or a name"

@@ -13,7 +13,7 @@ from bronx_gnn.columns.scaling import measure_scaling, scaled
 from bronx_gnn.columns.tags import joined_tags, tags_in
 from bronx_gnn.columns.words import hashed_words
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.categories import canonical, category_codes
+from bronx_gnn.graph.categories import NULLS, canonical, category_codes
 from bronx_gnn.graph.features import Column, Scaling
 from bronx_gnn.graph.raw import Features, row_blocks
 from bronx_gnn.graph.records import SECONDS_IN_A_DAY
@@ -112,6 +112,11 @@ class Words(Codec):
 
 
 class Categories(Words):
+    def read(self, cells: Cells, column: Column) -> pa.Array:
+        """`\\N` and the like are blanks, unless a run has learned them as categories."""
+        blanks = pa.array(sorted({*NULLS} - {*column.categories}), cells.text.type)
+        return pc.if_else(pc.is_in(pc.utf8_lower(cells.text), blanks), None, cells.text)
+
     def fit(self, values: pa.Array, column: Column, is_amount: np.ndarray) -> Column:
         found = pc.value_counts(canonical(values.drop_null())).sort(by="values")
         fitted = {"categories": found.field("values").to_pylist(), "counts": found.field("counts").to_pylist()}

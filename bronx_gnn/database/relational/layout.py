@@ -29,7 +29,7 @@ from bronx_gnn.tables.table import Table, is_text
 from bronx_gnn.tables.times import are_iso_dates
 
 MOST_KEYS = 500
-_SMALL_TABLE = 256
+_SMALL_TABLE = 200
 """The most rows of a table whose key is a category too, and the most values of any other code."""
 _SHARE_OF_SLIPS = 0.01
 """Less text than this among numbers is taken for mistakes, which the reader refuses by their lines."""
