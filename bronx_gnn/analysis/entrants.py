@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from bronx_gnn.analysis.linear_model import fit_linear
 from bronx_gnn.analysis.scoreboard import CONSTANT, MODEL, NETWORK, NO_EDGES, TREES, Entrant, Scoreboard, nodes_of
 from bronx_gnn.eval.by_key import share_by_key
 from bronx_gnn.eval.evaluation import Evaluation
@@ -42,7 +43,10 @@ def _others(evaluation: Evaluation) -> dict[str, Callable[[Tensor], Predictive]]
         others[NETWORK] = lambda among: Scored.among(trees.alone, evaluation.examples, among).predictive
     if member is not None or trees.is_possible:
         others[TREES] = partial(trees.predict, member or trees.with_neighbours)
-    if trees.is_possible and trees.without_edges is not None:
+    features = evaluation.predictor.schema.features
+    if trees.is_possible and features is not None and features.is_bag_of_words:
+        others[NO_EDGES] = fit_linear(evaluation)
+    elif trees.is_possible and trees.without_edges is not None:
         others[NO_EDGES] = partial(trees.predict, trees.without_edges)
     others[CONSTANT] = lambda among: task.sums(task.constant().expand(int(among.sum()), 1, -1))
     return others

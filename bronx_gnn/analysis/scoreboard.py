@@ -25,7 +25,7 @@ MODEL = "this model"
 NETWORK = "network alone"
 TREES = "trees"
 NO_EDGES = "no edges"
-"""Trees on the node's own features."""
+"""Trees on the node's own features, or for words a linear model."""
 CONSTANT = "constant"
 GAIN = "the graph adds"
 _GROUPS = 20

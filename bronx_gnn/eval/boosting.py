@@ -51,13 +51,14 @@ _OPTIONS = {
 class _Effort(NamedTuple):
     work: float
     """The most entries of the table, times the trees of a round."""
+    features: int
     trees: int
     rate: float
     patience: int
 
 
-_THOROUGH = _Effort(work=2e7, trees=2000, rate=0.06, patience=25)
-_QUICK = _Effort(work=1e7, trees=400, rate=0.3, patience=5)
+_THOROUGH = _Effort(work=2e7, features=2048, trees=2000, rate=0.06, patience=25)
+_QUICK = _Effort(work=5e6, features=512, trees=300, rate=0.3, patience=5)
 """For trees that only stand on the scoreboard."""
 
 
@@ -157,7 +158,7 @@ class TreeGrower:
 
     @cached_property
     def _inputs(self) -> TreeInputs:
-        inputs = TreeInputs.of_examples(self._surveyed)
+        inputs = TreeInputs.of_examples(self._surveyed, self._effort.features)
         # An example in time has the means of its rows among its summaries, and a link has no edges.
         if self.schema.times or self.schema.links or self.settings.tables.edge_time:
             return inputs

@@ -21,8 +21,7 @@ from bronx_gnn.kernels.reference import ONE_HOP
 from bronx_gnn.model.base import Model
 
 HOPS = 2
-MOST_AVERAGED = 64
-_MOST_OWN = 2048
+_MOST_AVERAGED = 64
 _LEVELS = 1 << 14
 """Means are of whole numbers, whose sums are the same in any order. Rounding would otherwise move the splits."""
 
@@ -38,14 +37,14 @@ class TreeInputs:
     """What 1 stands for in each mean."""
 
     @classmethod
-    def of_examples(cls, sample: Nodes) -> Self:
+    def of_examples(cls, sample: Nodes, most: int) -> Self:
         """Take the commonest features of these nodes, and no means."""
-        return cls(_commonest(sample, _MOST_OWN))
+        return cls(_commonest(sample, most))
 
     def with_neighbours(self, sample: Nodes) -> Self:
         """Add the means of the commonest features in a sample of all nodes."""
         assert sample.features is not None
-        averaged = _commonest(sample, MOST_AVERAGED)
+        averaged = _commonest(sample, _MOST_AVERAGED)
         largest = dense_columns(sample.features, averaged).abs().amax(0)
         return type(self)(self.own, averaged, largest.clamp_min(1e-30) / _LEVELS)
 

@@ -226,6 +226,10 @@ class Task(abc.ABC):
     def from_boosted(self, scores: Float[Tensor, "nodes folds scores"]) -> Tensor:
         """Turn the raw scores of trees, those of each column of `boosting` side by side, into outputs."""
 
+    def from_least_squares(self, fitted: Float[Tensor, "nodes outputs"]) -> Tensor:
+        """Turn estimates of what `as_input` gives into outputs, roughly. Calibration does the rest."""
+        return 8 * (fitted - 0.5)
+
     @abc.abstractmethod
     def constant(self) -> Float[Tensor, " outputs"]:
         """The outputs that fit the training labels best where nothing is known of a node."""

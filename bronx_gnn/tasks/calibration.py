@@ -49,10 +49,18 @@ class Calibration(BaseModel, frozen=True):
     def threshold(self, coverage: float, classes: Sequence[int] | None = None) -> float:
         """A new node's score is at most this with probability `coverage` or more. With too few nodes, infinite."""
         scores = np.array(self.scores)
-        if classes is not None:
-            scores = scores[np.isin(self.score_classes, classes)]
-        rank = math.ceil(round((len(scores) + 1) * coverage, 9))
-        return float(np.sort(scores)[rank - 1]) if rank <= len(scores) else math.inf
+        return _bound(scores if classes is None else scores[np.isin(self.score_classes, classes)], coverage)
+
+    def thresholds(self, coverage: float, classes: int) -> np.ndarray:
+        """Give the `threshold` of each class by itself."""
+        scores = np.array(self.scores)
+        of_scores = np.array(self.score_classes)
+        return np.array([_bound(scores[of_scores == each], coverage) for each in range(classes)])
+
+
+def _bound(scores: np.ndarray, coverage: float) -> float:
+    rank = math.ceil(round((len(scores) + 1) * coverage, 9))
+    return float(np.sort(scores)[rank - 1]) if rank <= len(scores) else math.inf
 
 
 class Predictive(NamedTuple):

@@ -396,7 +396,7 @@ class Classification(Task):
         coverage = self.settings.coverage
         if self._conformal == "marginal":
             return np.full(self.outputs, calibration.threshold(coverage))
-        thresholds = np.array([calibration.threshold(coverage, [position]) for position in range(self.outputs)])
+        thresholds = calibration.thresholds(coverage, self.outputs)
         if self.settings.conformal == "auto":
             too_few = np.flatnonzero(np.isinf(thresholds))
             thresholds[too_few] = calibration.threshold(coverage, too_few.tolist())

@@ -204,7 +204,7 @@ class MultiLabel(Task):
         return workers.sum(torch.stack([actual, predicted, actual & predicted, actual & sets, sets]).sum(1).double())
 
     def _thresholds(self, calibration: Calibration) -> list[float]:
-        return [calibration.threshold(self.settings.coverage, [label]) for label in range(self.outputs)]
+        return calibration.thresholds(self.settings.coverage, self.outputs).tolist()
 
     def _sets(self, predictive: Predictive, calibration: Calibration) -> Bool[Tensor, "nodes labels"]:
         return _scores(predictive, calibration) <= torch.tensor(self._thresholds(calibration), dtype=torch.float64)

@@ -119,6 +119,9 @@ class Regression(Task):
     def from_boosted(self, scores: Tensor) -> Tensor:
         return nn.functional.pad(scores, (0, 1)) + self.constant()
 
+    def from_least_squares(self, fitted: Tensor) -> Tensor:
+        return self.from_boosted(fitted[:, 1:])
+
     def constant(self) -> Tensor:
         return torch.tensor([0.0, math.log(math.expm1(1 - _LEAST_SPREAD))])
 
