@@ -80,12 +80,21 @@ def test_the_commands_on_tables_run_as_typed(cli):
 
 def test_the_typed_example_runs_as_typed_and_its_edges_find_the_rings(cli):
     make, run = manual.commands(ROOT / "docs/typed.md")
-    assert make in manual.commands(ROOT / "README.md")
-    assert run[:-2] in manual.commands(ROOT / "README.md")
     execute(sys.executable, ROOT / make[1]).ok()
     cli(*run[1:], "--no-tracking").ok()
     precision = pd.read_csv("runs/shop/report/baselines.csv").set_index("model")["average_precision"]
     assert precision["this model"] > 0.6 > 0.3 > precision["no edges"]
+
+
+def test_the_database_example_runs_as_typed_and_learns(cli):
+    make, dry_run, run = manual.commands(ROOT / "docs/databases.md")
+    assert make in manual.commands(ROOT / "README.md")
+    assert run[:-2] in manual.commands(ROOT / "README.md")
+    execute(sys.executable, ROOT / make[1]).ok()
+    cli(*dry_run[1:]).ok()
+    assert not Path("runs").exists()
+    cli(*run[1:], "--no-tracking", "--set", "train.epochs=15").ok()
+    assert metrics_of("runs/churn")["test/auroc"] > 0.65
 
 
 def test_the_examples_in_time_run_as_typed_and_learn(cli):
