@@ -70,12 +70,15 @@ class _Sample(NamedTuple):
 
 
 def may_help(schema: Schema, settings: Settings, task: Task, labels: int) -> bool:
-    """Whether trees are to be tried as a member. On words alone they have not been seen to earn a weight."""
+    """Whether trees are to be tried as a member. On words alone they have not been seen to earn a weight.
+
+    On links they learn the training pairs by heart, which would then stand out even in a random graph.
+    """
     if settings.model.trees != "auto":
         return settings.model.trees
     has_numbers = schema.features is not None and not schema.features.is_bag_of_words
     is_learnable = labels >= _FEWEST_LABELS and task.boosted_scores <= _MOST_SCORES
-    return has_numbers and is_learnable and settings.model.kind not in BASELINES
+    return has_numbers and is_learnable and not schema.links and settings.model.kind not in BASELINES
 
 
 @dataclass(frozen=True)
