@@ -116,7 +116,8 @@ def test_a_folder_that_keeps_deleted_rows_is_refused(cli, mark, name, given):
     pq.write_to_dataset(pa.table({"u": [1], "v": [2], "zone": ["a"]}), "lake/table/data", ["zone"])
     Path("lake/table", mark).parent.mkdir()
     Path("lake/table", mark).write_text("{}")
-    cli("partition", *FLAGS[2:], "--edges", f"lake/{given}", "--out", "shards").refused(name, "Export")
+    cause = "cannot be read" if (name, given) == ("Delta Lake", "table") else "Export"  # It goes by its empty log.
+    cli("partition", *FLAGS[2:], "--edges", f"lake/{given}", "--out", "shards").refused(name, cause)
 
 
 def test_sparks_times_do_not_wrap_round():

@@ -215,6 +215,8 @@ class DelimitedTable(Table):
         lengths = [len(row) for row in rows if len(row) < width]
         if not self._header or min(lengths, default=0) < 2:
             return False
+        if len(lengths) == 1 and len(rows[-1]) < width:
+            return False  # A file that was cut off looks like this.
         has_blanks = any(
             all(cell.lower() in ("", *NULLS) for cell in row[min(lengths) :]) for row in rows if len(row) == width
         )
