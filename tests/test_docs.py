@@ -93,7 +93,7 @@ def test_the_database_example_runs_as_typed_and_learns(cli):
     execute(sys.executable, ROOT / make[1]).ok()
     cli(*dry_run[1:]).ok()
     assert not Path("runs").exists()
-    cli(*run[1:], "--no-tracking", "--set", "train.epochs=15").ok()
+    cli(*run[1:], "--no-tracking", "--set", "train.epochs=5").ok()
     assert metrics_of("runs/churn")["test/auroc"] > 0.65
 
 
