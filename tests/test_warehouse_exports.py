@@ -20,7 +20,9 @@ NODES = pd.DataFrame(
 )
 EDGES = pd.DataFrame(RANDOM.choice(NODES["id"], (200, 2)), columns=["source", "target"])
 DAYS = pd.Series(pd.Timestamp("2025-01-20") + pd.to_timedelta(np.arange(200) // 2, "D"))
-VECTORS = (RANDOM.normal(size=(COUNT, 3)) * (RANDOM.random((COUNT, 3)) < 0.7)).round(2) + 0.0  # No -0.0, which prints apart.
+VECTORS = (RANDOM.normal(size=(COUNT, 3)) * (RANDOM.random((COUNT, 3)) < 0.7)).round(
+    2
+) + 0.0  # No -0.0, which prints apart.
 
 
 @pytest.fixture
