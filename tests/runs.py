@@ -118,8 +118,8 @@ def _lives(process):
         return False
 
 
-def network_alone(run):
+def network_alone(run, **options):
     """Open a run without its trees and its doubt about the weights, as a release stored it."""
     file = Path(run, "calibration.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"has_doubt": False, "has_trees": False}))
-    return bronx_gnn.Run(run)
+    return bronx_gnn.Run(run, **options)

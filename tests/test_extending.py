@@ -71,7 +71,7 @@ def test_one_step_is_obeyed_in_training_evaluation_and_the_edge_output(kind):
     run = trained(kind, **{"train.edge_learning_rate": 0})
     assert run.metrics["train/kl"] == pytest.approx(0, abs=1e-4)
     np.testing.assert_allclose(run.edges()[["mean", "kl"]], np.tile([0.5, 0], (small_graph().num_edges, 1)), atol=1e-6)
-    assert (network_alone(run.path).predict()["confidence"].std() < 1e-6) == (kind is Blind)
+    assert (network_alone(run.path, allow_import=True).predict()["confidence"].std() < 1e-6) == (kind is Blind)
 
 
 def test_a_subclasss_posterior_gives_the_elbo_the_samples_and_the_edge_output():
@@ -80,7 +80,7 @@ def test_a_subclasss_posterior_gives_the_elbo_the_samples_and_the_edge_output():
     of_edge = 4 * float(kl_divergence(Normal(1.0, math.exp(-6)), Normal(0.0, 1.0)))
     assert run.metrics["train/kl"] == pytest.approx(of_edge * (graph.num_edges + 200) / np.sum(graph.split == TRAIN))
     np.testing.assert_allclose(run.edges()[["mean", "kl"]].mean(), [1 / (1 + math.exp(-1)), of_edge], rtol=1e-4)
-    assert network_alone(run.path).predict()["epistemic"].max() < 1e-5
+    assert network_alone(run.path, allow_import=True).predict()["epistemic"].max() < 1e-5
 
 
 def test_a_predictor_needs_no_folder():
