@@ -72,30 +72,6 @@ def _no_cells(cells: pa.Array) -> pa.Array:
     return cells[:0]
 
 
-class Subset(Table):
-    """Some rows of a table that has been read."""
-
-    def __init__(self, table: Table, content: pa.Table, rows: np.ndarray, name: str) -> None:
-        """`content` has just those rows."""
-        super().__init__(name, content.column_names)
-        self._table = table
-        self._content = content
-        self.rows = rows
-        self.is_text = table.is_text
-        self.index_columns = table.index_columns
-
-    @property
-    def remarks(self) -> list[str]:
-        return self._table.remarks
-
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        chosen = self._content.select(list(columns))
-        return (chosen[rows] for rows in mapped.chunks(len(chosen), _ROWS_AT_ONCE))
-
-    def where(self, row: int) -> str:
-        return self._table.where(int(self.rows[row]))
-
-
 class Held(Table):
     """Rows that are at hand, in memory or in a mapped file. `origin` is the table that they stand for, row by row."""
 
@@ -133,6 +109,18 @@ class Held(Table):
 
     def where(self, row: int) -> str:
         return self._origin.where(row) if self._origin else super().where(row)
+
+
+class Subset(Held):
+    """Some rows of a table that has been read."""
+
+    def __init__(self, table: Table, content: pa.Table, rows: np.ndarray, name: str) -> None:
+        """`content` has just those rows."""
+        super().__init__(name, content, table)
+        self.rows = rows
+
+    def where(self, row: int) -> str:
+        return super().where(int(self.rows[row]))
 
 
 class Amended(Table):
