@@ -76,7 +76,23 @@ def test_the_stored_text_is_lightgbms_and_takes_the_means_over_two_hops():
     ]
     assert len(folds) == 5
     agrees = np.mean(folds, 0).argmax(1) == run.predict()["prediction"]
-    assert agrees.mean() > 0.99
+    assert agrees[run.predict()["split"] != "train"].mean() > 0.99
+
+
+def test_training_nodes_are_predicted_no_better_than_others():
+    graph, _ = problem()
+    rng = np.random.default_rng(1)
+    features = np.column_stack([graph.features, rng.normal(size=(NODES, 60))]).astype(np.float32)
+    noisy = replace(
+        graph, features=features, labels=np.where(rng.random(NODES) < 0.5, graph.labels, rng.integers(3, size=NODES))
+    )
+    run = fit(noisy, model_trees=True)
+    table = run.predict()
+    accuracy = (table["prediction"] == table["label"]).groupby(table["split"] == "train").mean()
+    assert accuracy[False] > 0.5
+    assert accuracy[True] < accuracy[False] + 0.06
+    unlabelled = run.predict(replace(noisy, labels=None))
+    np.testing.assert_allclose(probabilities(unlabelled), probabilities(table), atol=1e-5)
 
 
 def test_any_workers_disk_a_few_nodes_and_new_tables_give_one_answer(cli):

@@ -17,7 +17,7 @@ from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.by_key import sample_of, share_by_key
-from bronx_gnn.eval.forest import Forest
+from bronx_gnn.eval.forest import FOLDS, Forest
 from bronx_gnn.eval.tree_inputs import Table, TreeInputs
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import Halo
@@ -27,14 +27,12 @@ from bronx_gnn.model.base import Model
 from bronx_gnn.tasks.base import Task
 from bronx_gnn.tasks.calibration import Predictive, Scored, validation_roles
 
-FOLDS = 5
 _FEWEST_LABELS = 100
 _MOST_SCORES = 200
 _NODES_TO_SURVEY = 5000
 _MOST_EXAMPLES = 200_000
 _WEIGHTS = np.linspace(0, 1, 11)
-_LEAST_GAIN = 0.003
-"""In validation NLL, as a share of it."""
+_LEAST_WEIGHT = 0.15
 _LEAST_EVIDENCE = 2.0
 """In nats, by which a blend must beat the constant. Less is luck."""
 _OPTIONS = {
@@ -62,23 +60,16 @@ _QUICK = _Effort(work=5e6, features=512, trees=300, rate=0.3, patience=5)
 """For trees that only stand on the scoreboard."""
 
 
+class _Weighed(NamedTuple):
+    weight: float
+    is_worth_having: bool
+
+
 class _Sample(NamedTuple):
     nodes: Nodes
     means: Tensor
     examples: Examples
     network: Predictive
-
-
-def may_help(schema: Schema, settings: Settings, task: Task, labels: int) -> bool:
-    """Whether trees are to be tried as a member. On words alone they have not been seen to earn a weight.
-
-    On links they learn the training pairs by heart, which would then stand out even in a random graph.
-    """
-    if settings.model.trees != "auto":
-        return settings.model.trees
-    has_numbers = schema.features is not None and not schema.features.is_bag_of_words
-    is_learnable = labels >= _FEWEST_LABELS and task.boosted_scores <= _MOST_SCORES
-    return has_numbers and is_learnable and not schema.links and settings.model.kind not in BASELINES
 
 
 @dataclass(frozen=True)
@@ -98,13 +89,13 @@ class TreeGrower:
     @cached_property
     def is_possible(self) -> bool:
         has_inputs = self.graph.nodes.features is not None and not self.graph.examples.are_pairs
-        is_bounded = self._may_help or self.task.boosted_scores <= _MOST_SCORES
+        is_bounded = self._may_help or self._has_few_scores
         return has_inputs and is_bounded and self._labels >= 2 * FOLDS and len(self._inputs.own) > 0
 
     @cached_property
     def with_neighbours(self) -> Forest:
         """The first fold of the trees that see the graph."""
-        return self._grown(Forest(self._inputs, ()), 1)
+        return self._grown(Forest(self._inputs, self._learned), 1)
 
     @cached_property
     def without_edges(self) -> Forest | None:
@@ -112,27 +103,30 @@ class TreeGrower:
         assert self.schema.features is not None
         plain = self.schema.features.without_summaries()
         inputs = self._inputs.before(plain.width)
-        return self._grown(Forest(inputs, ()), 1) if plain.groups and len(inputs.own) else None
+        return self._grown(Forest(inputs, self._learned), 1) if plain.groups and len(inputs.own) else None
 
     def member(self) -> Forest | None:
         """Give the trees that join the network, if any. The first fold shows whether the rest are worth growing."""
         if not (self._may_help and self.is_possible):
             return None
         is_asked = self.settings.model.trees is True
-        if not (is_asked or self._weighed(self.with_neighbours)[1] > 0):
+        if not (is_asked or self._weighed(self.with_neighbours).is_worth_having):
             return None
         forest = self._grown(self.with_neighbours, FOLDS)
-        weight, gain = self._weighed(forest)
-        return replace(forest, weight=weight) if is_asked or gain >= _LEAST_GAIN else None
+        weighed = self._weighed(forest)
+        return replace(forest, weight=weighed.weight) if is_asked or weighed.is_worth_having else None
 
     def predict(self, forest: Forest, among: Bool[Tensor, " examples"]) -> Predictive:
         """Predict some of this worker's examples by the trees alone."""
         examples = self.graph.examples[among]
-        is_ours = self.is_possible and forest.inputs is self._inputs
-        means = self._means if is_ours else forest.inputs.means(self.network, self.graph, self.halo)
         nodes = self.graph.nodes[examples.rows].to(torch.device("cpu"))
-        table = forest.inputs.table(nodes, on_disk.take(means, among.cpu()))
-        return forest.predict(self.task, table)
+        table = forest.inputs.table(nodes, on_disk.take(self.means_for(forest), among.cpu()))
+        return forest.predict(self.task, table, examples.keys)
+
+    def means_for(self, forest: Forest) -> Tensor:
+        """Give the neighbours' means that these trees take, which are at hand if they were grown here."""
+        is_ours = self.is_possible and forest.inputs is self._inputs
+        return self._means if is_ours else forest.inputs.means(self.network, self.graph, self.halo)
 
     @cached_property
     def _choosing(self) -> Bool[Tensor, " examples"]:
@@ -147,7 +141,21 @@ class TreeGrower:
 
     @cached_property
     def _may_help(self) -> bool:
-        return may_help(self.schema, self.settings, self.task, self._labels)
+        """Whether trees are to be tried as a member. On words alone they have not been seen to earn a weight.
+
+        A training link is left out of its own ends' degrees. Trees that can tell the nodes apart learn that gap,
+        and would find the training links even in a random graph.
+        """
+        model = self.settings.model
+        if model.trees != "auto":
+            return model.trees
+        has_numbers = self.schema.features is not None and not self.schema.features.is_bag_of_words
+        is_learnable = self._labels >= _FEWEST_LABELS and self._has_few_scores
+        return has_numbers and is_learnable and not self.schema.links and model.kind not in BASELINES
+
+    @property
+    def _has_few_scores(self) -> bool:
+        return self.task.boosted_scores <= _MOST_SCORES
 
     @property
     def _effort(self) -> _Effort:
@@ -185,6 +193,10 @@ class TreeGrower:
         examples = self.graph.examples
         return self._gathered(share_by_key("boosting", examples.keys, examples.trains, self._most_examples, self.world))
 
+    @property
+    def _learned(self) -> Tensor:
+        return self._training.examples.keys.unique()
+
     @cached_property
     def _validation(self) -> _Sample:
         return self._gathered(self._choosing)
@@ -211,16 +223,17 @@ class TreeGrower:
         )
         examples = Examples.joined([training.examples, validation.examples])
         wanted = range(len(forest.folds), folds)
-        local = {fold: self._fold(table, examples, fold) for fold in wanted[self.world.rank :: self.world.size]}
+        without = forest.fold_without(examples.keys)
+        own = wanted[self.world.rank :: self.world.size]
+        local = {fold: self._fold(table, examples, (examples.trains & (without != fold)).numpy(), fold) for fold in own}
         grown = {fold: texts for theirs in self.world.gather(local) for fold, texts in theirs.items()}
         return replace(forest, folds=(*forest.folds, *(grown[fold] for fold in wanted)))
 
-    def _fold(self, table: Table, examples: Examples, fold: int) -> list[str]:
-        """Boost on the training examples of the other folds, until the rest of the table stops gaining."""
+    def _fold(self, table: Table, examples: Examples, learns: np.ndarray, fold: int) -> list[str]:
+        """Boost on the marked examples, until the rest of the table stops gaining."""
         import lightgbm
 
         effort = self._effort
-        learns = (examples.trains & (examples.trains.cumsum(0) % FOLDS != fold)).numpy()
         stops = ~learns
         objective, columns = self.task.boosting(examples.labels)
         options = _OPTIONS | objective | {"learning_rate": effort.rate, "num_threads": torch.get_num_threads()}
@@ -240,23 +253,24 @@ class TreeGrower:
             texts.append(lightgbm.train(options, learning, rounds, [stopping], callbacks=[early]).model_to_string())
         return texts
 
-    def _weighed(self, forest: Forest) -> tuple[float, float]:
-        """Give the trees' weight, and the share of the validation NLL that they save at best.
+    def _weighed(self, forest: Forest) -> _Weighed:
+        """Find the trees' weight on the validation examples.
 
-        The weight is the mean of its posterior under a flat prior, so a few examples leave it near a half.
+        It is the mean of its posterior under a flat prior. A few examples leave that near a half, and so cannot
+        rule the trees out by luck, as asking for a gain in their NLL would.
         """
         task = self.task
         nodes, means, examples, network = self._validation
         if not len(examples):
-            return 0.5, 0.0
+            return _Weighed(0.5, False)
 
         def nll(predictive: Predictive) -> float:
             scored = Scored(predictive, examples.labels, examples.keys)
             return task.metrics(scored, task.calibrate(scored), World())["nll"]
 
-        trees = forest.predict(task, forest.inputs.table(nodes, means))
+        trees = forest.predict(task, forest.inputs.table(nodes, means), examples.keys)
         nlls = np.array([nll(task.blended(network, trees, float(weight))) for weight in _WEIGHTS])
         weight = float(np.average(_WEIGHTS, weights=np.exp(len(examples) * (nlls.min() - nlls))))
         of_constant = nll(task.sums(task.constant().expand(len(examples), 1, -1)))
         has_learned = len(examples) * (of_constant - nlls.min()) >= _LEAST_EVIDENCE
-        return weight, float((nlls[0] - nlls.min()) / np.clip(abs(nlls[0]), 0.1, 1)) if has_learned else 0.0
+        return _Weighed(weight, bool(has_learned) and weight >= _LEAST_WEIGHT)

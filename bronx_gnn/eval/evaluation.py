@@ -74,7 +74,8 @@ class Evaluation:
             predictor.network, predictor.schema, predictor.settings, predictor.task, graph, halo, world, alone
         )
         predictor = replace(predictor, forest=trees.member()) if is_new else predictor
-        predictive = predictor.completed(alone, graph, halo)
+        means = trees.means_for(predictor.forest) if is_new and predictor.forest else None
+        predictive = predictor.completed(alone, graph, halo, means)
         if is_new:
             predictor = predictor.calibrated_on(predictive, graph.examples, world)
         evaluation = cls(predictor, decoder, graph, halo, world, predictive, trees, embeddings)

@@ -7,16 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from jaxtyping import Int64
+from torch import Tensor
 
 from bronx_gnn.eval.predictive import LargePredictive
 from bronx_gnn.eval.tree_inputs import Table, TreeInputs
-from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import LocalGraph
-from bronx_gnn.model.base import Model
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.tasks.base import Task
 from bronx_gnn.tasks.calibration import Predictive
 
+FOLDS = 5
 _LARGEST_SCORE = 15.0
 """LightGBM gives -35 to a class that its sample lacks, which would overrule the network in any blend."""
 
@@ -24,38 +25,51 @@ _LARGEST_SCORE = 15.0
 @dataclass(frozen=True)
 class Forest:
     inputs: TreeInputs
-    folds: Sequence[Sequence[str]]
+    learned: Int64[Tensor, " examples"]
+    """The keys of the examples that it has learned from, rising. The folds leave them out in turn."""
+    folds: Sequence[Sequence[str]] = ()
     """For each fold, LightGBM's text for each column of the labels."""
     weight: float = 0.0
     """Its share in the blend with the network."""
 
     @classmethod
     def of(cls, stored: Checkpoint) -> Self:
-        return cls(TreeInputs(**stored.tensors), stored.facts["folds"], stored.facts["weight"])
+        inputs = dict(stored.tensors)
+        learned = inputs.pop("learned")
+        return cls(TreeInputs(**inputs), learned, stored.facts["folds"], stored.facts["weight"])
 
     @property
     def stored(self) -> Checkpoint:
-        return Checkpoint(vars(self.inputs), {"folds": self.folds, "weight": self.weight})
+        return Checkpoint(vars(self.inputs) | {"learned": self.learned}, {"folds": self.folds, "weight": self.weight})
 
-    def predict(self, task: Task, table: Table) -> Predictive:
-        """Give the mean over the folds, whose disagreement is the epistemic part."""
+    def fold_without(self, keys: Int64[Tensor, " examples"]) -> Int64[Tensor, " examples"]:
+        """Give the one fold that has not learned from each example, or -1 where none has learned from it."""
+        places = torch.searchsorted(self.learned, keys).clamp_(max=len(self.learned) - 1)
+        return torch.where(self.learned[places] == keys, places % FOLDS, -1)
+
+    def predict(self, task: Task, table: Table, keys: Int64[Tensor, " examples"]) -> Predictive:
+        """Give the mean over the folds, whose disagreement is the epistemic part.
+
+        For a training example they are centred on the fold that left it out, so that its label makes it no surer.
+        """
         options = {"raw_score": True, "num_threads": torch.get_num_threads()}
         scores = np.zeros((0, len(self.folds), task.boosted_scores))
         if table.shape[0]:  # LightGBM refuses a table without rows.
             of_folds = [np.column_stack([each.predict(table, **options) for each in fold]) for fold in self._boosters]
             scores = np.stack(of_folds, axis=1)
+        without = self.fold_without(keys.cpu()).numpy()
+        known = np.flatnonzero(without >= 0)
+        scores[known] += (scores[known, without[known]] - scores[known].mean(1))[:, None]
         outputs = task.from_boosted(torch.from_numpy(scores).float().clamp_(-_LARGEST_SCORE, _LARGEST_SCORE))
         return Predictive(*(total / len(self.folds) for total in task.sums(outputs)))
 
-    def blended(
-        self, alone: Predictive, network: Model, task: Task, graph: LocalGraph, halo: Halo | None
-    ) -> Predictive:
-        """Blend the trees into the network's predictions of the graph's examples. A collective call."""
-        means = self.inputs.means(network, graph, halo)
+    def blended(self, alone: Predictive, task: Task, graph: LocalGraph, means: Tensor) -> Predictive:
+        """Blend the trees into the network's predictions of the graph's examples, which have these means."""
 
         def of_rows(rows: slice, own: Predictive) -> Predictive:
-            nodes = graph.nodes[graph.examples.rows[rows]].to(torch.device("cpu"))
-            return task.blended(own, self.predict(task, self.inputs.table(nodes, means[rows])), self.weight)
+            examples = graph.examples[rows]
+            table = self.inputs.table(graph.nodes[examples.rows].to(torch.device("cpu")), means[rows])
+            return task.blended(own, self.predict(task, table, examples.keys), self.weight)
 
         return LargePredictive(*alone).changed(of_rows)
 

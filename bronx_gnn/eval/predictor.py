@@ -136,9 +136,14 @@ class Predictor:
         return self.completed(alone, graph, halo), embeddings
 
     @torch.no_grad()
-    def completed(self, alone: Predictive, graph: LocalGraph, halo: Halo | None) -> Predictive:
-        """Add the trees to the network's predictions, and the doubt that both lack."""
-        found = alone if self.forest is None else self.forest.blended(alone, self.network, self.task, graph, halo)
+    def completed(
+        self, alone: Predictive, graph: LocalGraph, halo: Halo | None, means: Tensor | None = None
+    ) -> Predictive:
+        """Add the trees to the network's predictions, and the doubt that both lack. The trees' `means` may be known."""
+        found = alone
+        if self.forest is not None:
+            means = self.forest.inputs.means(self.network, graph, halo) if means is None else means
+            found = self.forest.blended(alone, self.task, graph, means)
         return found if self.doubt is None else self.doubt.beyond_the_range(found, self.task, graph)
 
     @torch.no_grad()
@@ -290,16 +295,15 @@ class Predictor:
     def save_calibration(self, folder: RunFolder, key: str) -> None:
         """Store what it has been given besides its weights, for the run with this key."""
         assert self.calibration is not None
-        for name in FITTED:
-            if name in self._fitted:
-                tensors, facts = self._fitted[name]
-                checkpoint.save(folder.fitted(name), checkpoint.Checkpoint(tensors, {**facts, "run": key}))
+        for name, part in self._fitted.items():
+            tensors, facts = part.stored
+            checkpoint.save(folder.fitted(name), checkpoint.Checkpoint(tensors, {**facts, "run": key}))
         files.write(folder.calibration, self.calibration.model_dump_json() + "\n")
 
     @property
-    def _fitted(self) -> dict[str, checkpoint.Checkpoint]:
+    def _fitted(self) -> dict[str, Novelty | Doubt | Forest]:
         parts = zip(FITTED, (self.novelty, self.doubt, self.forest), strict=True)
-        return {name: part.stored for name, part in parts if part is not None}
+        return {name: part for name, part in parts if part is not None}
 
     def warn_of_calibration(self) -> None:
         calibration = self.calibration or Calibration()
