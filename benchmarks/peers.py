@@ -7,7 +7,7 @@ training labels of a node's neighbours where its search finds that better.
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ import torch
 from scipy.sparse import csr_array
 from sklearn import metrics as sk
 from sklearn.decomposition import TruncatedSVD
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from benchmarks import gcn
@@ -74,6 +75,8 @@ class Problem:
     def score(self, outputs: np.ndarray, among: np.ndarray) -> dict[str, float]:
         """Of logits or of predicted numbers, after a temperature or a spread is fitted to the validation nodes."""
         labels = self.labels[among]
+        if labels.ndim == 2:
+            return self._score_label_sets(outputs, among)
         if not self.classes:
             spread = np.sqrt(np.mean(np.square(outputs - self.labels)[self.choosing]))
             nll = -scipy.stats.norm.logpdf(labels, outputs[among], spread).mean()
@@ -89,6 +92,22 @@ class Problem:
                 "average_precision": sk.average_precision_score(labels, odds),
             }
         return {name: float(value) for name, value in found.items()}
+
+    def _score_label_sets(self, logits: np.ndarray, among: np.ndarray) -> dict[str, float]:
+        """Score as BRONX does: after Platt's scaling, at a cutoff of half the best validation micro-F1."""
+        known = self.labels[self.choosing]
+        scaled = [
+            LogisticRegression().fit(own[self.choosing, None], labels).predict_proba(own[:, None])[:, 1]
+            for own, labels in zip(logits.T, known.T, strict=True)
+        ]
+        probabilities = np.column_stack(scaled)
+        precision, recall, _ = sk.precision_recall_curve(known.ravel(), probabilities[self.choosing].ravel())
+        cutoff = np.max(precision * recall / np.maximum(precision + recall, 1e-9))
+        labels, probabilities = self.labels[among], probabilities[among]
+        return {
+            "micro_f1": float(sk.f1_score(labels, probabilities > cutoff, average="micro")),
+            "nll": float(sk.log_loss(labels.ravel(), probabilities.ravel()) * self.classes),
+        }
 
 
 def features_of(shards: Shards) -> np.ndarray | csr_array:
@@ -122,6 +141,9 @@ def tree_trials(*, with_graph: bool) -> list[Options]:
 
 def trees(problem: Problem, options: Options, seed: int) -> np.ndarray:
     """LightGBM. With `graph`, it also gets the degree and the neighbours' means over 1 and 2 hops."""
+    if problem.labels.ndim == 2:
+        each_label = (replace(problem, labels=labels, classes=2) for labels in problem.labels.T)
+        return np.column_stack([trees(each, options, seed)[:, 1] for each in each_label])
     options = dict(options)
     features = problem.features
     columns = []

@@ -67,19 +67,19 @@ CASES = {
     "hgb-dblp": Case(
         "accuracy",
         partial(_hgb, "hgb-dblp", "label"),
-        contenders=tuple(own_graphs.OURS),
+        contenders=(*_WITH_TREES, "Frozen noise"),
         tuned=_FEW_LABELS_TUNED | {"model.width": 64, "model.evidence": False},
     ),
     "hgb-imdb": Case(
         "micro_f1",
         partial(_hgb, "hgb-imdb", "labels"),
         {"data.task": "multilabel"},
-        contenders=("BRONX",),
+        contenders=_WITH_TREES,
         tuned=_FEW_LABELS_TUNED | _IMDB_TUNED,
     ),
     "payments": Case("average_precision", _payments, contenders=_WITH_TREES, tuned=_PAYMENTS_TUNED),
-    "bitcoin-otc": Case("auroc", _bitcoin, _ADDING, ("BRONX",)),
-    "bitcoin-otc-rated": Case("auroc", partial(_bitcoin, edge_features="3"), _ADDING, ("BRONX",)),
+    "bitcoin-otc": Case("auroc", _bitcoin, _ADDING, _WITH_TREES),
+    "bitcoin-otc-rated": Case("auroc", partial(_bitcoin, edge_features="3"), _ADDING, _WITH_TREES),
 }
 
 
