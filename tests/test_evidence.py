@@ -119,6 +119,13 @@ def test_where_edges_are_random_it_says_that_it_cannot_tell(capsys):
     assert run.edges()["false_probability"].isna().all()
 
 
+def test_real_edges_without_a_common_neighbour_are_not_called_false_for_want_of_features(capsys):
+    edges, nodes, _ = topics(0.0)
+    run = fit(tables(edges, nodes, None), settings={"train.epochs": 1})
+    assert "cannot tell" in capsys.readouterr().err
+    assert run.settings["model.evidence"] is False
+
+
 def test_false_probabilities_find_the_false_edges_and_the_report_names_the_worst(noisy):
     edges = noisy.edges()
     assert roc_auc_score(is_false(edges), edges["false_probability"]) > 0.95

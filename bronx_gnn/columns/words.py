@@ -18,7 +18,8 @@ _BUCKETS_FOR_A_WORD = 4
 
 def buckets_for(text: pa.Array) -> int:
     """A power of two at which few words share a bucket."""
-    wanted = _BUCKETS_FOR_A_WORD * pc.count_distinct(pc.list_flatten(_words(text))).as_py()
+    _, pieces = _pieces(text)
+    wanted = _BUCKETS_FOR_A_WORD * pc.count_distinct(pc.list_flatten(_words(pieces))).as_py()
     return min(_MOST_BUCKETS, max(_FEWEST_BUCKETS, 1 << wanted.bit_length()))
 
 
@@ -26,19 +27,27 @@ def hashed_words(text: pa.Array, buckets: int) -> csr_array:
     """The log of one more than each count, in rows of length 1. A blank is a row of zeros."""
     import pandas as pd
 
-    lists = _words(text)
-    is_word = pc.not_equal(pc.list_flatten(lists), "")
-    words = pc.list_flatten(lists).filter(is_word).dictionary_encode()
-    rows = pc.list_parent_indices(lists).filter(is_word).to_numpy()
-    hashes = pd.util.hash_array(words.dictionary.to_numpy(False), hash_key=_HASH_KEY, categorize=False)
-    columns = (hashes % buckets).astype(np.int32)[words.indices.to_numpy()]
-    counts = csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(len(text), buckets)).log1p()
+    of_cells, pieces = _pieces(text)
+    lists = _words(pieces)
+    words = pc.list_flatten(lists)
+    hashes = pd.util.hash_array(words.to_numpy(False), hash_key=_HASH_KEY, categorize=False)
+    is_word = pc.not_equal(words, "").to_numpy(False).astype(np.float32)
+    of_pieces = csr_array((is_word, (hashes % buckets).astype(np.int32), lists.offsets), (len(pieces), buckets))
+    counts = (of_cells @ of_pieces).sorted_indices().log1p()
     counts.data /= np.repeat(np.sqrt(counts.power(2).sum(axis=1)), np.diff(counts.indptr))
     return counts
 
 
+def _pieces(text: pa.Array) -> tuple[csr_array, pa.Array]:
+    """Split at spaces, and count each distinct piece in each cell. The slow patterns then see each piece only once."""
+    lists = pc.ascii_split_whitespace(text.fill_null(""))
+    pieces = pc.list_flatten(lists).dictionary_encode()
+    ones = np.ones(len(pieces), np.float32)
+    return csr_array((ones, pieces.indices, lists.offsets), (len(text), len(pieces.dictionary))), pieces.dictionary
+
+
 def _words(text: pa.Array) -> pa.Array:
     # Arrow's own normalisation does not compose letters.
-    plain = pa.array([unicodedata.normalize("NFKC", cell or "") for cell in text.to_pylist()], text.type)
+    plain = pa.array([unicodedata.normalize("NFKC", cell) for cell in text.to_pylist()], text.type)
     spaced = pc.replace_substring_regex(pc.utf8_lower(plain), _UNSPACED, r" \1 ")
     return pc.split_pattern_regex(spaced, _BETWEEN_WORDS)

@@ -21,6 +21,11 @@ _FEWEST_EDGES = 200
 _LOW = 0.3
 """Below this quantile of the random pairs' scores there is next to no real edge."""
 
+_MOST_TIED = 0.6
+"""Where more of the random pairs share the low score, a real edge may well have it too, and would be called false.
+
+So it is without features, where that score only says that the two ends have no common neighbour.
+"""
 _LEAST_AUROC = 0.6
 _LEAST_AUROC_OF_REAL_EDGES = 0.88
 """Where real edges stand out less, many of them score low too, and would be counted as false."""
@@ -61,6 +66,8 @@ def fit_classifier(of_edges: np.ndarray, of_pairs: np.ndarray, origins: np.ndarr
     # False edges may favour some nodes, so the pairs that count are those between the ends of doubtful edges.
     doubts = expit(logit(share) - scores)
     low_score, low_share, share = _false_share(scores, by_chance, doubts[origins].prod(axis=1))
+    if low_share > _MOST_TIED:
+        return None
 
     ranked = np.sort(by_chance[1::2])
     auroc = np.mean([np.searchsorted(ranked, scores[1::2], side) for side in ("left", "right")]) / len(ranked)

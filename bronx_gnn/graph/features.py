@@ -1,5 +1,6 @@
 """How raw values become a model's features: columns, matrices, their scales, and their order."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
@@ -124,10 +125,15 @@ class FeatureSchema(BaseModel, frozen=True):
         """The position in the table of each of the model's features, or None where the two orders are the same."""
         if not self.by_name:
             return None
-        keys = [(0, column.name) for column in self.columns for _ in range(column.width)]
-        keys += [(1, name) for name in self.matrix.names or [""] * self.matrix_width] if self.matrix else []
-        order = sorted(range(len(keys)), key=keys.__getitem__)
-        return None if order == list(range(len(keys))) else order
+        names = [(0, column.name) for column in self.columns]
+        names += [(1, name) for name in self.matrix.names or []] if self.matrix else []
+        if names == sorted(names):
+            return None
+        widths = [column.width for column in self.columns] + [1] * (len(names) - len(self.columns))
+        starts = [0, *itertools.accumulate(widths)]
+        by_name = sorted(range(len(names)), key=names.__getitem__)
+        named = [position for at in by_name for position in range(starts[at], starts[at + 1])]
+        return [*named, *range(len(named), self.width)]
 
     @property
     def matrix_width(self) -> int:
