@@ -10,12 +10,23 @@ from pathlib import Path
 import psutil
 import pytest
 
+import bronx_gnn
 from bronx_gnn.storage.location import locate
 from tests.commands import BRONX, QUICK, bronx
 from tests.graphs import make_shards, small_graph
 from tests.ports import reserve_port
 from tests.runs import ENDLESS, Job, latest_step, metrics_of, runs_in, steps_of
 from tests.services import mlflow_server
+
+
+def test_two_cuts_of_one_graph_are_one_data_set_and_default_names_say_which_model_ran(tmp_path):
+    short = {"train.epochs": 1, "eval.samples": 1}
+    for settings in ({"partition.parts": 1, "model.kind": "gcn"}, {"partition.parts": 2, "model.blocks": 2, "seed": 3}):
+        bronx_gnn.fit("generated", settings=short | settings, experiment="compared")
+    _, runs = runs_in(f"sqlite:///{tmp_path}/mlflow.db", "compared")
+    assert {run.info.run_name for run in runs} == {"generated: gcn, seed 0", "generated: bronx with 2 blocks, seed 3"}
+    assert len({run.data.params["shards.fingerprint"] for run in runs}) == 2
+    assert len({run.inputs.dataset_inputs[0].dataset.digest for run in runs}) == 1
 
 
 def test_two_workers_make_one_run_and_the_ui_serves_it(tmp_path, cli):

@@ -266,7 +266,7 @@ class Model(Section):
 
     trees: bool | Auto = "auto"
     """Blend [boosted trees](method.md#trees) into the predictions. `auto` tries them on 100 training labels or more,
-    but not on links or words alone, and keeps them if the validation examples gain."""
+    but not on links or words alone, and keeps them unless the validation examples give them next to no weight."""
     likeness: bool = False
     """Let an edge's weight follow [how alike its ends' surroundings are](method.md#likeness) without it."""
     input_dropout: Share = 0.5

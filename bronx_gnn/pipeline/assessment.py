@@ -189,7 +189,8 @@ def _write_seen(folder: RunFolder, info: RunInfo, scorer: Scorer, late: _Late | 
 
 def _track(folder: RunFolder, info: RunInfo, scorer: Scorer, update: RunUpdate) -> None:
     manifest = scorer.shards.manifest
-    scored = info.model_copy(update={"dataset": manifest.name, "fingerprint": manifest.fingerprint})
+    graph = {"dataset": manifest.name, "fingerprint": manifest.fingerprint, "source_digest": manifest.source_digest}
+    scored = info.model_copy(update=graph)
     own = {"parent_key": scorer.run.info.key, "context": "evaluation"}
     mirror = Mirror(identity(folder, scored, scorer.settings).model_copy(update=own))
     mirror.add(update)

@@ -35,6 +35,8 @@ class TrainJob(BaseModel, frozen=True):
     kind: Literal["train"] = "train"
     shards: Location
     out: Location
+    is_out_given: bool = True
+    """A folder that the user has named also names the run."""
     choices: SettingsSources
     overwrite: bool = False
     resume: bool = False

@@ -28,7 +28,8 @@ def whole_job(
     if resume and out is None:
         raise BadInput("--resume needs --out, the run to continue.")
     folder = _default_out(choices) if out is None else locate(out)
-    return TrainJob(shards=RunFolder(folder).own_shards, out=folder, choices=choices, resume=resume, **options)
+    shards = RunFolder(folder).own_shards
+    return TrainJob(shards=shards, out=folder, is_out_given=out is not None, choices=choices, resume=resume, **options)
 
 
 def _default_out(choices: SettingsSources) -> Path:

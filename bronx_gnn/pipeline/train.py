@@ -60,7 +60,7 @@ from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.tracking.artifacts import absolute_run, open_run
 from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, current_user
-from bronx_gnn.tracking.recorder import Recorder, identity
+from bronx_gnn.tracking.recorder import Recorder, default_name, identity
 from bronx_gnn.tracking.tracker import Tracker
 from bronx_gnn.train.driver import fit, peak_memory
 from bronx_gnn.train.feeds import ExactFeed
@@ -279,14 +279,16 @@ def _begin(job: TrainJob, plan: _Plan, lease: Lease, world: World, backend: str)
     earlier = plan.earlier
     manifest = plan.decoder.shards.manifest
     resources = {"workers": str(world.size), "threads": str(torch.get_num_threads()), "backend": backend}
+    name = job.out.resolve().name if job.is_out_given else default_name(manifest.name, plan.settings)
     info = RunInfo(
         key=plan.key,
         dataset=manifest.name,
         shards=out.reference_to(job.shards),
         fingerprint=manifest.fingerprint,
+        source_digest=manifest.source_digest,
         graph_schema=plan.decoder.schema,
         experiment=earlier.info.experiment if earlier else job.tracking.experiment or DEFAULT_EXPERIMENT,
-        name=earlier.info.name if earlier else job.tracking.run_name or job.out.resolve().name,
+        name=earlier.info.name if earlier else job.tracking.run_name or name,
         tags=(earlier.info.tags if earlier else {}) | job.tracking.tags,
         started_with=resources | devices.describe(world.device),
         versions=machine.versions(),

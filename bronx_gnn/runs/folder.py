@@ -69,6 +69,8 @@ class RunInfo(BaseModel, frozen=True):
     shards: str
     """Relative to the run folder if they lie inside it, so that it can be moved."""
     fingerprint: str
+    source_digest: str | None = None
+    """Of the graph itself, whatever its cut."""
     graph_schema: Schema
     experiment: str
     name: str
@@ -92,6 +94,10 @@ class RunInfo(BaseModel, frozen=True):
     @classmethod
     def _upgrade(cls, stored: Any) -> Any:
         return upgrade_run_info(stored)
+
+    @property
+    def dataset_digest(self) -> str:
+        return self.source_digest or self.fingerprint
 
 
 class History(BaseModel, ser_json_inf_nan="constants"):

@@ -15,6 +15,7 @@ from bronx_gnn.graph.split import VAL
 from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.tasks.workers import Workers
 
+_ROWS_AT_ONCE = 1 << 16
 _MOST_VALUES = 5_000_000
 """The probabilities that a fit looks at, which every worker holds."""
 
@@ -103,6 +104,9 @@ class Scored(NamedTuple):
 
     def take(self, rows: Tensor) -> "Scored":
         return Scored(self.predictive.take(rows), self.labels[rows], self.keys[rows])
+
+    def batches(self) -> Iterator["Scored"]:
+        return map(self.take, torch.arange(len(self.keys)).split(_ROWS_AT_ONCE))
 
     def pooled(self, workers: Workers) -> "Scored":
         """Gather all workers' examples, or a random sample of them, in an order that does not depend on the workers."""

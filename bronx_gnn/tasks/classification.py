@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +15,16 @@ from bronx_gnn.config.schema import Eval, Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.indexing import add_at
 from bronx_gnn.graph.schema import LabelSchema, has_many_labels, is_unbalanced
-from bronx_gnn.tasks import operating, plots
+from bronx_gnn.tasks import operating
 from bronx_gnn.tasks.base import Boosting, Task
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
+from bronx_gnn.tasks.class_report import ClassReport
 from bronx_gnn.tasks.classes import ClassLabels, class_weights, positive_class
 from bronx_gnn.tasks.entropy import aleatoric_share, flattening, share_left
 from bronx_gnn.tasks.skew import find_skew
 from bronx_gnn.tasks.tally import LOWEST_PROBABILITY, Tally
 from bronx_gnn.tasks.workers import Workers
 
-_ROWS_AT_ONCE = 1 << 16
-_MOST_CONFUSED_CLASSES = 200
 _COVERAGE_SLACK = 0.2
 _RARE = 0.1
 """A class is rare below this share of the commonest one's training nodes."""
@@ -64,7 +62,7 @@ class Classification(Task):
         if self.schema.positive is not None:
             lines.append(f"The positive class is {self.classes[self.schema.positive]!r} (data.positive).")
         counts = np.array(self.schema.train_nodes)
-        if self._has_rare_class:
+        if self.has_rare_class:
             judge = (
                 "macro_f1" if self.schema.positive is None else "average_precision, and rank by positive_probability"
             )
@@ -139,10 +137,10 @@ class Classification(Task):
 
     @property
     def headline(self) -> str:
-        return "accuracy" if self.schema.positive is None else "average_precision" if self._has_rare_class else "auroc"
+        return "accuracy" if self.schema.positive is None else "average_precision" if self.has_rare_class else "auroc"
 
     @property
-    def _has_rare_class(self) -> bool:
+    def has_rare_class(self) -> bool:
         counts = self.schema.train_nodes
         return min(counts, default=0) < _RARE * max(counts, default=0)
 
@@ -201,14 +199,14 @@ class Classification(Task):
         return calibration.model_copy(update={"scores": scores.tolist(), "score_classes": kept.labels[order].tolist()})
 
     def tally(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tally:
-        batches = ((self.expected(each.predictive, calibration), each.labels) for each in _batches(scored))
+        batches = ((self.expected(each.predictive, calibration), each.labels) for each in scored.batches())
         return Tally.of(batches, len(self.classes), self.schema.positive, workers)
 
     def metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
         metrics = self.tally(scored, calibration, workers).metrics()
         if self.settings.threshold is None or not calibration.operating_points or not metrics:
             return metrics
-        is_flagged = self._of_positive(scored, calibration) >= self._threshold(calibration)
+        is_flagged = self.of_positive(scored, calibration) >= self._threshold(calibration)
         assert self.schema.positive is not None
         is_positive = scored.labels == self.schema.positive
         local_counts = torch.stack(
@@ -224,7 +222,7 @@ class Classification(Task):
         is_positive = validation.labels == self.schema.positive
         if is_positive.all() or not is_positive.any():  # Every threshold would then have the same precision.
             return calibration
-        points = operating.curve(self._of_positive(validation, calibration).numpy(), is_positive.numpy())
+        points = operating.curve(self.of_positive(validation, calibration).numpy(), is_positive.numpy())
         return calibration.model_copy(update={"operating_points": list(map(tuple, points.tolist()))})
 
     def threshold_warning(self, calibration: Calibration) -> str | None:
@@ -250,7 +248,7 @@ class Classification(Task):
     def set_sums(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tensor:
         """Count for each true class its examples, those whose set holds it, and the sizes of their sets."""
         sums = torch.zeros(len(self.classes), 3, dtype=torch.float64)
-        for each in _batches(scored):
+        for each in scored.batches():
             sets = self._sets(each.predictive, calibration)
             covered = sets.gather(1, each.labels.unsqueeze(1)).squeeze(1)
             add_at(sums, each.labels, torch.stack([torch.ones(len(sets)), covered, sets.sum(1)], dim=1).double())
@@ -299,67 +297,11 @@ class Classification(Task):
     def report(
         self, scored: Scored, calibration: Calibration, split: str, workers: Workers
     ) -> dict[str, pa.Table | bytes]:
-        actual, predicted, right = self.tally(scored, calibration, workers).by_class
-        _, covered, sizes = self.set_sums(scored, calibration, workers).T
-        others = self._confusion(scored, calibration, workers)
-        others |= self._operating_report(scored, calibration, split, workers)
-        others |= self._pictures(scored, calibration, split, workers)
-        if not workers.leads:
-            return {}
-        shares = {
-            "precision": right / predicted,
-            "recall": right / actual,
-            "f1": 2 * right / (actual + predicted),
-            "coverage": covered / actual,
-            "set_size": sizes / actual,
-        }
-        columns = {name: pa.array(values.numpy(), from_pandas=True) for name, values in shares.items()}
-        return {"classes.csv": pa.table({"class": self.classes, "nodes": actual.long().numpy(), **columns}), **others}
+        return ClassReport(self, scored, calibration, split, workers).files()
 
-    def _pictures(self, scored: Scored, calibration: Calibration, split: str, workers: Workers) -> dict[str, bytes]:
-        """Nearly every prediction is the common class, so with a rare one they are of the positive's probability."""
-        if self.schema.positive is not None and self._has_rare_class:
-            before, _ = self._of_all_workers(scored, Calibration(), workers)
-            after, is_positive = self._of_all_workers(scored, calibration, workers)
-            return operating.pictures(before, after, is_positive, split) if workers.leads else {}
-        raw, scaled = (self.tally(scored, each, workers) for each in (Calibration(), calibration))
-        if not workers.leads:
-            return {}
-        return {
-            "reliability.png": plots.reliability_diagrams(raw, scaled, split),
-            "selective.png": plots.accuracy_against_share_kept(scaled, split),
-        }
-
-    def _confusion(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, pa.Table | bytes]:
-        """A row for each true class, and a column for each predicted one."""
-        count = len(self.classes)
-        if count > _MOST_CONFUSED_CLASSES:
-            return {}
-        pairs = (
-            each.labels * count + self.point_predictions(each.predictive, calibration) for each in _batches(scored)
-        )
-        matrix = workers.sum(torch.bincount(torch.cat(list(pairs)), minlength=count**2)).view(count, count)
-        columns = {f"predicted {name}": column.numpy() for name, column in zip(self.classes, matrix.T, strict=True)}
-        return {"confusion.csv": pa.table({"class": self.classes, **columns})}
-
-    def _operating_report(
-        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
-    ) -> dict[str, pa.Table | bytes]:
-        positive = self.schema.positive
-        if positive is None:
-            return {}
-        probabilities, is_positive = self._of_all_workers(scored, calibration, workers)
-        name = repr(self.classes[positive])
-        return operating.report(probabilities, is_positive, name, split) if workers.leads else {}
-
-    def _of_all_workers(self, scored: Scored, calibration: Calibration, workers: Workers) -> list[np.ndarray]:
-        """Gather the positive class's probabilities, and whether each example has that class."""
-        own = (self._of_positive(scored, calibration), scored.labels == self.schema.positive)
-        return [torch.cat(each).numpy() for each in zip(*workers.gather(own), strict=True)]
-
-    def _of_positive(self, scored: Scored, calibration: Calibration) -> Tensor:
+    def of_positive(self, scored: Scored, calibration: Calibration) -> Tensor:
         return torch.cat(
-            [self.expected(each.predictive, calibration)[:, self.schema.positive] for each in _batches(scored)]
+            [self.expected(each.predictive, calibration)[:, self.schema.positive] for each in scored.batches()]
         )
 
     def _threshold(self, calibration: Calibration) -> float:
@@ -417,10 +359,6 @@ def _entropy(probabilities: Tensor) -> Tensor:
 
 def _aleatoric_share(predictive: Predictive) -> Tensor:
     return aleatoric_share(predictive.aleatoric, _entropy(predictive.moments))
-
-
-def _batches(scored: Scored) -> Iterator[Scored]:
-    return map(scored.take, torch.arange(len(scored.keys)).split(_ROWS_AT_ONCE))
 
 
 @functools.lru_cache(maxsize=4)

@@ -46,7 +46,8 @@ def log_model(folder: RunFolder, run_id: str) -> None:
     client().finalize_logged_model(model.model_id, "READY")
     final = [point for point in folder.history().points if point[0] in folder.metrics()]
     last = max((step for _, step, _, _ in final), default=0)
-    of_dataset = {"dataset_name": run.data.params["dataset"], "dataset_digest": run.data.params["shards.fingerprint"]}
+    dataset = run.inputs.dataset_inputs[0].dataset
+    of_dataset = {"dataset_name": dataset.name, "dataset_digest": dataset.digest}
     metrics = [
         entities.Metric(name, value, time, step, model_id=model.model_id, **of_dataset)
         for name, step, value, time in final

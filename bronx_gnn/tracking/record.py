@@ -17,7 +17,7 @@ def now() -> int:
 
 class Dataset(BaseModel, frozen=True):
     name: str
-    fingerprint: str
+    digest: str
     place: str
 
 

@@ -95,6 +95,14 @@ class Recorder:
             self._tracker.send(update)
 
 
+def default_name(dataset: str, settings: Settings) -> str:
+    """Name a run by its graph and its model, as in `cora: 5 x bronx with 3 blocks, seed 0`."""
+    model = settings.model
+    members = f"{model.members} x " if model.members > 1 else ""
+    blocks = f" with {console.count(model.blocks, 'block')}" if model.blocks else ""
+    return f"{dataset}: {members}{model.kind}{blocks}, seed {settings.seed}"
+
+
 def identity(folder: RunFolder, info: RunInfo, settings: Settings) -> Identity:
     where = folder.path.resolve()
     parameters = dotted.flatten(settings) | {"dataset": info.dataset, "shards.fingerprint": info.fingerprint}
@@ -109,7 +117,7 @@ def identity(folder: RunFolder, info: RunInfo, settings: Settings) -> Identity:
         tags=tags | {"run_folder": str(where), "mlflow.source.name": "bronx"} | info.tags,
         folder=where,
         started_at=info.started_at,
-        dataset=Dataset(name=info.dataset, fingerprint=info.fingerprint, place=str(folder.shards_of(info).resolve())),
+        dataset=Dataset(name=info.dataset, digest=info.dataset_digest, place=str(folder.shards_of(info).resolve())),
     )
 
 

@@ -238,7 +238,11 @@ class _Search:
             tags=options.tags | ({"mlflow.user": user} if user else {}),
             folder=self._job.out.parent,
             started_at=self._started_at,
-            dataset=Dataset(name=manifest.name, fingerprint=manifest.fingerprint, place=self._job.choices.source),
+            dataset=Dataset(
+                name=manifest.name,
+                digest=manifest.source_digest or manifest.fingerprint,
+                place=self._job.choices.source,
+            ),
         )
         own = {
             "key": f"{self._study.key}-{number}",
