@@ -16,6 +16,7 @@ from bronx_gnn.api.serving import ServedRun
 from bronx_gnn.graph.features import SUMMARIES, Group
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.partition.read.whole import read_sections
+from bronx_gnn.runs import checkpoint
 from tests.events import BUYS, CUT_OFFS, PAYS, SHORT, day, events, fit
 from tests.runs import assert_same_state, predictions_of
 
@@ -26,7 +27,7 @@ NO_DRIFT = {"eval.drift": "off"}
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("timed")
-    return {way: fit(events().tables(way), folder / way) for way in WAYS}
+    return {way: fit(events().tables(way), folder / way, {"model.trees": True}) for way in WAYS}
 
 
 def rewritten(data, since, seed, keeping=None):
@@ -98,10 +99,13 @@ def test_an_earlier_row_does_change_a_prediction(runs, way):
 def test_rows_from_the_validation_period_on_change_neither_the_schema_nor_any_weight(way):
     every_step = {"eval.every": 1000, "partition.parts": 2}  # So that validation chooses nothing.
     for out, data in {"a": events(), "b": rewritten(events(), pd.Timestamp(CUT_OFFS["val_from"]), 3)}.items():
-        fit(data.tables(way), out, every_step)
+        fit(data.tables(way), out, every_step | {"model.trees": True})
     first, second = (json.loads(Path(out, "run.json").read_text())["graph_schema"] for out in "ab")
     assert first == second
     assert_same_state("a", "b")
+    first, second = (checkpoint.load(Path(out, "trees.safetensors")).tensors for out in "ab")
+    assert len(first["averaged"])
+    assert all(first[name].equal(second[name]) for name in first)
 
 
 @pytest.mark.parametrize(

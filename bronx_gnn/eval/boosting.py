@@ -85,6 +85,8 @@ class TreeGrower:
     world: World
     alone: Predictive
     """The network's predictions."""
+    seen_in_training: int
+    """Nodes from this index on are of later times, and must have no say in what the trees are told."""
 
     @cached_property
     def is_possible(self) -> bool:
@@ -170,11 +172,10 @@ class TreeGrower:
     @cached_property
     def _inputs(self) -> TreeInputs:
         inputs = TreeInputs.of_examples(self._surveyed, self._effort.features)
-        # An example in time has the means of its rows among its summaries, and a link has no edges.
-        if self.schema.times or self.schema.links or self.settings.tables.edge_time:
+        if self.schema.links:  # A link is a node without edges.
             return inputs
-        keys = self.graph.nodes.keys
-        chosen = share_by_key("boosting", keys, torch.ones_like(keys, dtype=torch.bool), _NODES_TO_SURVEY, self.world)
+        nodes = self.graph.nodes
+        chosen = share_by_key("boosting", nodes.keys, nodes.ids < self.seen_in_training, _NODES_TO_SURVEY, self.world)
         return inputs.with_neighbours(sample_of(chosen.nonzero().squeeze(1), self.graph, self.world))
 
     @cached_property

@@ -62,17 +62,16 @@ class Evaluation:
         shards = decoder.shards
         graph, halo = loaded or exact_graph(decoder, world, to_disk=predictor.from_disk)
         is_new = predictor.calibration is None
+        trained_on, _ = shards.manifest.size_of(shards.section(TRAIN).parts)
         novelty = None
         if is_new:
-            trained_on = shards.manifest.size_of(shards.section(TRAIN).parts)[0]
             predictor, novelty = predictor.with_novelty(graph, halo, world, trained_on)
             predictor = predictor.with_samples(graph, halo, world).with_doubt(graph, halo, world)
         alone, embeddings = predictor.of_the_network(graph, halo, with_embeddings=with_embeddings, novelty=novelty)
         scratch.release()
         check_finite(alone, world)
-        trees = TreeGrower(
-            predictor.network, predictor.schema, predictor.settings, predictor.task, graph, halo, world, alone
-        )
+        model = (predictor.network, predictor.schema, predictor.settings, predictor.task)
+        trees = TreeGrower(*model, graph, halo, world, alone, trained_on)
         predictor = replace(predictor, forest=trees.member()) if is_new else predictor
         means = trees.means_for(predictor.forest) if is_new and predictor.forest else None
         predictive = predictor.completed(alone, graph, halo, means)
