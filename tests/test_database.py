@@ -191,14 +191,26 @@ def test_what_is_ambiguous_is_asked_about(cli, tables):
     assert "timed by placed" in understood(cli, "two", "--time", "orders.placed")
     assert "timed by placed" in understood(cli, "two", "--drop-columns", "orders.paid")
     refusal("gap", orders=orders.assign(placed=orders["placed"].where(orders.index != 5))).refused(
-        "placed may be its time"
+        "line 7", "placed may be its time"
     )
     refusal("unix", orders=orders.drop(columns="placed").assign(created_at=orders.index + 1.7e9)).refused(
         "created_at may be"
     )
+    start = pd.Timestamp("1899-12-30")
+    serials = (pd.to_datetime(orders["placed"]) - start) / pd.Timedelta(days=1)
+    refusal("sheet", orders=orders.assign(placed=serials)).refused("placed may be its time", "--time orders.placed")
+    refusal("millis", orders=orders.assign(placed=1.7e12 + 1e6 * orders.index)).refused("placed may be its time")
+    refusal("word", orders=orders.assign(placed=orders["placed"].where(orders.index != 5, "soon"))).refused("line 7")
+    refusal("oracle", orders=orders.assign(placed="07-JAN-25")).refused("line 2", "not an ISO date")
+    prices = np.where(orders.index == 3, "#DIV/0!", (orders.index % 9 + 0.5).astype(str))
+    slip = as_csv(tables | {"orders": orders.assign(amount=prices)}, "slip")
+    cli("partition", "--database", slip, *ASKED, "--out", "shards").refused("line 5", "#DIV/0!")
     refusal("local", orders=orders.assign(placed="01/02/2025")).refused("line 2", "not an ISO date")
     refusal("typo", "--drop-columns", "amont").refused('No table has a column "amont"')
     refusal("edges", "--edges", "churn.csv").refused("--edges is not for a database")
+    asked = pd.read_csv("churn.csv")
+    asked.assign(asked=(pd.to_datetime(asked["asked"]) - start).dt.days).to_csv("churn.csv", index=False)
+    cli("partition", "--database", "edges", *ASKED, "--out", "shards").refused("asked may be its time")
 
 
 def test_names_with_quotes_colons_and_sql_stay_text(cli, tables, postgres):

@@ -80,6 +80,9 @@ def test_a_backslash_may_escape_a_quote_and_a_path_may_end_in_one(fingerprint):
     "write",
     [
         lambda days: days.dt.strftime("%Y%m%d"),
+        lambda days: days.dt.strftime("%d-%b-%Y"),
+        lambda days: days.dt.strftime("%B %-d, %Y %I:%M %p"),
+        lambda days: days.dt.strftime("%a, %d %b %Y %H:%M:%S GMT"),
         lambda days: days.dt.strftime("%Y-%m-%d %H:%M:%S UTC"),
         lambda days: (days - pd.Timedelta(hours=8)).dt.strftime("%Y-%m-%d %H:%M:%S PST"),
         lambda days: (
@@ -88,7 +91,7 @@ def test_a_backslash_may_escape_a_quote_and_a_path_may_end_in_one(fingerprint):
         lambda days: (days + pd.Timedelta(hours=9)).dt.strftime("%Y-%m-%dT%H:%M:%S+09:00[Asia/Tokyo]"),
     ],
 )
-def test_times_may_be_compact_or_name_their_zone(fingerprint, write):
+def test_times_may_be_compact_or_name_their_month_or_zone(fingerprint, write):
     words = ("--edge-time", "at", "--val-from", "2025-03-01T00:00Z", "--test-from", "2025-04-15T00:00Z")
     assert (
         fingerprint(NODES, EDGES.assign(at=write(DAYS)), *words)

@@ -100,7 +100,11 @@ def _has_fractions(numbers: pa.Array) -> bool:
 
 def _is_fractional(cells: Cells) -> bool:
     """A price index is no id."""
-    return cells.share_of_numbers() == 1 and pc.any(pc.match_substring_regex(cells.text, r"[.,]\d*[1-9]")).as_py()
+    return cells.share_of_numbers() == 1 and has_decimals(cells)
+
+
+def has_decimals(cells: Cells) -> bool:
+    return pc.any(pc.match_substring_regex(cells.text, r"[.,]\d*[1-9]")).as_py()
 
 
 def _counts_or_is_long(cells: Cells) -> bool:

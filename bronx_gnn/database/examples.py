@@ -191,6 +191,7 @@ def _time_column(table: Table, taken: list[str], reading: Reading) -> str | None
     taken = [
         *taken,
         *options.feature_columns,
+        *options.categorical,
         *options.drop_columns,
         *(each.name for each in (features.columns if features else ())),
     ]

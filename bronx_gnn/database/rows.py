@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from bronx_gnn import console
@@ -20,12 +21,17 @@ from bronx_gnn.graph.schema import Schema
 from bronx_gnn.storage import mapped
 from bronx_gnn.tables.cells import DECIMAL_MARKS, Cells, elect_mark
 from bronx_gnn.tables.derived import Subset
-from bronx_gnn.tables.ids import Lookup, are_ids, could_be_ids, read_ids
+from bronx_gnn.tables.ids import Lookup, are_ids, could_be_ids, is_named_like_a_key, read_ids
 from bronx_gnn.tables.inputs import TableInputs
 from bronx_gnn.tables.table import Table, decoded, plain
 from bronx_gnn.tasks.base import LabelFormat, task_class
 
 _NAME_OF_A_TIME = re.compile(r"(?i:(^|[\W_])(ts|at|day|date|time)|timestamp|datetime)$|[a-z](At|Date|Time)$")
+_CLOCKS = [(32_874, 51_136), *((6.3e8 * ticks, 2.2e9 * ticks) for ticks in (1, 1e3, 1e6, 1e9))]
+"""The years from 1990 to 2040 in a spreadsheet's days, and in Unix time with each of its units."""
+_FEWEST_TIMES = 20
+_SHARE_OF_DATES = 0.9
+"""A few slips must not hide a table's time, since all of its rows would then be seen from the start."""
 _TOTALS = ("total", "totals", "grandtotal", "sum")
 _ALL = slice(0, None)
 
@@ -193,19 +199,26 @@ def date_columns(table: Table, among: Sequence[str]) -> list[str]:
         cells.name
         for cells in samples
         if not (pa.types.is_time(cells.values.type) or pa.types.is_duration(cells.values.type))
-        and cells.looks_like_times()
+        and cells.looks_like_times(_SHARE_OF_DATES)
     ]
 
 
-def may_be_a_time(column: str) -> bool:
-    return bool(_NAME_OF_A_TIME.search(column))
+def may_be_a_time(table: Table, column: str) -> bool:
+    """Whether a column is named like a time, or all of its numbers could be read off one of the usual clocks."""
+    if _NAME_OF_A_TIME.search(column):
+        return True
+    cells = Cells(table, column, *table.sample([column]))
+    if pa.types.is_nested(cells.values.type) or is_named_like_a_key(column) or cells.share_of_numbers() < 1:
+        return False
+    numbers = pd.to_numeric(cells.text.to_pandas().str.replace(",", "."), errors="coerce")
+    return len(numbers) >= _FEWEST_TIMES and any(numbers.between(*clock).all() for clock in _CLOCKS)
 
 
 def sole_date_column(table: Table, among: Sequence[str], option: str) -> str | None:
-    """Find a table's time by its dates. Numbers are not guessed to be times, nor passed over if named like one."""
+    """Find a table's time by its dates. Numbers are not guessed to be times, nor passed over if they may be."""
     dates = date_columns(table, among)
     if len(dates) > 1:
         raise BadInput(f"{table.name} has dates in {console.listing(dates)}. Name its time with {option}.")
-    for name in () if dates else filter(may_be_a_time, among):
+    for name in () if dates else filter(partial(may_be_a_time, table), among):
         raise BadInput(f"{table.name}: {name} may be its time. Name it with {option}, or else with --drop-columns.")
     return dates[0] if dates else None

@@ -23,6 +23,10 @@ _DECORATION = r"\s*([$€£¥%]|([-−+()]))\s*|[\s'’](\d{3}\b)"
 """Signs of units, spaces beside signs, and marks before thousands. Any other space parts two numbers."""
 _NUMBER = r"(?i)^[+-]?((\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
 _COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+DAY_AND_MONTH = rf"(?:[a-z]+,? )?(?:\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ]"
+"""What comes before the year where the month has its name, as in `7 Jan 2025` and `Tue, January 7, 2025`."""
+_DATE = rf"(?i)^(\d{{4}}[-/]\d\d?([-/]\d\d?)?|(\d\d?[-/.]\d\d?[-/.]|{DAY_AND_MONTH})\d{{2,4}})(,?[ t].*)?$"
 _OPEN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 """1,234 and 1.234 could be either a decimal or a thousand."""
 
@@ -167,11 +171,10 @@ class Cells:
         first = replace(self, values=self.values.drop_null()[:1000])
         return bool(pc.all(_matches(first.known, _COMPACT_DATE)).as_py())
 
-    def looks_like_times(self) -> bool:
+    def looks_like_times(self, least_share: float = 1.0) -> bool:
         if pa.types.is_temporal(self.values.type) or self.are_compact_dates:
             return True
-        dated = r"^(\d{4}[-/]\d\d?([-/]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ t].*)?$"
         if not is_text(self.values):
             return False
         first = replace(self, values=self.values.drop_null()[:1000])
-        return bool(pc.all(_matches(first.known, dated)).as_py())
+        return (pc.mean(_matches(first.known, _DATE)).as_py() or 0) >= least_share

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from bronx_gnn import console
 from bronx_gnn.errors import BadInput
-from bronx_gnn.tables.cells import Cells
+from bronx_gnn.tables.cells import DAY_AND_MONTH, Cells
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NO_DATE = r"^(0000|0001|9999)-"
@@ -24,6 +24,7 @@ _ZONE = r":\d\d(?:\.\d+)? ?(?P<zone>Z|[+-]\d\d(?::?\d\d)?)$"
 
 _HAS_ZONE = r":\d\d(?:\.\d+)? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _NAMED_ZONE = r"^(?P<time>.*\dZ?) ?\[?(?P<zone>[A-Za-z]{3,4}|[A-Za-z]+/[\w/+-]+)\]?$"
+_WITH_MONTHS_NAME = rf"(?i){DAY_AND_MONTH}\d{{4}}(,? [\d:.]+ ?([ap]m)?( ?[+-][\d:]+)?)?"
 _ABBREVIATIONS = {
     "UTC": 0,
     "GMT": 0,
@@ -126,15 +127,23 @@ def _zones() -> dict[str, datetime.tzinfo | str]:
     return {**{name.upper(): name for name in zoneinfo.available_timezones()}, **fixed}
 
 
+def _parsed(text: pd.Series) -> pd.Series:
+    """Read the two forms that can mean only one day: ISO dates, and those with a month's name and a whole year."""
+    times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
+    others = text[times.isna() & text.notna()].astype(str)
+    spelt = others[others.str.fullmatch(_WITH_MONTHS_NAME).astype(bool)]
+    times[spelt.index] = pd.to_datetime(spelt, format="mixed", utc=True, errors="coerce").dt.as_unit("us")
+    return times
+
+
 def _seconds(text: pd.Series) -> np.ndarray:
     """Seconds since 1970, or NaN. A time with no zone is UTC."""
-    times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+    times = _parsed(text)
     named = text[times.isna() & text.notna()].astype(str).str.extract(_NAMED_ZONE).dropna()
-    times = times.dt.as_unit("us")
     for name, own in named.groupby("zone"):
         zone = _zones().get(str(name).upper())
         if zone is not None:
-            local = pd.to_datetime(own["time"], format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
+            local = _parsed(own["time"])
             if not own["time"].str.contains(_HAS_ZONE).any():
                 options = {"ambiguous": np.ones(len(own), bool), "nonexistent": "shift_forward"}
                 local = local.dt.tz_localize(None).dt.tz_localize(zone, **options).dt.tz_convert("UTC")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bronx_gnn import console
-from bronx_gnn.columns.choose import is_list
+from bronx_gnn.columns.choose import has_decimals, is_list
 from bronx_gnn.config.layout import Key, TableLayout
 from bronx_gnn.config.schema import Tables
 from bronx_gnn.database.names import Names
@@ -181,7 +181,11 @@ def _time(name: str, table: Held, id_column: str | None, options: Tables) -> str
     named = find_time(table, [name], time_names(options.time))
     if named:
         return named
-    taken = {id_column, *_dropped(name, table, options), *map(table.find, options.feature_columns)}
+    taken = {
+        id_column,
+        *_dropped(name, table, options),
+        *map(table.find, (*options.feature_columns, *options.categorical)),
+    }
     free = [column for column in table.columns if column not in taken and not is_named_like_a_key(column)]
     dates = date_columns(table, free)
     for column in (column for column in dates if not are_iso_dates(table.cells(column, _SAMPLE))):
@@ -195,14 +199,16 @@ def _time(name: str, table: Held, id_column: str | None, options: Tables) -> str
             f"{table.name} has dates in {console.listing(filled)}. Name the one at which a row came to be, as in "
             f"--time {name}.{filled[0]}, and any that are set later with --drop-columns."
         )
-    unsure = [column for column in dates if blanks[column] <= _SHARE_OF_BLANK_TIMES]
-    unsure += [column for column in free if may_be_a_time(column) and _are_numbers(table.cells(column, _SAMPLE))]
-    if unsure and not filled:
-        raise BadInput(
-            f"{table.name}: {unsure[0]} may be its time. "
-            f"Name it with --time {name}.{unsure[0]}, or else with --drop-columns."
-        )
-    return filled[0] if filled else None
+    if filled:
+        return filled[0]
+    for column in free:
+        cure = f"Name it with --time {name}.{column}, or else with --drop-columns."
+        if blanks.get(column, 1) <= _SHARE_OF_BLANK_TIMES:
+            first = int(np.isnan(read_times(table, column)[0]).argmax())
+            raise BadInput(f"{table.where(first)}: {column} may be its time, but this row has none. {cure}")
+        if may_be_a_time(table, column) and _are_numbers(table.cells(column, _SAMPLE)):
+            raise BadInput(f"{table.name}: {column} may be its time, though it has numbers and not dates. {cure}")
+    return None
 
 
 def _are_numbers(cells: Cells) -> bool:
@@ -236,7 +242,7 @@ def _kind_of_codes(cells: Cells) -> str | None:
     distinct = pc.count_distinct(cells.text).as_py()
     are_few = 1 < distinct <= min(_SMALL_TABLE, len(cells.values) / 4)
     if 0.5 < share < 1:
-        return "codes" if are_few else "mixed" if share < 1 - _SHARE_OF_SLIPS else None
+        return "codes" if are_few and not has_decimals(cells) else "mixed" if share < 1 - _SHARE_OF_SLIPS else None
     is_code = is_named_like_a_key(cells.name) or (looks_like_id(cells.name) and share <= 0.5)
     return "codes" if are_few and is_code else None
 
