@@ -70,6 +70,12 @@ def beside_the_release(seeds: int) -> str:
     return table(["Graph", "Test accuracy", "By seed", "CPU", "The release's", "Its CPU", "Ours over that"], rows)
 
 
+def trees(_: int) -> str:
+    with_trees = run("one-tolokers", ROOT, 0, "--seed=0")["cpu_seconds"]
+    without = run("one-tolokers", ROOT, "no-trees", "--set=model.trees=false")["cpu_seconds"]
+    return f"A run on tolokers takes {with_trees:.1f} s with trees, and {without:.1f} s without."
+
+
 def epoch_seconds(out: Path) -> float:
     """Give the mean time from one epoch's end to the next, with its share of the validations."""
     ends = [time for name, _, _, time in points_of(out) if name == "train/loss"]
@@ -157,4 +163,6 @@ def projection(_: int) -> str:
 
 
 if __name__ == "__main__":
-    print_parts(__doc__, sizes, beside_the_release, few_labels, workers, halo_bytes, scoring, projection, seeds=3)
+    print_parts(
+        __doc__, sizes, trees, beside_the_release, few_labels, workers, halo_bytes, scoring, projection, seeds=3
+    )

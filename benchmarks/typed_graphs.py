@@ -78,7 +78,7 @@ CASES = {
         tuned=_FEW_LABELS_TUNED | _IMDB_TUNED,
     ),
     "payments": Case("average_precision", _payments, contenders=_WITH_TREES, tuned=_PAYMENTS_TUNED),
-    "bitcoin-otc": Case("auroc", _bitcoin, _ADDING, _WITH_TREES),
+    "bitcoin-otc": Case("auroc", _bitcoin, _ADDING, ("BRONX",)),
     "bitcoin-otc-rated": Case("auroc", partial(_bitcoin, edge_features="3"), _ADDING, _WITH_TREES),
 }
 

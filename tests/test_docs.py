@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import typer
 
+from bronx_gnn.api.serving import ServedRun
 from bronx_gnn.cli.commands import app
 from bronx_gnn.config.dotted import flatten
 from bronx_gnn.config.resolve import SettingsSources
@@ -86,15 +87,23 @@ def test_the_typed_example_runs_as_typed_and_its_edges_find_the_rings(cli):
     assert precision["this model"] > 0.6 > 0.3 > precision["no edges"]
 
 
-def test_the_database_example_runs_as_typed_and_learns(cli):
-    make, dry_run, run = manual.commands(ROOT / "docs/databases.md")
-    assert make in manual.commands(ROOT / "README.md")
-    assert run[:-2] in manual.commands(ROOT / "README.md")
+def test_the_tutorial_runs_as_typed_and_its_request_gets_the_same_answer(cli):
+    page = ROOT / "docs/tutorial.md"
+    make, dry_run, run, predict, explain, _ = manual.commands(page)
+    assert manual.commands(ROOT / "docs/databases.md") == [make, dry_run, run]
+    assert all(each in manual.commands(ROOT / "README.md") for each in (make, run[:-2]))
     execute(sys.executable, ROOT / make[1]).ok()
     cli(*dry_run[1:]).ok()
     assert not Path("runs").exists()
     cli(*run[1:], "--no-tracking", "--set", "train.epochs=5").ok()
     assert metrics_of("runs/churn")["test/auroc"] > 0.65
+    Path("today.csv").write_text(*manual.blocks(page, "csv"))
+    for words in (predict, explain):
+        cli(*words[1:]).ok()
+    names = {}
+    exec(manual.blocks(page, "python")[1].partition("answer =")[0], names)
+    [served] = ServedRun("runs/churn").predict(names["request"])["positive_probability"]
+    assert served == pytest.approx(pd.read_csv("scores.csv")["positive_probability"][1], abs=1e-5)
 
 
 def test_the_examples_in_time_run_as_typed_and_learn(cli):

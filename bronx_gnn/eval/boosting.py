@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from bronx_gnn import console
 from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
@@ -111,6 +112,8 @@ class TreeGrower:
         """Give the trees that join the network, if any. The first fold shows whether the rest are worth growing."""
         if not (self._may_help and self.is_possible):
             return None
+        if self.world.leads:
+            console.say("Growing boosted trees")
         is_asked = self.settings.model.trees is True
         if not (is_asked or self._weighed(self.with_neighbours).is_worth_having):
             return None

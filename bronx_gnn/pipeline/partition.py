@@ -125,7 +125,8 @@ def estimate(choices: SettingsSources, inputs: Inputs, out: Location, resources:
     parts = int(settings.partition.parts)
     where = "from disk" if needs.is_from_disk else "in memory"
     lines = [
-        f"graph         {source.name}: {size.nodes:,} nodes, at most {size.edges:,} directed edges",
+        f"graph         {source.name}: {size.nodes:,} nodes, at most {size.edges:,} directed edges"
+        + ", before time is unrolled" * settings.tables.are_timed,
         f"plan          {console.count(parts, 'part')} ({needs.method}), {where}, {settings.halo.mode} halos",
         f"partitioning  about {console.size(needs.memory)} of memory for each worker "
         f"({console.size(machine.available_memory())} available)",
