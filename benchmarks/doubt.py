@@ -10,6 +10,7 @@ import scipy.sparse
 from sklearn.metrics import roc_auc_score
 
 import bronx_gnn
+from benchmarks.figures import record
 from benchmarks.harness import kept, print_parts, table
 from bronx_gnn.datasets.generated import generate
 
@@ -63,11 +64,10 @@ def measure(seed: int) -> dict[str, float]:
 
 def epistemic(seeds: int) -> str:
     results = [kept(FOLDER / f"{seed}.json", partial(measure, seed)) for seed in range(seeds)]
-    rows = [
-        [name, f"{np.mean([each[name] for each in results]):.3g}", " ".join(f"{each[name]:.3g}" for each in results)]
-        for name in results[0]
-    ]
-    return table(["`epistemic`", "Mean", "By seed"], rows)
+    by_seed = {name: [each[name] for each in results] for name in results[0]}
+    for name, values in by_seed.items():
+        record("generated", "BRONX", f"epistemic: {name}", values)
+    return table(["`epistemic`", "Mean"], [[name, f"{np.mean(values):.3g}"] for name, values in by_seed.items()])
 
 
 if __name__ == "__main__":

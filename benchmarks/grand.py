@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 import bronx_gnn
 from benchmarks.contest import Contest, mean_of
 from benchmarks.harness import hardware, kept, table
-from benchmarks.own_graphs import TUNED, run_ours
+from benchmarks.own_graphs import run_ours
 from bronx_gnn import machine
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
@@ -67,7 +67,7 @@ def main() -> None:
             source = partial(largest_component, name)
             contest = Contest(f"{name}-component", seed, source, {"model.kind": "grand-diffusion"})
             best = tune(contest, 60 * args.minutes)
-            result = kept(contest.folder / "result.json", partial(run_ours, contest, TUNED, best))
+            result = kept(contest.folder / "result.json", partial(run_ours, contest, "tuned", best))
             scores.append(100 * result["accuracy"])
         rows.append([name, mean_of(scores, 1), " ".join(map("{:.1f}".format, scores))])
     print(hardware(), table(["Largest component", "Test accuracy, %", "By seed"], rows), sep="\n")

@@ -17,13 +17,14 @@ import pandas as pd
 
 import bronx_gnn
 from benchmarks.contest import Contest, mean_of
+from benchmarks.figures import record
 from benchmarks.harness import hardware, kept, table
 from benchmarks.peers import PEERS, Peer
 from bronx_gnn import machine
 from bronx_gnn.analysis.scoreboard import NETWORK
 from bronx_gnn.datasets.download import data_folder
 
-OURS = {"BRONX": {}, "Frozen noise": {"model.kind": "bronx-prior"}}
+OURS = {"BRONX": {}, "Frozen noise": {"model.kind": "bronx-prior", "model.trees": False}}
 
 
 class Case(NamedTuple):
@@ -31,8 +32,6 @@ class Case(NamedTuple):
     source: Callable[[Path], Any]
     settings: Mapping[str, Any] = {}
     contenders: Sequence[str] = (*OURS, *PEERS)
-    tuned: Mapping[str, Any] = {}
-    """What a search on validation nodes found better than the defaults."""
     is_cut: bool = False
 
 
@@ -50,61 +49,16 @@ CASES = {
     "minesweeper": Case(
         "auroc",
         lambda data: data / "minesweeper/minesweeper.npz",
-        tuned={
-            "data.label_input": 0.7,
-            "model.blocks": 15,
-            "model.edge_channels": 1,
-            "model.edge_scale": 0.2,
-            "model.node_dropout": 0.05,
-            "model.output_dropout": 0.1,
-            "train.epochs": 600,
-            "train.patience": 100,
-            "train.learning_rate": 0.005,
-            "train.edge_learning_rate": 0.002,
-            "train.kl_weight": 1e-4,
-            "train.averaging": 0.97,
-        },
     ),
-    "tolokers": Case("auroc", lambda data: data / "tolokers/tolokers.npz", tuned={"model.edge_channels": 2}),
+    "tolokers": Case("auroc", lambda data: data / "tolokers/tolokers.npz"),
     "amazon-fraud": Case(
         "average_precision",
         _tables("amazon-fraud", "edges.parquet", "nodes.parquet", label="fraud", split="split"),
-        tuned={
-            "model.blocks": 4,
-            "model.bins": 32,
-            "model.width": 64,
-            "model.heads": 2,
-            "model.edge_channels": 1,
-            "model.edge_scale": 0.2,
-            "model.node_dropout": 0.1,
-            "model.output_dropout": 0.55,
-            "train.learning_rate": 0.0045,
-            "train.edge_learning_rate": 0.005,
-            "train.weight_decay": 3e-3,
-            "train.averaging": 0.97,
-        },
     ),
     "us-county": Case(
         "r2",
         _tables("us-county", "edges.csv", "nodes.csv", label="election"),
         {"data.task": "regression"},
-        tuned={
-            "data.label_input": 0.71,
-            "model.blocks": 4,
-            "model.block_time": 1,
-            "model.norm": "batch",
-            "model.bins": 8,
-            "model.width": 64,
-            "model.edge_channels": 1,
-            "model.edge_scale": 0.1,
-            "model.node_dropout": 0.12,
-            "model.output_dropout": 0.24,
-            "train.learning_rate": 0.0025,
-            "train.edge_learning_rate": 0.023,
-            "train.weight_decay": 7e-4,
-            "train.kl_weight": 1e-4,
-            "train.patience": 60,
-        },
     ),
     "facebook": Case(
         "accuracy",
@@ -124,8 +78,6 @@ CASES = {
     ),
 }
 KINDS = OURS | {"Our GCN": {"model.kind": "gcn"}}
-TUNED = "BRONX, tuned"
-_UNTUNED = {TUNED: "BRONX", "Frozen noise, tuned": "Frozen noise"}
 
 
 def contest_of(name: str, case: Case, seed: int) -> Contest:
@@ -159,20 +111,17 @@ def run_peer(contest: Contest, who: str, peer: Peer, metric: str) -> dict[str, f
     return problem.score(outputs, problem.test) | {"seconds": time.process_time() - started}
 
 
-def _cells(results: list[dict[str, float]], metric: str, prefix: str) -> list[str]:
-    scale, digits = (1, 2) if metric == "mae" else (100, 1)
-    scores = [scale * result[prefix + metric] for result in results]
-    nll, seconds = (statistics.mean(result[key] for result in results) for key in (f"{prefix}nll", "seconds"))
-    return [
-        mean_of(scores, digits),
-        f"{nll:.3f}",
-        f"{seconds:.0f}",
-        " ".join(f"{score:.{digits}f}" for score in scores),
-    ]
+def _row(graph: str, model: str, metric: str, results: list[dict[str, float]], prefix: str = "") -> list[str]:
+    scores, nlls = ([result[prefix + name] for result in results] for name in (metric, "nll"))
+    record(graph, model, metric, scores)
+    record(graph, model, "nll", nlls)
+    shown = mean_of(scores, 2) if metric == "mae" else mean_of([100 * score for score in scores], 1)
+    seconds = statistics.mean(result["seconds"] for result in results)
+    return [graph, metric, model, shown, f"{statistics.mean(nlls):.3f}", f"{seconds:.0f}"]
 
 
 def main(cases: Mapping[str, Case], peers: Mapping[str, Peer], description: str) -> None:
-    everyone = [*KINDS, *_UNTUNED, *peers]
+    everyone = [*KINDS, *peers]
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("graphs", nargs="*", default=list(cases))
     parser.add_argument("--only", nargs="+", choices=everyone, default=everyone)
@@ -185,20 +134,17 @@ def main(cases: Mapping[str, Case], peers: Mapping[str, Peer], description: str)
         case = cases[name]
         metric = case.metric
         contests = [contest_of(name, case, seed) for seed in range(args.seeds)]
-        tuned = {who: {**case.tuned, **OURS[plain]} for who, plain in _UNTUNED.items() if plain in case.contenders}
-        ours = KINDS | tuned
-        contenders = [*case.contenders, *tuned] if case.tuned else case.contenders
-        for who in [who for who in contenders if who in args.only]:
+        for who in [who for who in case.contenders if who in args.only]:
             run = (
                 partial(run_peer, peer=peers[who], metric=metric)
                 if who in peers
-                else partial(run_ours, given=ours[who])
+                else partial(run_ours, given=KINDS[who])
             )
             results = [kept(contest.folder / f"{who}.json", partial(run, contest, who)) for contest in contests]
-            rows.append([name, metric, who, *_cells(results, metric, "")])
+            rows.append(_row(name, who, metric, results))
             if who == "BRONX":
-                rows.append([name, metric, "Its network alone", *_cells(results, metric, "alone/")])
-    print(hardware(), table(["Graph", "Metric", "Model", "Test", "NLL", "CPU, s", "By split"], rows), sep="\n")
+                rows.append(_row(name, "Its network alone", metric, results, "alone/"))
+    print(hardware(), table(["Graph", "Metric", "Model", "Test", "NLL", "CPU, s"], rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -54,30 +54,19 @@ _WITH_TREES = ("BRONX", "Trees by relation")
 _COMMON = 0.01
 """Neighbours' means are taken of the features that this share of the nodes has."""
 _ADDING = {"data.unknown_nodes": "add"}
-_FEW_LABELS_TUNED = {"data.label_input": 0.5, "train.weight_decay": 1e-3}
-_IMDB_TUNED = {"model.blocks": 3, "model.block_time": 4.0, "model.norm": "batch", "model.members": 5}
-_PAYMENTS_TUNED = {
-    "model.input_dropout": 0.2,
-    "model.bins": 6,
-    "model.edge_channels": 2,
-    "model.members": 5,
-    "train.weight_decay": 1e-3,
-}
 CASES = {
     "hgb-dblp": Case(
         "accuracy",
         partial(_hgb, "hgb-dblp", "label"),
-        contenders=(*_WITH_TREES, "Frozen noise"),
-        tuned=_FEW_LABELS_TUNED | {"model.width": 64, "model.evidence": False},
+        contenders=_WITH_TREES,
     ),
     "hgb-imdb": Case(
         "micro_f1",
         partial(_hgb, "hgb-imdb", "labels"),
         {"data.task": "multilabel"},
         contenders=_WITH_TREES,
-        tuned=_FEW_LABELS_TUNED | _IMDB_TUNED,
     ),
-    "payments": Case("average_precision", _payments, contenders=_WITH_TREES, tuned=_PAYMENTS_TUNED),
+    "payments": Case("average_precision", _payments, contenders=_WITH_TREES),
     "bitcoin-otc": Case("auroc", _bitcoin, _ADDING, ("BRONX",)),
     "bitcoin-otc-rated": Case("auroc", partial(_bitcoin, edge_features="3"), _ADDING, _WITH_TREES),
 }

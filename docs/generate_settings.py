@@ -10,7 +10,8 @@ INTRODUCTION = """\
 
 <!-- Generated from bronx_gnn/config/schema.py by `make docs`. -->
 
-Most runs need no setting, since [the defaults follow the graph](method.md#defaults). To change one, pass `--set key=value`, or put it in a file for `--config`.
+Most runs need no setting, since [the defaults follow the graph](method.md#defaults).
+To change one, pass `--set key=value`, or put it in a file for `--config`.
 A flag or `--set` wins over that file, the file wins over a preset, and a preset wins over the defaults.
 
 ```yaml

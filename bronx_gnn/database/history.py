@@ -76,7 +76,10 @@ class History:
     def seen(self, keys: np.ndarray, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
         """Give the start and the stop of the rows that each moment sees."""
         times = self.columns["time"]
-        starts, stops = (np.searchsorted(self.columns["key"], keys, side) for side in ("left", "right"))
+        rising = keys.argsort()  # Searches that follow each other then read the same pages.
+        starts, stops = np.empty((2, len(keys)), np.int64)
+        for found, side in ((starts, "left"), (stops, "right")):
+            found[rising] = np.searchsorted(self.columns["key"], keys[rising], side)
 
         def is_seen(rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
             is_own = moments.is_new[asked] & (times[rows] == moments.limits[asked]) & ~self.columns["is_new"][rows]

@@ -46,7 +46,7 @@ def open_kinds(reading: Reading, names: Names) -> list[KindTable]:
             has_labels = any(table.find(each) if len(tables) == 1 else _has_values(table, each) for each in labels)
         rows = NodeTable(table, _roles(table, name, has_labels, reading, is_alone=len(tables) == 1), reading)
         before = sum(len(each.rows) for each in opened)
-        places = table.rows[: len(rows)] if isinstance(table, Subset) else before + np.arange(len(rows))
+        places = table.rows[: len(rows)] if isinstance(table, Subset) else before + np.arange(len(rows), dtype=np.int32)
         opened.append(KindTable(name, rows, places, has_labels))
     return _without_gaps(opened) if options.node_type else opened
 

@@ -94,6 +94,8 @@ def open_database(reading: Reading) -> Database:
     edges = open_edges(reading, finder, relation_names, may_have_labels=bool(options.links) or not has_labels)
     nodes = finder.finish()
     examples = find_examples(reading, nodes, edges, relation_names)
+    for kind in kinds:
+        kind.rows.lookup.release()
 
     marks = {kind.rows.decimal_mark for kind in kinds} - {None}
     for table in (each.rows for each in edges if len(marks) == 1):

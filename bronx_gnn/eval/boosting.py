@@ -32,6 +32,8 @@ _FEWEST_LABELS = 100
 _MOST_SCORES = 200
 _NODES_TO_SURVEY = 5000
 _MOST_EXAMPLES = 200_000
+_EXAMPLES_AT_THE_USUAL_RATE = 40_000
+"""With more, each tree is surer and dearer, so fewer are grown at a higher rate."""
 _WEIGHTS = np.linspace(0, 1, 11)
 _LEAST_WEIGHT = 0.15
 _LEAST_EVIDENCE = 2.0
@@ -240,7 +242,8 @@ class TreeGrower:
         effort = self._effort
         stops = ~learns
         objective, columns = self.task.boosting(examples.labels)
-        options = _OPTIONS | objective | {"learning_rate": effort.rate, "num_threads": torch.get_num_threads()}
+        haste = max(1, learns.sum() / _EXAMPLES_AT_THE_USUAL_RATE) if effort is _THOROUGH else 1
+        options = _OPTIONS | objective | {"learning_rate": haste * effort.rate, "num_threads": torch.get_num_threads()}
         options["min_data_in_leaf"] = int(np.clip(learns.sum() // 20, 2, 20))
         options["seed"] = (FOLDS * self.settings.seed + fold) % 2**31
         offsets = examples.offsets[:, -1].double().numpy() if examples.offsets.shape[1] else None
@@ -248,7 +251,7 @@ class TreeGrower:
             table[learns], init_score=None if offsets is None else offsets[learns], params=options
         )
         stopping = learning.create_valid(table[stops], init_score=None if offsets is None else offsets[stops])
-        rounds = math.ceil(effort.trees / self.task.boosted_scores)
+        rounds = math.ceil(effort.trees / (haste * self.task.boosted_scores))
         texts = []
         for labels in columns.T.numpy():
             learning.set_label(labels[learns])

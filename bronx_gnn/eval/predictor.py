@@ -50,7 +50,8 @@ PREDICTIONS_VERSION = 1
 _SMOOTHING_TIME = 4.0
 _EDGE_SAMPLES = 4
 _ALONE = World()
-_FEWEST_FOLD_SAMPLES = 2
+_FOLD_SAMPLES = 2
+"""Every fold takes passes of its own, and only for nodes whose labels are known already."""
 
 
 @dataclass(frozen=True)
@@ -207,8 +208,7 @@ class Predictor:
         """The passes that predict a fold's nodes, or else the nodes whose labels are not fed in."""
         samples = self.samples
         if fold is not None and self._takes_labels:
-            # The folds share the samples, so that together they cost as much as the other nodes.
-            samples = max(min(samples, _FEWEST_FOLD_SAMPLES), samples // FOLDS)
+            samples = min(samples, _FOLD_SAMPLES)
         passes = evaluation_passes(self.network, self.task, graph, halo, self.settings.seed, samples)
         return [Pass(member, replace(context, fold=fold)) for member, context in passes]
 

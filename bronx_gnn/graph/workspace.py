@@ -135,6 +135,7 @@ class DiskWorkspace(Workspace):
             target = Path(name, "result.parquet")
             rows = _write(source, console.counting("Edge row", map(_as_table, blocks), len))
             console.say(f"Sorting {console.count(rows, 'row')} of edges")
+            machine.release_freed_memory()
             _query_files(sql, source, target)
             source.unlink()
             with pq.ParquetFile(target, pre_buffer=False) as file:

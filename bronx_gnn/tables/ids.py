@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -67,7 +68,22 @@ class Lookup:
         self.ids = ids
         are_floats = is_text(ids) and pc.all(pc.match_substring_regex(ids, r"^(0|[1-9]\d{0,14})\.0$")).as_py()
         self._numeric = _fits_int64(ids) or are_floats
-        self._index = pd.Index(self._comparable(ids).to_numpy(False))
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        ids = self._comparable(self.ids).to_numpy(False)
+        if (
+            ids.dtype == np.int64
+            and len(ids)
+            and int(ids[-1]) - int(ids[0]) == len(ids) - 1
+            and (np.diff(ids) == 1).all()
+        ):
+            return pd.RangeIndex(int(ids[0]), int(ids[-1]) + 1)  # It subtracts, where any other would search.
+        return pd.Index(ids, copy=False)
+
+    def release(self) -> None:
+        """Free the index, which takes several times the memory of the ids. It is made again if it is needed."""
+        vars(self).pop("_index", None)
 
     def rows(self, ids: pa.Array) -> np.ndarray:
         """The row of each id, or −1 for an unknown one."""

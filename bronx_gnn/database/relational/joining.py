@@ -130,7 +130,16 @@ def _made_ids(
     if not parts:
         return pa.array(np.arange(references.count_rows(own.name)))
     keys = mixed_keys(np.zeros(len(parts[0]), np.int64), *parts)
-    return pa.array(mixed_keys(keys, pd.Series(keys).groupby(keys).cumcount().to_numpy()))
+    return pa.array(mixed_keys(keys, _repeats_before(keys)))
+
+
+def _repeats_before(keys: np.ndarray) -> np.ndarray:
+    """Count the earlier rows with each row's key. Few have any, and sorting finds those quicker than grouping all."""
+    rising = np.sort(keys)
+    is_repeated = pd.Series(keys, copy=False).isin(rising[1:][rising[1:] == rising[:-1]]).to_numpy()
+    counts = np.zeros(len(keys), np.int64)
+    counts[is_repeated] = pd.Series(keys[is_repeated]).groupby(keys[is_repeated]).cumcount()
+    return counts
 
 
 def _nodes(table: Held, own: TableLayout, times: _Times, made_ids: pa.Array | None) -> Held:

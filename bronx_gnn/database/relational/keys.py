@@ -53,6 +53,8 @@ def find_id(name: str, table: Held) -> str | None:
 def _are_distinct(values: pa.Array) -> bool:
     values = getattr(values, "storage", values)
     has_blanks = values.null_count or (pa.types.is_string(values.type) and pc.any(pc.equal(values, "")).as_py())
+    if pa.types.is_integer(values.type):  # Sorting is several times as quick as a hash table that outgrows the cache.
+        return not has_blanks and bool(np.diff(np.sort(values.to_numpy(False))).all())
     return not has_blanks and pc.count_distinct(values).as_py() == len(values)
 
 
