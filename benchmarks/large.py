@@ -120,13 +120,12 @@ def halo_bytes(_: int) -> str:
 
 
 def scoring(_: int) -> str:
-    """The release has no blocks at this size and no evidence for edges, so the like of its model comes first."""
+    """The release has no blocks at this size, so the like of its model comes first."""
     rows = []
     shapes = [
         (release(), "diffusion", ["model.blocks=0"]),
-        (ROOT, "diffusion", ["model.blocks=0", "model.evidence=false"]),
-        (ROOT, "evidence", ["model.blocks=0"]),
-        (ROOT, "blocks", ["model.evidence=false"]),
+        (ROOT, "diffusion", ["model.blocks=0"]),
+        (ROOT, "blocks", []),
     ]
     for tree, variant, settings in shapes:
         words = [f"--set={each}" for each in ("train.epochs=4", *settings)]

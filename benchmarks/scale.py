@@ -38,12 +38,7 @@ DEGREE = 68
 SPLITS = {"train": 0.08, "valid": 0.02, "test": 0.9}
 """As in ogbn-products."""
 ONE_EPOCH = (*training.SETTINGS, "train.epochs=1", "eval.samples=1", "eval.validation_samples=1", "model.blocks=0")
-TRAINING_STAGES = {
-    "Epoch, with validation": "",
-    "Evaluation": "Evaluating the weights",
-    "Trees, calibration and scoreboard": "Growing boosted trees",
-    "Report and predictions": "In test/",
-}
+TRAINING_STAGES = {"Epoch, with validation": "", "Evaluation, report and predictions": "Evaluating the weights"}
 """Each with how the line that announces it starts."""
 
 

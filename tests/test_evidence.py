@@ -109,6 +109,13 @@ def test_the_audit_estimates_the_false_share_and_only_a_noisy_graph_uses_the_evi
     assert f"About {run.metrics['graph/false_edge_share']:.0%} of the edges look false" in capsys.readouterr().err
 
 
+def test_a_graph_too_large_to_score_quickly_is_audited_and_not_weighed(monkeypatch):
+    monkeypatch.setattr("bronx_gnn.pipeline.assembly._MOST_EDGES_TO_WEIGH", 1000)
+    run = fit(tables(*topics(0.4)), settings={"train.epochs": 1})
+    assert run.metrics["graph/false_edge_share"] > 0.3
+    assert run.settings["model.evidence"] is False
+
+
 def test_where_edges_are_random_it_says_that_it_cannot_tell(capsys):
     edges, nodes, words = topics(0.0)
     edges["target"] = np.random.default_rng(1).permutation(edges["target"])

@@ -146,6 +146,16 @@ def test_trees_are_left_out_where_they_gain_nothing_or_are_not_wanted(cli):
     assert metrics_of("refused")["test/accuracy"] < 0.7
 
 
+def test_trees_are_no_more_than_can_predict_all_examples_quickly(monkeypatch):
+    monkeypatch.setattr("bronx_gnn.eval.boosting._MOST_WALKS", 5 * NODES * 180)
+    fit(problem()[0])
+    folds = checkpoint.load(Path("run/trees.safetensors")).facts["folds"]
+    assert max(lightgbm.Booster(model_str=text).num_trees() for [text] in folds) <= 180
+    monkeypatch.setattr("bronx_gnn.eval.boosting._MOST_WALKS", 5 * NODES * 90)
+    fit(problem()[0], "none")
+    assert not Path("none/trees.safetensors").exists()
+
+
 def test_a_later_run_grows_its_own_trees_and_a_recalibrated_one_keeps_them(cli):
     graph, _ = problem()
     run = fit(graph)

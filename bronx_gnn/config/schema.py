@@ -262,7 +262,7 @@ class Model(Section):
     """The spread of the edge logits when training starts."""
     evidence: bool | Auto = "auto"
     """Let an edge's weight follow [the evidence that it is real](edges.md). `auto` is true where a twentieth of the
-    edges or more look false, unless a trial on the labels speaks against it."""
+    edges or more look false, in a graph of up to 5 million, unless a trial on the labels speaks against it."""
 
     trees: bool | Auto = "auto"
     """Blend [boosted trees](method.md#trees) into the predictions. `auto` tries them on 100 training labels or more,

@@ -32,8 +32,11 @@ _FEWEST_LABELS = 100
 _MOST_SCORES = 200
 _NODES_TO_SURVEY = 5000
 _MOST_EXAMPLES = 200_000
-_EXAMPLES_AT_THE_USUAL_RATE = 40_000
-"""With more, each tree is surer and dearer, so fewer are grown at a higher rate."""
+_EXAMPLES_AT_THE_USUAL_RATE = 50_000
+_HIGHEST_RATE = 0.3
+_MOST_WALKS = 7.5e8
+"""Of an example down a tree, to predict the whole graph. They take about 20 seconds of one core."""
+_FEWEST_ROUNDS = 50
 _WEIGHTS = np.linspace(0, 1, 11)
 _LEAST_WEIGHT = 0.15
 _LEAST_EVIDENCE = 2.0
@@ -56,6 +59,12 @@ class _Effort(NamedTuple):
     trees: int
     rate: float
     patience: int
+
+    def hastened(self, examples: int, most_trees: float) -> "_Effort":
+        """Grow fewer trees at a higher rate, where there are many examples to learn from or to predict."""
+        rate = self.rate * max(1, examples / _EXAMPLES_AT_THE_USUAL_RATE, self.trees / most_trees)
+        rate = min(rate, _HIGHEST_RATE)
+        return self._replace(rate=rate, trees=math.ceil(min(most_trees, self.trees * self.rate / rate)))
 
 
 _THOROUGH = _Effort(work=2e7, features=2048, trees=2000, rate=0.06, patience=25)
@@ -157,8 +166,14 @@ class TreeGrower:
         if model.trees != "auto":
             return model.trees
         has_numbers = self.schema.features is not None and not self.schema.features.is_bag_of_words
-        is_learnable = self._labels >= _FEWEST_LABELS and self._has_few_scores
+        is_affordable = self._has_few_scores and self._affordable_trees >= _FEWEST_ROUNDS * self.task.boosted_scores
+        is_learnable = self._labels >= _FEWEST_LABELS and is_affordable
         return has_numbers and is_learnable and not self.schema.links and model.kind not in BASELINES
+
+    @cached_property
+    def _affordable_trees(self) -> float:
+        """In each fold."""
+        return _MOST_WALKS / (FOLDS * max(1, self.world.count(torch.ones_like(self.graph.examples.trains))))
 
     @property
     def _has_few_scores(self) -> bool:
@@ -231,19 +246,21 @@ class TreeGrower:
         wanted = range(len(forest.folds), folds)
         without = forest.fold_without(examples.keys)
         own = wanted[self.world.rank :: self.world.size]
-        local = {fold: self._fold(table, examples, (examples.trains & (without != fold)).numpy(), fold) for fold in own}
+        effort = self._effort.hastened(len(training.examples), self._affordable_trees)
+        local = {
+            fold: self._fold(table, examples, (examples.trains & (without != fold)).numpy(), fold, effort)
+            for fold in own
+        }
         grown = {fold: texts for theirs in self.world.gather(local) for fold, texts in theirs.items()}
         return replace(forest, folds=(*forest.folds, *(grown[fold] for fold in wanted)))
 
-    def _fold(self, table: Table, examples: Examples, learns: np.ndarray, fold: int) -> list[str]:
+    def _fold(self, table: Table, examples: Examples, learns: np.ndarray, fold: int, effort: _Effort) -> list[str]:
         """Boost on the marked examples, until the rest of the table stops gaining."""
         import lightgbm
 
-        effort = self._effort
         stops = ~learns
         objective, columns = self.task.boosting(examples.labels)
-        haste = max(1, learns.sum() / _EXAMPLES_AT_THE_USUAL_RATE) if effort is _THOROUGH else 1
-        options = _OPTIONS | objective | {"learning_rate": haste * effort.rate, "num_threads": torch.get_num_threads()}
+        options = _OPTIONS | objective | {"learning_rate": effort.rate, "num_threads": torch.get_num_threads()}
         options["min_data_in_leaf"] = int(np.clip(learns.sum() // 20, 2, 20))
         options["seed"] = (FOLDS * self.settings.seed + fold) % 2**31
         offsets = examples.offsets[:, -1].double().numpy() if examples.offsets.shape[1] else None
@@ -251,7 +268,7 @@ class TreeGrower:
             table[learns], init_score=None if offsets is None else offsets[learns], params=options
         )
         stopping = learning.create_valid(table[stops], init_score=None if offsets is None else offsets[stops])
-        rounds = math.ceil(effort.trees / (haste * self.task.boosted_scores))
+        rounds = math.ceil(effort.trees / self.task.boosted_scores)
         texts = []
         for labels in columns.T.numpy():
             learning.set_label(labels[learns])

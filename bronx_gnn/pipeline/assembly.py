@@ -36,6 +36,8 @@ from bronx_gnn.train.schedule import Schedule
 from bronx_gnn.train.trainer import Trainer
 
 _NODES_FOR_QUANTILES = 100_000
+_MOST_EDGES_TO_WEIGH = 5_000_000
+"""Every worker goes over all edges several times for their scores. With more, that takes as long as the training."""
 _FALSE_SHARE_WORTH_WEIGHING = 0.05
 
 
@@ -53,9 +55,9 @@ def with_audit(decoder: Decoder, world: World, *, fits: bool = True) -> tuple[De
     if settings.model.evidence == "auto":
         has_posterior = settings.model.kind not in (*BASELINES, "bronx-prior")
         is_noisy = (found.false_share or 0) >= _FALSE_SHARE_WORTH_WEIGHING
-        settings = dotted.changed(
-            settings, {"model.evidence": has_posterior and is_noisy and is_worth_weighing(decoder, world)}
-        )
+        is_affordable = decoder.shards.manifest.num_edges <= _MOST_EDGES_TO_WEIGH
+        is_used = has_posterior and is_noisy and is_affordable and is_worth_weighing(decoder, world)
+        settings = dotted.changed(settings, {"model.evidence": is_used})
     return replace(decoder, settings=settings), found
 
 
