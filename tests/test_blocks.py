@@ -283,7 +283,7 @@ def test_blocks_fit_a_number_and_report_its_r2(cli):
 
 
 def test_a_model_that_is_no_better_than_its_baselines_is_warned_of(cli):
-    make_shards(small_graph(600, mixing=1), "shards")
+    make_shards(small_graph(3000, mixing=1), "shards")
     smoothing = ("--set", "diffusion.source=0", "--set", "train.epochs=40", "--set", "model.trees=false")
     assert "one without edges" in cli("train", "shards", "--out", "run", *UNTRACKED, *smoothing).ok().err
     make_shards(small_graph(600), "useful")
