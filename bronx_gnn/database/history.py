@@ -78,8 +78,8 @@ class History:
         times = self.columns["time"]
         rising = keys.argsort()  # Searches that follow each other then read the same pages.
         starts, stops = np.empty((2, len(keys)), np.int64)
-        for found, side in ((starts, "left"), (stops, "right")):
-            found[rising] = np.searchsorted(self.columns["key"], keys[rising], side)
+        starts[rising] = np.searchsorted(self.columns["key"], keys[rising], "left")
+        stops[rising] = np.searchsorted(self.columns["key"], keys[rising], "right")
 
         def is_seen(rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
             is_own = moments.is_new[asked] & (times[rows] == moments.limits[asked]) & ~self.columns["is_new"][rows]
