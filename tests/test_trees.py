@@ -91,6 +91,7 @@ def test_training_nodes_are_predicted_no_better_than_others():
     accuracy = (table["prediction"] == table["label"]).groupby(table["split"] == "train").mean()
     assert accuracy[False] > 0.5
     assert accuracy[True] < accuracy[False] + 0.06
+    assert checkpoint.load(Path("run/trees.safetensors")).tensors["learned"].min() > NODES  # No id is stored.
     unlabelled = run.predict(replace(noisy, labels=None))
     np.testing.assert_allclose(probabilities(unlabelled), probabilities(table), atol=1e-5)
 

@@ -18,7 +18,7 @@ from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.by_key import sample_of, share_by_key
-from bronx_gnn.eval.forest import FOLDS, Forest
+from bronx_gnn.eval.forest import FOLDS, Forest, marks_of
 from bronx_gnn.eval.tree_inputs import Table, TreeInputs
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import Halo
@@ -216,7 +216,7 @@ class TreeGrower:
 
     @property
     def _learned(self) -> Tensor:
-        return self._training.examples.keys.unique()
+        return marks_of(self._training.examples.keys)
 
     @cached_property
     def _validation(self) -> _Sample:

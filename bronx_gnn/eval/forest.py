@@ -13,6 +13,7 @@ from torch import Tensor
 from bronx_gnn.eval.predictive import LargePredictive
 from bronx_gnn.eval.tree_inputs import Table, TreeInputs
 from bronx_gnn.graph.local import LocalGraph
+from bronx_gnn.noise.keys import mixed_keys
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.tasks.base import Task
 from bronx_gnn.tasks.calibration import Predictive
@@ -22,11 +23,22 @@ _LARGEST_SCORE = 15.0
 """LightGBM gives -35 to a class that its sample lacks, which would overrule the network in any blend."""
 
 
+def marks_of(keys: Int64[Tensor, " examples"]) -> Int64[Tensor, " distinct"]:
+    """Give each distinct example's digest with the fold that leaves it out, rising. The folds take turns."""
+    distinct = keys.unique()
+    return (_digests(distinct) * FOLDS + torch.arange(len(distinct)) % FOLDS).sort().values
+
+
+def _digests(keys: Tensor) -> Tensor:
+    """A key may be the user's own id, and trees go to MLflow, so only 48 bits of its hash are kept."""
+    return torch.from_numpy(mixed_keys(keys.numpy(), ~keys.numpy())) & ((1 << 48) - 1)
+
+
 @dataclass(frozen=True)
 class Forest:
     inputs: TreeInputs
     learned: Int64[Tensor, " examples"]
-    """The keys of the examples that it has learned from, rising. The folds leave them out in turn."""
+    """The examples that it has learned from, as `marks_of` gives them."""
     folds: Sequence[Sequence[str]] = ()
     """For each fold, LightGBM's text for each column of the labels."""
     weight: float = 0.0
@@ -44,8 +56,9 @@ class Forest:
 
     def fold_without(self, keys: Int64[Tensor, " examples"]) -> Int64[Tensor, " examples"]:
         """Give the one fold that has not learned from each example, or -1 where none has learned from it."""
-        places = torch.searchsorted(self.learned, keys).clamp_(max=len(self.learned) - 1)
-        return torch.where(self.learned[places] == keys, places % FOLDS, -1)
+        digests = _digests(keys)
+        marks = self.learned[torch.searchsorted(self.learned, digests * FOLDS).clamp_(max=len(self.learned) - 1)]
+        return torch.where(marks // FOLDS == digests, marks % FOLDS, -1)
 
     def predict(self, task: Task, table: Table, keys: Int64[Tensor, " examples"]) -> Predictive:
         """Give the mean over the folds, whose disagreement is the epistemic part.
