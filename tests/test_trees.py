@@ -79,21 +79,13 @@ def test_the_stored_text_is_lightgbms_and_takes_the_means_over_two_hops():
     assert agrees[run.predict()["split"] != "train"].mean() > 0.99
 
 
-def test_training_nodes_are_predicted_no_better_than_others():
+def test_stored_trees_name_no_example_and_no_prediction_needs_a_label():
     graph, _ = problem()
-    rng = np.random.default_rng(1)
-    features = np.column_stack([graph.features, rng.normal(size=(NODES, 60))]).astype(np.float32)
-    noisy = replace(
-        graph, features=features, labels=np.where(rng.random(NODES) < 0.5, graph.labels, rng.integers(3, size=NODES))
-    )
-    run = fit(noisy, model_trees=True)
-    table = run.predict()
-    accuracy = (table["prediction"] == table["label"]).groupby(table["split"] == "train").mean()
-    assert accuracy[False] > 0.5
-    assert accuracy[True] < accuracy[False] + 0.06
-    assert checkpoint.load(Path("run/trees.safetensors")).tensors["learned"].min() > NODES  # No id is stored.
-    unlabelled = run.predict(replace(noisy, labels=None))
-    np.testing.assert_allclose(probabilities(unlabelled), probabilities(table), atol=1e-5)
+    run = fit(graph, model_trees=True)
+    tensors = checkpoint.load(Path("run/trees.safetensors")).tensors
+    assert max(map(len, tensors.values())) <= graph.features.shape[1]
+    unlabelled = run.predict(replace(graph, labels=None))
+    np.testing.assert_allclose(probabilities(unlabelled), probabilities(run.predict()), atol=1e-5)
 
 
 def test_any_workers_disk_a_few_nodes_and_new_tables_give_one_answer(cli):

@@ -18,7 +18,7 @@ from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.by_key import sample_of, share_by_key
-from bronx_gnn.eval.forest import FOLDS, Forest, marks_of
+from bronx_gnn.eval.forest import Forest
 from bronx_gnn.eval.tree_inputs import Table, TreeInputs
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import Halo
@@ -28,6 +28,7 @@ from bronx_gnn.model.base import Model
 from bronx_gnn.tasks.base import Task
 from bronx_gnn.tasks.calibration import Predictive, Scored, validation_roles
 
+FOLDS = 5
 _FEWEST_LABELS = 100
 _MOST_SCORES = 200
 _NODES_TO_SURVEY = 5000
@@ -109,7 +110,7 @@ class TreeGrower:
     @cached_property
     def with_neighbours(self) -> Forest:
         """The first fold of the trees that see the graph."""
-        return self._grown(Forest(self._inputs, self._learned), 1)
+        return self._grown(Forest(self._inputs), 1)
 
     @cached_property
     def without_edges(self) -> Forest | None:
@@ -117,7 +118,7 @@ class TreeGrower:
         assert self.schema.features is not None
         plain = self.schema.features.without_summaries()
         inputs = self._inputs.before(plain.width)
-        return self._grown(Forest(inputs, self._learned), 1) if plain.groups and len(inputs.own) else None
+        return self._grown(Forest(inputs), 1) if plain.groups and len(inputs.own) else None
 
     def member(self) -> Forest | None:
         """Give the trees that join the network, if any. The first fold shows whether the rest are worth growing."""
@@ -134,10 +135,9 @@ class TreeGrower:
 
     def predict(self, forest: Forest, among: Bool[Tensor, " examples"]) -> Predictive:
         """Predict some of this worker's examples by the trees alone."""
-        examples = self.graph.examples[among]
-        nodes = self.graph.nodes[examples.rows].to(torch.device("cpu"))
+        nodes = self.graph.nodes[self.graph.examples[among].rows].to(torch.device("cpu"))
         table = forest.inputs.table(nodes, on_disk.take(self.means_for(forest), among.cpu()))
-        return forest.predict(self.task, table, examples.keys)
+        return forest.predict(self.task, table)
 
     def means_for(self, forest: Forest) -> Tensor:
         """Give the neighbours' means that these trees take, which are at hand if they were grown here."""
@@ -214,10 +214,6 @@ class TreeGrower:
         examples = self.graph.examples
         return self._gathered(share_by_key("boosting", examples.keys, examples.trains, self._most_examples, self.world))
 
-    @property
-    def _learned(self) -> Tensor:
-        return marks_of(self._training.examples.keys)
-
     @cached_property
     def _validation(self) -> _Sample:
         return self._gathered(self._choosing)
@@ -244,13 +240,11 @@ class TreeGrower:
         )
         examples = Examples.joined([training.examples, validation.examples])
         wanted = range(len(forest.folds), folds)
-        without = forest.fold_without(examples.keys)
+        without = training.examples.keys.unique(return_inverse=True)[1] % FOLDS  # The folds take turns.
         own = wanted[self.world.rank :: self.world.size]
         effort = self._effort.hastened(len(training.examples), self._affordable_trees)
-        local = {
-            fold: self._fold(table, examples, (examples.trains & (without != fold)).numpy(), fold, effort)
-            for fold in own
-        }
+        padding = (0, len(validation.examples))
+        local = {fold: self._fold(table, examples, np.pad(without != fold, padding), fold, effort) for fold in own}
         grown = {fold: texts for theirs in self.world.gather(local) for fold, texts in theirs.items()}
         return replace(forest, folds=(*forest.folds, *(grown[fold] for fold in wanted)))
 
@@ -292,7 +286,7 @@ class TreeGrower:
             scored = Scored(predictive, examples.labels, examples.keys)
             return task.metrics(scored, task.calibrate(scored), World())["nll"]
 
-        trees = forest.predict(task, forest.inputs.table(nodes, means), examples.keys)
+        trees = forest.predict(task, forest.inputs.table(nodes, means))
         nlls = np.array([nll(task.blended(network, trees, float(weight))) for weight in _WEIGHTS])
         weight = float(np.average(_WEIGHTS, weights=np.exp(len(examples) * (nlls.min() - nlls))))
         of_constant = nll(task.sums(task.constant().expand(len(examples), 1, -1)))
