@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.figures import record
 from benchmarks.harness import hardware, table
 
 METRICS = ("val/accuracy", "test/accuracy", "test/nll", "test/ece")
@@ -28,9 +29,9 @@ def main() -> None:
         common = (args.source, "--parts", 4, "--workers", 2, "--set", f"halo.mode={mode}")
         folders = [Path("runs", f"accuracy-{Path(args.source).stem}-{mode}-{seed}") for seed in range(args.seeds)]
         results = [run(folder, *common, "--seed", seed) for seed, folder in enumerate(folders)]
-        each = ", ".join(f"{result['test/accuracy']:.3f}" for result in results)
-        rows.append([mode, *(f"{statistics.mean(result[name] for result in results):.3f}" for name in METRICS), each])
-    print(hardware(), table(["Halos", *METRICS, "test/accuracy by seed"], rows), sep="\n")
+        record(Path(args.source).stem, f"bronx, {mode} halos", "accuracy", [each["test/accuracy"] for each in results])
+        rows.append([mode, *(f"{statistics.mean(result[name] for result in results):.3f}" for name in METRICS)])
+    print(hardware(), table(["Halos", *METRICS], rows), sep="\n")
 
 
 if __name__ == "__main__":

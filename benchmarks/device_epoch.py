@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import SAGEConv
@@ -17,14 +18,28 @@ from torch_geometric.nn import SAGEConv
 from benchmarks import training
 from benchmarks.diffusion import finished
 from benchmarks.epoch_peers import BATCH, FAN_OUTS, WIDTH, layer_widths
-from benchmarks.harness import ROOT, bronx, hardware, seconds, table
-from benchmarks.released import typed_tables
+from benchmarks.harness import bronx, hardware, seconds, table
 from benchmarks.shards import write_shards
 from bronx_gnn.datasets.dataset import Dataset
 from bronx_gnn.datasets.generated import generate
 from bronx_gnn.graph.rows import two_way
 from bronx_gnn.graph.split import TRAIN, VAL
 from bronx_gnn.machine import cores
+
+
+def typed_tables(folder: Path, users: int = 80_000, items: int = 20_000) -> list[str]:
+    rng = np.random.default_rng(0)
+    words = ["--label=label", "--edge-features=amount"]
+    for kind, count in {"user": users, "item": items}.items():
+        nodes = pd.DataFrame(rng.normal(size=(count, 8))).add_prefix("f").rename_axis("id").reset_index()
+        (nodes.assign(label=nodes["f0"] > 0) if kind == "user" else nodes).to_parquet(folder / f"{kind}.parquet")
+        words.append(f"--nodes={kind}={folder}/{kind}.parquet")
+    for name, kind, count in (("buys", "item", items), ("views", "item", items), ("pays", "user", users)):
+        rows = 3 * users
+        edges = {"source": rng.integers(users, size=rows), "target": rng.integers(count, size=rows)}
+        pd.DataFrame(edges).assign(amount=rng.lognormal(size=rows)).to_parquet(folder / f"{name}.parquet")
+        words.append(f"--edges=user:{name}:{kind}={folder}/{name}.parquet")
+    return words
 
 
 def sage_epochs(graph: Dataset, device: str) -> dict[str, Callable[[], None]]:
@@ -82,7 +97,7 @@ def main() -> None:
         folder = Path(name)
         for kind, each in (("plain", graph), ("hub", with_a_hub(graph))):
             write_shards(each, np.zeros(nodes, np.int32), folder / kind, 1)
-        bronx(ROOT, "partition", *typed_tables(folder, nodes // 2, nodes // 8), "--parts=1", "--out", folder / "typed")
+        bronx("partition", *typed_tables(folder, nodes // 2, nodes // 8), "--parts=1", "--out", folder / "typed")
         ours, of_hub, of_typed = (
             training.measure(folder / kind, "exact", 1, cores(), epochs=10)["seconds"]
             for kind in ("plain", "hub", "typed")

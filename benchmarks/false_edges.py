@@ -1,12 +1,12 @@
 """Default settings on graphs with false edges, beside frozen noise, and how well the audit finds them. It resumes."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import bronx_gnn
+from benchmarks.figures import record
 from benchmarks.harness import kept, print_parts, table
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
@@ -16,6 +16,7 @@ from bronx_gnn.graph.split import names_of
 
 FOLDER = Path("runs/false-edges")
 MODELS = {"BRONX": {}, "Frozen noise": {"model.kind": "bronx-prior"}}
+SHARE = "graph/false_edge_share"
 ATTACKED = ("cora-00", "cora-10", "cora-25", "citeseer-00", "citeseer-10", "citeseer-25")
 
 
@@ -48,42 +49,33 @@ def measure(name: str, share: float, model: str, seed: int, trains: bool) -> dic
     return kept(out.with_name(f"{out.name}.json"), work)
 
 
-def in_percent(results: list[dict[str, float]], metric: str, *, by_seed: bool = True) -> str:
+def in_percent(graph: str, model: str, results: list[dict[str, float]], metric: str) -> str:
+    """Record each seed's figure, and give their mean."""
     if metric not in results[0]:
         return ""
-    values = [100 * each[metric] for each in results]
-    return f"{np.mean(values):.1f}" + (f" ({' '.join(map('{:.1f}'.format, values))})" if by_seed else "")
+    values = [each[metric] for each in results]
+    record(graph, model, metric.rpartition("/")[2], values)
+    return f"{100 * np.mean(values):.1f}"
 
 
 def accuracy(seeds: int) -> str:
     rows = []
     for name, share in (*((name, 0.0) for name in ATTACKED), ("cora", 1 / 6), ("cora", 0.5)):
-        ours, frozen = ([measure(name, share, model, seed, True) for seed in range(seeds)] for model in MODELS)
-        audit = (in_percent(ours, metric, by_seed=False) for metric in ("graph/false_edge_share", "auroc"))
-        rows.append(
-            [
-                f"{name} + {share:.0%}" if share else name,
-                *map(partial(in_percent, metric="test/accuracy"), (ours, frozen)),
-                *audit,
-            ]
-        )
+        graph = f"{name}-{share:.0%}-random" if share else name
+        found = {model: [measure(name, share, model, seed, True) for seed in range(seeds)] for model in MODELS}
+        accuracies = [in_percent(graph, model, results, "test/accuracy") for model, results in found.items()]
+        audit = [in_percent(graph, "BRONX", found["BRONX"], metric) for metric in (SHARE, "auroc")]
+        rows.append([graph, *accuracies, *audit])
     return table(["Graph", *MODELS, "False share", "AUROC for false edges"], rows)
 
 
 def shares(seeds: int) -> str:
+    def estimate(name: str, share: float) -> str:
+        results = [measure(name, share, "BRONX", seed, False) for seed in range(seeds)]
+        return in_percent(f"{name}-{share:.0%}-random", "The audit", results, SHARE)
+
     wanted = (0.0, 0.1, 0.3, 0.5)
-    rows = [
-        [
-            name,
-            *(
-                in_percent(
-                    [measure(name, share, "BRONX", seed, False) for seed in range(seeds)], "graph/false_edge_share"
-                )
-                for share in wanted
-            ),
-        ]
-        for name in ("cora", "amazon-photo")
-    ]
+    rows = [[name, *(estimate(name, share) for share in wanted)] for name in ("cora", "amazon-photo")]
     return table(["Graph", *(f"{share:.0%} false" for share in wanted)], rows)
 
 

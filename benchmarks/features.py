@@ -24,7 +24,7 @@ import psutil
 
 import bronx_gnn
 from benchmarks import plain_pipeline as plain
-from benchmarks.harness import ROOT, bronx, hardware, importing, kept, table
+from benchmarks.harness import bronx, hardware, importing, kept, table
 from benchmarks.timed_scale import write_shop
 from bronx_gnn import machine
 from bronx_gnn.datasets.generated import generate
@@ -79,7 +79,7 @@ class Bench:
 
     def command(self, name: str, *words: object, out: str = "out.parquet") -> Call:
         source = [] if name in ("run", "partition") else [self.run.path]
-        return partial(bronx, ROOT, name, *source, *words, "--out", self.folder / out)
+        return partial(bronx, name, *source, *words, "--out", self.folder / out)
 
     def features(self) -> dict[str, tuple[Call, Call | None, Call]]:
         """Give each feature's command, its call in Python if it has one, and its peer."""

@@ -16,6 +16,7 @@ def record(graph: str, model: str, metric: str, by_seed: Sequence[float]) -> Non
     new = pd.DataFrame(
         {"graph": graph, "model": model, "metric": metric, "seed": range(len(by_seed)), "value": by_seed}
     )
+    (ROOT / "runs").mkdir(exist_ok=True)
     with FileLock(ROOT / "runs/figures.lock"):
         old = pd.read_csv(FILE)
         rows = pd.concat([old[(old[_KEY] != [graph, model, metric]).any(axis=1)], new])

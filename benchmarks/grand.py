@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 import bronx_gnn
 from benchmarks.contest import Contest, mean_of
+from benchmarks.figures import record
 from benchmarks.harness import hardware, kept, table
 from benchmarks.own_graphs import run_ours
 from bronx_gnn import machine
@@ -68,9 +69,10 @@ def main() -> None:
             contest = Contest(f"{name}-component", seed, source, {"model.kind": "grand-diffusion"})
             best = tune(contest, 60 * args.minutes)
             result = kept(contest.folder / "result.json", partial(run_ours, contest, "tuned", best))
-            scores.append(100 * result["accuracy"])
-        rows.append([name, mean_of(scores, 1), " ".join(map("{:.1f}".format, scores))])
-    print(hardware(), table(["Largest component", "Test accuracy, %", "By seed"], rows), sep="\n")
+            scores.append(result["accuracy"])
+        record(f"{name}-component", "grand-diffusion", "accuracy", scores)
+        rows.append([name, mean_of(scores)])
+    print(hardware(), table(["Largest component", "Test accuracy"], rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ from bronx_gnn import machine
 from bronx_gnn.storage import files
 
 ROOT = Path(__file__).parents[1]
-RELEASE = "7cdc046"
 FAST_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0"}
 """glibc never gives memory back, so nobody's time includes page faults. It helps most those who allocate most."""
 FRUGAL_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
@@ -34,14 +33,6 @@ def hardware() -> str:
     return f"{model[1] if model else platform.processor()}, {machine.cores()} cores, {memory:.0f} GiB"
 
 
-def export_release(folder: Path) -> Path:
-    """Write out the tree of the latest release. Python takes its code from there when it is started in that folder."""
-    folder.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
-
-
 class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
@@ -50,16 +41,16 @@ class Cost(NamedTuple):
     """Of the largest of them."""
 
 
-def bronx(tree: Path, *words: object) -> Cost:
-    """Run that tree's command, with one thread for each worker, after removing what it is to write."""
+def bronx(*words: object) -> Cost:
+    """Run the command, with one thread for each worker, after removing what it is to write."""
     for flag, path in itertools.pairwise(words):
         if flag in ("--out", "--edges-out"):
             files.remove(Path(str(path)))
     workers = [word for word in words if str(word).startswith("--workers")]
     command = [sys.executable, "-m", "bronx_gnn", *map(str, words), *(["--threads=1"] if workers else [])]
-    env = os.environ | {"PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     started = time.perf_counter()
-    with subprocess.Popen(command, cwd=tree, env=env, stdout=sys.stderr) as job:
+    with subprocess.Popen(command, cwd=ROOT, env=env, stdout=sys.stderr) as job:
         _, status, usage = os.wait4(job.pid, 0)
     if status:
         raise subprocess.CalledProcessError(status, command)

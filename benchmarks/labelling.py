@@ -8,6 +8,7 @@ import numpy as np
 
 import bronx_gnn
 from benchmarks.contest import mean_of
+from benchmarks.figures import record
 from benchmarks.harness import hardware, kept, table
 from bronx_gnn import machine
 from bronx_gnn.config.schema import Data
@@ -43,8 +44,8 @@ def accuracies(name: str, seed: int) -> dict[str, float]:
     for more in ROUNDS:
         labelled = np.append(labelled, fit(labelled).suggest(more * classes)["node_id"])
     at_random = np.append(first, pool[~np.isin(pool, first)][: len(labelled) - len(first)])
-    runs = {"`suggest`": labelled, "At random": at_random}
-    return {who: 100 * fit(nodes).metrics["test/accuracy"] for who, nodes in runs.items()}
+    runs = {"Suggested": labelled, "At random": at_random}
+    return {who: fit(nodes).metrics["test/accuracy"] for who, nodes in runs.items()}
 
 
 def main() -> None:
@@ -58,8 +59,9 @@ def main() -> None:
         found = [kept(FOLDER / f"{name}-{seed}.json", partial(accuracies, name, seed)) for seed in range(args.seeds)]
         for who in found[0]:
             by_seed = [each[who] for each in found]
-            rows.append([name, who, mean_of(by_seed, 1), " ".join(map("{:.1f}".format, by_seed))])
-    print(hardware(), table(["Graph", "Labels", "Test accuracy, %", "By seed"], rows), sep="\n")
+            record(f"{name}-labelling", who, "accuracy", by_seed)
+            rows.append([name, who, mean_of(by_seed)])
+    print(hardware(), table(["Graph", "Labels", "Test accuracy"], rows), sep="\n")
 
 
 if __name__ == "__main__":

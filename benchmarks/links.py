@@ -12,7 +12,8 @@ import scipy.sparse
 
 import bronx_gnn
 from benchmarks import link_peers
-from benchmarks.harness import ROOT, bronx, kept, print_parts, table
+from benchmarks.figures import record
+from benchmarks.harness import bronx, kept, print_parts, table
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
 from bronx_gnn.datasets.download import data_folder
@@ -30,9 +31,10 @@ IN_TIME = {
 SAMPLED_SOURCES = 150
 
 
-def cell(values: list[float], form: str = ".1f", scale: float = 100) -> str:
-    each = " ".join(format(scale * value, form) for value in values)
-    return f"{scale * np.mean(values):{form}} ({each})"
+def cell(graph: str, model: str, metric: str, values: list[float]) -> str:
+    """Record each seed's figure, and give their mean."""
+    record(f"{graph}-links", model, metric, values)
+    return f"{np.mean(values):.3f}"
 
 
 def fit(name: str, graph: bronx_gnn.Tables, **settings: object) -> dict[str, float]:
@@ -82,10 +84,10 @@ def missing(seeds: int) -> str:
         rows.append(
             [
                 name,
-                cell([each["test/hits_at_100"] for each in ours]),
-                f"{100 * sampled['test/hits_at_100']:.1f}",
-                cell([autoencoder(best, seed)["test"] for seed in range(seeds)]),
-                f"{100 * np.mean(list(map(link_peers.common_neighbours, problems))):.1f}",
+                cell(name, "BRONX", "hits_at_100", [each["test/hits_at_100"] for each in ours]),
+                f"{sampled['test/hits_at_100']:.3f}",
+                cell(name, "Autoencoder", "hits_at_100", [autoencoder(best, seed)["test"] for seed in range(seeds)]),
+                f"{np.mean(list(map(link_peers.common_neighbours, problems))):.3f}",
             ]
         )
     return table(["Hits@100", "BRONX", "Its first seed with sampled halos", "Autoencoder", "Common neighbours"], rows)
@@ -97,7 +99,9 @@ def in_time(seeds: int) -> str:
         path = data_folder() / name / file
         graph = bronx_gnn.Tables(path, links="all", edge_time="time", val_from=val_from, test_from=test_from)
         ours = [fit(f"{name}-{seed}", graph, seed=seed)["test/mrr"] for seed in range(seeds)]
-        rows.append([name, cell(ours, ".3f", 1), f"{link_peers.last_partner(pd.read_csv(path), test_from):.3f}"])
+        rows.append(
+            [name, cell(name, "BRONX", "mrr", ours), f"{link_peers.last_partner(pd.read_csv(path), test_from):.3f}"]
+        )
     return table(["MRR", "BRONX", "The last partner"], rows)
 
 
@@ -105,8 +109,8 @@ def top(_: int) -> str:
     run = FOLDER / "arxiv"
     out = FOLDER / "arxiv-top.parquet"
     words = ("run", "ogbn-arxiv", "--links=all", "--set=data.features=none", "--out", run, "--no-tracking")
-    training = kept(FOLDER / "arxiv.json", lambda: bronx(ROOT, *words)._asdict())
-    cost = kept(FOLDER / "arxiv-top.json", lambda: bronx(ROOT, "predict", run, "--top=10", "--out", out)._asdict())
+    training = kept(FOLDER / "arxiv.json", lambda: bronx(*words)._asdict())
+    cost = kept(FOLDER / "arxiv-top.json", lambda: bronx("predict", run, "--top=10", "--out", out)._asdict())
     found = pd.read_parquet(out).groupby("source")["destination"].agg(set)
     scorer = LinkScorer.of(open_run(str(run)), ScoringJob(run=str(run)), {}, World())
     graph = scorer.asked.graph

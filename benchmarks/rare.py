@@ -11,6 +11,7 @@ from sklearn.metrics import average_precision_score
 
 import bronx_gnn
 from benchmarks.contest import Contest, mean_of, preset_of
+from benchmarks.figures import record
 from benchmarks.harness import hardware, table
 from bronx_gnn.config.schema import Data
 from bronx_gnn.datasets import sources
@@ -69,7 +70,10 @@ def main() -> None:
                 scores[who].append(average_precision_score(labels, probabilities[contest.test, 1]))
             sets = contest.predictions["prediction_set"][contest.test]
             covered.append([np.mean([1 in each for each in sets[labels == side]]) for side in (1, 0)])
-        rows.append([name, *map(mean_of, scores.values()), np.round(covered, 2).tolist()])
+        for who, by_seed in scores.items():
+            record(name, who, "average_precision", by_seed)
+        record(name, "BRONX", "coverage_of_positives", [positives for positives, _ in covered])
+        rows.append([name, *map(mean_of, scores.values()), np.mean(covered, axis=0).round(2).tolist()])
     print(
         hardware(),
         table(["Average precision", "BRONX", "PyG's GCN", "Positives and negatives whose set holds 1"], rows),

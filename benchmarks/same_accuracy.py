@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.harness import ROOT, apart, bronx, hardware, importing, kept, points_of, table
+from benchmarks.harness import apart, bronx, hardware, importing, kept, points_of, table
 from benchmarks.large_graphs import FOLDER, metric_of, words_for
 from benchmarks.peers import Options, Problem
 from benchmarks.sampling_peers import PEERS
@@ -57,7 +57,7 @@ def curve_of_ours(shards: Path, metric: str) -> Curve:
     """The last point is of the whole command, whose evaluation is exact."""
     out = shards.with_name("raced")
     started = time.time()
-    cost = bronx(ROOT, "train", shards, "--out", out, "--no-tracking")
+    cost = bronx("train", shards, "--out", out, "--no-tracking")
     *during, _ = [(at / 1000 - started, value) for name, _, value, at in points_of(out) if name == f"val/{metric}"]
     problem = Problem.of_shards(shards)
     found = pd.read_parquet(out / "predictions.parquet", columns=["node_id", "probabilities"]).set_index("node_id")
@@ -83,7 +83,7 @@ def main() -> None:
         folder = FOLDER / name
         shards, of_peers = folder / "shards", folder / "shards-of-64"
         for out, words in ((shards, []), (of_peers, ["--parts=64"])):
-            kept(out.with_suffix(".json"), partial(bronx, ROOT, "partition", *words_for(name), "--out", out, *words))
+            kept(out.with_suffix(".json"), partial(bronx, "partition", *words_for(name), "--out", out, *words))
         curves = {"BRONX": kept(folder / "raced.json", partial(curve_of_ours, shards, metric))}
         for who in PEERS:
             trials = [

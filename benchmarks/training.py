@@ -31,13 +31,11 @@ SETTINGS = (
 )
 
 
-def measure(
-    shards: Path, task: str, workers: int, threads: int, epochs: int = 1, *settings: str, tree: Path = ROOT
-) -> dict[str, float]:
+def measure(shards: Path, task: str, workers: int, threads: int, epochs: int = 1, *settings: str) -> dict[str, float]:
     """`task` is the halo mode to train in. With several epochs, the first only warms up."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *ON_ONE_MACHINE]
     command += ["-m", "benchmarks.training", str(shards.absolute()), task, str(threads), str(epochs), *settings]
-    return json.loads(subprocess.run(command, cwd=tree, check=True, stdout=subprocess.PIPE, text=True).stdout)
+    return json.loads(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout)
 
 
 def decoder_for(folder: Path, mode: str, *settings: str) -> Decoder:

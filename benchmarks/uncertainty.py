@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import bronx_gnn
 from benchmarks.contest import Contest, mean_of
+from benchmarks.figures import record
 from benchmarks.gcn import choosing_nodes
 from benchmarks.harness import hardware, table
 from benchmarks.shards import ByNode
@@ -98,8 +99,9 @@ def main() -> None:
     for name in KNOWN_AND_UNSEEN if "unseen" in args.parts else ():
         found = [unseen_classes(name, seed) for seed in range(args.seeds)]
         by_seed = {who: [each[who] for each in found] for who in found[0]}
-        rows = [[who, mean_of(each), " ".join(map("{:.3f}".format, each))] for who, each in by_seed.items()]
-        print(table([name, "AUROC", "By seed"], rows), flush=True)
+        for who, each in by_seed.items():
+            record(f"{name}-unseen", who.strip("`"), "auroc", each)
+        print(table([name, "AUROC"], [[who, mean_of(each)] for who, each in by_seed.items()]), flush=True)
 
 
 if __name__ == "__main__":

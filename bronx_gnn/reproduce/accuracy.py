@@ -86,11 +86,15 @@ class Experiment:
         """Write the table and its picture, after each cell, and give the table."""
         results: Results = {}
         for dataset, model in itertools.product(self.datasets, self.models):
-            results[dataset, model] = [self._result(dataset, model, seed) for seed in range(self.seeds)]
+            results[dataset, model] = self.results(dataset, model)
             page = self._page(results)
             files.write(self.out / f"{self.name}.md", page)
             files.write(self.out / f"{self.name}.png", _picture(results))
         return page
+
+    def results(self, dataset: str, model: str) -> list[Metrics]:
+        """Give each seed's metrics, after running those that are not there yet."""
+        return [self._result(dataset, model, seed) for seed in range(self.seeds)]
 
     def _choices(self, model: str, seed: int) -> SettingsSources:
         preset, kind = (published.PRESET_ROWS[model], "bronx") if model in published.PRESET_ROWS else ("tuned", model)
