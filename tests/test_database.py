@@ -180,6 +180,15 @@ def test_keys_are_found_by_names_and_values_and_odd_ones_are_counted(cli, tables
     assert "channel_id →" not in said
 
 
+def test_a_code_that_names_each_of_a_few_rows_is_no_feature_however_many_rows_are_blank(cli, tables):
+    numbers = tables["customers"]["customer_id"].rank().astype(int)
+    code = ("X" + numbers.astype(str)).where(numbers <= 9, "\\N")
+    customers = tables["customers"].assign(code=code, tier_code="T" + (numbers % 3).astype(str))
+    said = understood(cli, as_csv(tables | {"customers": customers}))
+    assert "tier_code (3)" in said
+    assert "customers.csv (an id or a name): code" in said
+
+
 def test_what_is_ambiguous_is_asked_about(cli, tables):
     def refusal(folder, *words, **changed):
         return cli("run", "--database", as_csv(tables | changed, folder), *ASKED, "--dry-run", *words)

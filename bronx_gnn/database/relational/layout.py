@@ -239,8 +239,9 @@ def _kind_of_codes(cells: Cells) -> str | None:
     if not (is_text(cells.values) or pa.types.is_integer(cells.values.type)) or is_list(cells):
         return None
     share = cells.share_of_numbers()
-    distinct = pc.count_distinct(cells.text).as_py()
-    are_few = 1 < distinct <= min(_SMALL_TABLE, len(cells.values) / 4)
+    # Blanks do not count as rows. A name that few rows have would pass for a code, and a model would learn it by heart.
+    filled = cells.known.drop_null()
+    are_few = 1 < pc.count_distinct(filled).as_py() <= min(_SMALL_TABLE, len(filled) / 4)
     if 0.5 < share < 1:
         return "codes" if are_few and not has_decimals(cells) else "mixed" if share < 1 - _SHARE_OF_SLIPS else None
     is_code = is_named_like_a_key(cells.name) or (looks_like_id(cells.name) and share <= 0.5)
