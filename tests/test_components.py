@@ -12,7 +12,6 @@ from sklearn.preprocessing import normalize
 
 import bronx_gnn
 from bronx_gnn.config.resolve import SettingsSources
-from bronx_gnn.errors import BadInput
 from bronx_gnn.partition.manifest import NeighbourLabels
 from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.settings import resolve_settings
@@ -58,11 +57,6 @@ def test_to_ask_for_none_leaves_the_blocks_that_a_graph_would_get(given):
     facts = GraphFacts(9000, "numbers", 2000, 10, 1000, (500, 500), NeighbourLabels(homophily=0.4))
     Path("given.yaml").write_text(given)
     assert resolve_settings(SettingsSources.parse(None, "given.yaml", (), {}), "any", facts).model.blocks
-
-
-def test_batch_norm_of_the_features_refuses_them():
-    with pytest.raises(BadInput, match=r"cannot have model\.components=4"):
-        bronx_gnn.Bronx(9, 2, {"model.kind": "grand-random", "model.feature_norm": True, "model.components": 4})
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """The baselines and the ablations."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
 
 from bronx_gnn.config.defaults import ABLATIONS, BASELINES
+from bronx_gnn.config.resolve import read_file
 from bronx_gnn.model.kinds import KINDS
 from tests.commands import UNTRACKED
 from tests.graphs import make_shards, small_graph
@@ -97,6 +100,41 @@ def test_certain_edges_give_the_matrix_exponential(kind, squash):
     key, query = torch.einsum("khcw,nw->knhc", model.posterior.weight, torch.layer_norm(start, [32]))
     state = dense_diffusion(ends, squash((key[u] * query[v]).sum(-1)), start.view(30, 8, 4), 2.0)
     assert_close(model(X, EDGES, samples=1).logits[:, 0], model.head.output(state.flatten(1).relu()))
+
+
+def test_features_that_diffuse_are_torchs_batch_norm_after_the_matrix_exponential():
+    still = {"model.input_dropout": 0, "model.node_dropout": 0, "model.output_dropout": 0}
+    diffusion = {"diffusion.time": 2, "diffusion.source": 0, "diffusion.tolerance": 1e-7}
+    model = built("bronx-mle", {"model.feature_norm": True} | diffusion | still)
+    model.posterior.weight.data *= 8
+    u, v = ends = torch.cat([EDGES, torch.arange(30).expand(2, -1)], dim=1)
+    start = X @ model.encoder.weight + model.encoder.bias
+    key, query = torch.einsum("khcw,nw->knhc", model.posterior.weight, torch.layer_norm(start, [32]))
+    two_to_a_head = torch.nn.functional.pad(X, (0, 4)).view(30, 8, 2)
+    diffused = dense_diffusion(ends, torch.sigmoid((key[u] * query[v]).sum(-1)), two_to_a_head, 2.0).flatten(1)[:, :12]
+    norm = partial(torch.nn.functional.batch_norm, running_mean=None, running_var=None, training=True)
+    expected = model.head.output(norm((norm(diffused) @ model.encoder.weight + model.encoder.bias).relu()))
+    for training in (True, False):
+        assert_close(model.train(training)(X, EDGES, samples=2).logits[:, 1], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("halos", ["exact", "sampled"])
+def test_a_run_whose_features_diffuse_learns_and_scores_a_few_nodes_as_it_does_all(cli, halos):
+    make_shards(small_graph(), "shards", 3)
+    late = ("--set", "model.feature_norm=true", "--set", f"halo.mode={halos}", "--set", "train.epochs=40")
+    cli("train", "shards", "--out", "run", *UNTRACKED, *late).ok()
+    assert metrics_of("run")["test/accuracy"] > 0.75
+    Path("ids.txt").write_text("3\n7\n")
+    cli("predict", "run", "--only", "ids.txt", "--out", "few.parquet").ok()
+    few, whole = (pd.read_parquet(name).set_index("node_id") for name in ("few.parquet", "run/predictions.parquet"))
+    np.testing.assert_allclose(np.stack(few["probabilities"]), np.stack(whole["probabilities"][few.index]), atol=0.01)
+    cli("explain", "run", "--node", 3).ok()
+
+
+def test_only_random_propagation_took_feature_norm_in_the_settings_of_a_release():
+    for kind in ("bronx", "grand-random"):
+        Path("old.yaml").write_text(f"{{version: 5, model: {{kind: {kind}, feature_norm: true}}}}")
+        assert read_file(Path("old.yaml"))["model.feature_norm"] == (kind == "grand-random")
 
 
 def test_the_plain_prior_is_the_unit_normal():

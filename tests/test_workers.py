@@ -71,6 +71,7 @@ def test_sampled_halos_give_the_same_on_one_worker_and_three(tmp_path):
     five = make_shards(graph, tmp_path / "5", 5)
     cases = {
         "gaps in the schedule": (five, [sampled, "train.parts_per_step=3", "train.cache_gb=0"]),
+        "features that diffuse": (five, [sampled, "model.feature_norm=true", "model.components=5"]),
         "no labels and no nodes": (
             make_shards(graph, tmp_path / "odd", 3, np.where(graph.split == TRAIN, 0, 2)),
             [sampled],
@@ -90,6 +91,8 @@ def test_every_other_kind_of_model_gives_the_single_process_result_too(tmp_path)
     one, three = make_shards(graph, tmp_path / "1"), make_shards(graph, tmp_path / "3", 3)
     cases = {kind: (three, [f"model.kind={kind}", *short]) for kind in KINDS if kind != "bronx"}
     cases["feature norm"] = (three, [*cases["grand-random"][1], "model.feature_norm=true"])
+    late = [*short, "model.feature_norm=true", "data.label_input=0.5"]
+    cases["features that diffuse"] = (three, late)
     for kind, found in on_workers(2, cases, tmp_path, epochs=2).items():
         assert_same(found, probe(one.folder, cases[kind][1], World(), epochs=2), kind)
 

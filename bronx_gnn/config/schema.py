@@ -247,7 +247,8 @@ class Model(Section):
     norm: Literal["layer", "batch"] = "layer"
     """What each block starts with. `batch` takes its statistics over the whole graph."""
     feature_norm: bool = False
-    """For `grand-random`: batch norm of the propagated features and of the hidden layer. It needs exact halos."""
+    """Without blocks, [diffuse the features themselves](method.md#diffusing-the-features), and encode them afterwards
+    between two batch norms. `grand-random` takes it too."""
     bins: Annotated[Count, Field(le=256)] = 16
     """With blocks, the pieces between quantiles into which each numeric column is cut."""
     components: Annotated[Whole, Field(le=1024)] = 0
@@ -413,12 +414,8 @@ class Settings(Section):
             raise ValueError(f"tables.links={self.tables.links} cannot have data.label_input={self.data.label_input}")
         if self.model.blocks and self.model.kind in BASELINES:
             raise ValueError(f"model.kind={self.model.kind} cannot have model.blocks={self.model.blocks}")
-        if self.model.components and self.model.feature_norm and self.model.kind == "grand-random":
-            raise ValueError(f"model.feature_norm=true cannot have model.components={self.model.components}")
         if self.model.blocks and self.diffusion.solver != "series":
             raise ValueError(f"model.blocks={self.model.blocks} cannot use diffusion.solver={self.diffusion.solver}")
-        if self.model.feature_norm and self.halo.mode == "sampled":
-            raise ValueError("model.feature_norm=true cannot have halo.mode=sampled, in which no step sees all nodes")
         if self.model.likeness and self.tables.directed:
             raise ValueError("model.likeness=true cannot have tables.directed=true, since it takes edges as two-way")
         return self

@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from bronx_gnn.config.schema import Settings
 from bronx_gnn.graph.halo import mean_over_workers
 from bronx_gnn.model.context import ForwardContext
 
@@ -81,3 +82,7 @@ class CarriedBatchNorm(BatchNorm):
         shift = newest * sums / counts
         self.mean += shift
         self.variance.lerp_(squares / counts, newest).sub_(shift.square()).clamp_min_(0)
+
+
+def batch_norm_for(settings: Settings) -> type[BatchNorm]:
+    return CarriedBatchNorm if settings.halo.mode == "sampled" else BatchNorm

@@ -1,6 +1,7 @@
 """The forward pass of BRONX and of its ablations, which differ only in where the edges' weights come from."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, ClassVar, cast
@@ -17,7 +18,7 @@ from bronx_gnn.model.base import Activations, Model
 from bronx_gnn.model.context import ForwardContext, of_heads
 from bronx_gnn.model.evidence import EvidenceTerm
 from bronx_gnn.model.likeness import Likeness
-from bronx_gnn.model.networks import Blocks, Layer, OneDiffusion
+from bronx_gnn.model.networks import Blocks, FeatureDiffusion, Layer, Network, OneDiffusion
 from bronx_gnn.model.relations import RelationTerms
 
 _EDGE_MODULES = ("posterior", "prior")
@@ -32,10 +33,20 @@ class Diffuser(Model):
 
     learns_edges: ClassVar[bool] = False
     """Whether `edge_weights` takes `edge_offsets` into account."""
+    may_encode_late: ClassVar[bool] = True
+    """Whether it takes `model.feature_norm`."""
 
     def __init__(self, features: int, classes: int, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__(features, classes, settings)
-        self.blocks = (Blocks if self.settings.blocks else OneDiffusion)(dotted.build(settings or {}))
+        everything = dotted.build(settings or {})
+        self.blocks: Network
+        if self.settings.blocks:
+            self.blocks = Blocks(everything)
+        elif self.settings.feature_norm and self.may_encode_late and self.encoder.weight is not None:
+            self.blocks = FeatureDiffusion(everything, len(self.encoder.weight))
+            self.channels = math.ceil(len(self.encoder.weight) / self.heads)
+        else:
+            self.blocks = OneDiffusion(everything)
         for layer in self.layers:
             self.add_edge_modules(layer)
             if self.settings.evidence is True and self.learns_edges:
@@ -129,7 +140,7 @@ class Diffuser(Model):
         self, hidden: Float[Tensor, "nodes samples_or_1 width"], values: Tensor, context: ForwardContext
     ) -> Float[Tensor, "nodes samples width"]:
         """Sample the edges from `hidden` and diffuse `values` over them, as many heads at once as the context lets."""
-        values = self.drop_nodes(values, context).unflatten(2, (self.heads, self.channels))
+        values = self.drop_nodes(values, context).unflatten(2, (self.heads, -1))
         hidden = context.executor.prepare(self._normalised, hidden)
 
         def for_heads(heads: range) -> Tensor:

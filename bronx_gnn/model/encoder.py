@@ -58,6 +58,13 @@ class Encoder(nn.Module):
             state = torch.addmm(state, shown.to(table.dtype), table)
         return state
 
+    def inputs(self, nodes: Nodes) -> Float[Tensor, "nodes inputs"]:
+        """Give what `weight` multiplies, as a dense matrix."""
+        assert self.weight is not None
+        assert nodes.features is not None
+        columns = torch.arange(len(self.weight), device=self.weight.device)
+        return dense_columns(nodes.features, columns).to(self.weight.dtype)
+
     def _label_table(self, weight: Tensor, share: float) -> Tensor:
         # As with dropout, fewer labels are each made louder, so that prediction with all of them matches.
         return weight / share
@@ -90,6 +97,9 @@ class ComponentEncoder(Encoder):
     def __init__(self, features: int, classes: int, width: int, dropout: float, label_share: float, count: int) -> None:
         super().__init__(count, classes, width, dropout, label_share)
         self.components = Components(features, count)
+
+    def inputs(self, nodes: Nodes) -> Tensor:
+        return self.components(nodes)
 
     def _from_features(self, nodes: Nodes, weight: Tensor, noise: Noise | None) -> Tensor:
         return self.components(nodes, noise, self.dropout) @ weight

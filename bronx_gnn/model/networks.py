@@ -15,12 +15,14 @@ from bronx_gnn.diffusion.series import coefficients, from_others
 from bronx_gnn.diffusion.solvers import Diffusion
 from bronx_gnn.graph.halo import fetching
 from bronx_gnn.graph.indexing import first_rows
+from bronx_gnn.graph.local import Nodes
 from bronx_gnn.kernels.backends import Backend
 from bronx_gnn.kernels.reference import ONE_HOP
-from bronx_gnn.model.batch_norm import BatchNorm, CarriedBatchNorm
+from bronx_gnn.model.batch_norm import BatchNorm, batch_norm_for
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.evidence import EvidenceTerm
 from bronx_gnn.model.heads import Dropout, NodeHead
+from bronx_gnn.model.late_encoding import LateEncoding
 from bronx_gnn.model.relations import RelationTerms
 
 State = Float[Tensor, "nodes samples_or_1 width"]
@@ -95,7 +97,10 @@ class OneDiffusion(Network):
         super().__init__([Layer()], settings)
 
     def forward(self, steps: Steps, start: State, context: ForwardContext) -> State:
-        state = steps.propagate(start, start, context)
+        return self._diffused(steps, start, start, context)
+
+    def _diffused(self, steps: Steps, hidden: State, values: State, context: ForwardContext) -> State:
+        state = steps.propagate(hidden, values, context)
         inflow = self.diffusion.source * self.diffusion.time
         return context.executor.divided(state, 1 + inflow) if inflow else state
 
@@ -123,6 +128,38 @@ class OneDiffusion(Network):
         if self.model.readout == "mlp":
             hidden = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU())
         return NodeHead(hidden, width, outputs, drops=True)
+
+
+class FeatureDiffusion(OneDiffusion):
+    """One diffusion of the features themselves, which are encoded afterwards. The start only decides the edges."""
+
+    smooths = False
+
+    def __init__(self, settings: Settings, inputs: int) -> None:
+        super().__init__(settings)
+        self[0].encoding = LateEncoding(inputs, settings)
+
+    def forward(self, steps: Steps, start: State, context: ForwardContext) -> State:
+        encoder = steps.encoder
+        count = len(encoder.weight)
+
+        def values_of(nodes: Nodes) -> Tensor:
+            """Give the features, and after them what any labels that are fed in add to the hidden layer."""
+            values = encoder.inputs(nodes)
+            if encoder.label_share:
+                labels = encoder(replace(nodes, features=None), context.dropout, context.task, context.fold)
+                values = torch.cat([values, labels - encoder.bias], dim=1)
+            return nn.functional.pad(values, (0, -values.shape[1] % self.model.heads)).unsqueeze(1)
+
+        def encode(rows: Tensor) -> Tensor:
+            of_labels = rows[..., count : count + self.model.width] if encoder.label_share else 0
+            return self[0].encoding(encoder, rows[..., :count], encoder.bias + of_labels, context)
+
+        values = context.executor.by_rows(values_of, context.graph.nodes)
+        return context.executor.by_rows(encode, self._diffused(steps, start, values, context))
+
+    def head(self, outputs: int) -> NodeHead:
+        return NodeHead(nn.Identity(), self.model.width, outputs, drops=True)
 
 
 class Block(Layer):
@@ -182,8 +219,7 @@ class Blocks(Network):
 
     def __init__(self, settings: Settings) -> None:
         model = settings.model
-        of_batches = CarriedBatchNorm if settings.halo.mode == "sampled" else BatchNorm
-        norm = of_batches if model.norm == "batch" else nn.LayerNorm
+        norm = batch_norm_for(settings) if model.norm == "batch" else nn.LayerNorm
         super().__init__([Block(model.width, norm) for _ in range(model.blocks)], settings)
 
     def forward(self, steps: Steps, start: State, context: ForwardContext) -> State:

@@ -15,6 +15,7 @@ _BY_FEATURE = (
     *("encoder.weight", "encoder.components.basis", "encoder.components.rarity"),
     *("likeness.components.basis", "likeness.components.rarity"),
 )
+_NORMS_OF_FEATURES = ("blocks.0.encoding.0.", "norms.0.")
 
 
 def grown_schema(earlier: Schema, own: Schema) -> Schema:
@@ -74,7 +75,8 @@ def grown_weights(
         new = fresh[name].cpu().clone()
         changed = [dim for dim, sizes in enumerate(zip(old.shape, new.shape, strict=False)) if sizes[0] != sizes[1]]
         role = re.sub(r"^member\.\d+\.", "", name)
-        before, after = features if role in _BY_FEATURE or (role == "log_scale" and features[0]) else classes
+        is_by_feature = role in _BY_FEATURE or role.startswith(_NORMS_OF_FEATURES)
+        before, after = features if is_by_feature or (role == "log_scale" and features[0]) else classes
         if old.shape == new.shape:
             found[name] = old
         elif len(changed) == 1 and (old.shape[changed[0]], new.shape[changed[0]]) == (len(before), len(after)):

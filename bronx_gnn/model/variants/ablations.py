@@ -85,6 +85,7 @@ class WeightUncertainty(MaximumLikelihood):
     """Certain edges, and a normal for each of the encoder's weights, under a unit prior (Blundell et al. 2015)."""
 
     stochastic = True
+    may_encode_late = False  # Each sample's weights are applied to the features before they diffuse.
 
     def __init__(self, features: int, classes: int, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__(features, classes, settings)

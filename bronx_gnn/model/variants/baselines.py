@@ -9,14 +9,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from bronx_gnn.config import dotted
 from bronx_gnn.graph.halo import summed_over_workers, with_halo
 from bronx_gnn.graph.indexing import add_at, take
-from bronx_gnn.graph.local import Edges, SparseRows
+from bronx_gnn.graph.local import Edges
 from bronx_gnn.kernels.reference import ONE_HOP, SMALLEST_TOTAL
 from bronx_gnn.model.base import Activations, Model
-from bronx_gnn.model.batch_norm import BatchNorm
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.heads import NodeHead
+from bronx_gnn.model.late_encoding import LateEncoding
 
 
 class Gcn(Model):
@@ -112,46 +113,32 @@ class RandomPropagation(Gcn):
 
     def __init__(self, features: int, classes: int, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__(features, classes, settings)
-        has_norms = self.settings.feature_norm and features
-        self.norms: Any = nn.ModuleList([BatchNorm(features), BatchNorm(self.width)] if has_norms else [])
+        weight = self.encoder.weight
+        self.norms: LateEncoding | None = None
+        if self.settings.feature_norm and weight is not None:
+            self.norms = LateEncoding(len(weight), dotted.build(settings or {}))
 
     def reach(self) -> Sequence[float]:
         return [1.0] * max(1, round(self.diffusion.time))
 
     def encode(self, context: ForwardContext) -> Tensor:
-        if not self.norms:
+        if self.norms is None:
             return super().encode(context)
         return self.encoder(replace(context.graph.nodes, features=None), context.dropout, context.task, context.fold)
 
     def layers(self, start: Tensor, context: ForwardContext) -> Tensor:
         hidden = self._propagated(start, context) + self.encoder.bias
-        if self.norms:
-            hidden = (hidden + self._from_propagated_features(context)).relu()
-            hidden = _normalised(self.norms[1], hidden, context)
-        else:
+        if self.norms is None:
             hidden = hidden.relu()
+        else:
+            inputs = self.encoder.inputs(context.graph.nodes).unsqueeze(1).expand(-1, context.num_samples, -1)
+            hidden = self.norms(self.encoder, self._propagated(inputs, context), hidden, context)
         return self.head.output(self.dropout(context.graph.nodes.keys, context)(hidden))
 
     def _propagated(self, state: Float[Tensor, "nodes samples channels"], context: ForwardContext) -> Tensor:
         terms = 1 + len(self.reach())
         weights = state.new_ones(len(context.graph.edges.keys), context.num_samples)
         return self.convolve(weights, self.drop_nodes(state, context), context, (1 / terms,) * terms)
-
-    def _from_propagated_features(self, context: ForwardContext) -> Float[Tensor, "nodes samples width"]:
-        nodes = context.graph.nodes
-        weight = self.encoder.weight
-        features = nodes.features
-        assert weight is not None
-        assert features is not None
-        if isinstance(features, SparseRows):
-            features = features.dense_columns(torch.arange(len(weight), device=self.device))
-        features = features.to(weight.dtype).unsqueeze(1).expand(-1, context.num_samples, -1)
-        features = _normalised(self.norms[0], self._propagated(features, context), context)
-        if context.dropout is not None:
-            lanes = features.shape[1:].numel()
-            mask = context.dropout.dropout("input_dropout", nodes.keys, lanes, self.settings.input_dropout)
-            features = features * mask.view(features.shape)
-        return features @ weight
 
 
 class Sgc(Gcn):
@@ -228,10 +215,6 @@ class Gat(Gcn):
             edges.adjacency, kept + SMALLEST_TOTAL**0.5, by_head.flatten(1, 2), ONE_HOP, context.halo
         )
         return (share_kept * mixed).reshape(state.shape)
-
-
-def _normalised(norm: BatchNorm, state: Tensor, context: ForwardContext) -> Tensor:
-    return norm.fit_and_apply(state, context) if context.training else norm(state)
 
 
 def _row_sums(edges: Edges, weights: Float[Tensor, "edges lanes"]) -> Float[Tensor, "nodes lanes"]:

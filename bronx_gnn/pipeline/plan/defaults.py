@@ -68,7 +68,11 @@ def merged(defaults: Sequence[Default]) -> Flat:
 
 
 def _asks_for_one_diffusion(given: Flat) -> bool:
-    return any(key in given for key in _OF_ONE_DIFFUSION) or parsed(given, "model.components").model.components > 0
+    return (
+        any(key in given for key in _OF_ONE_DIFFUSION)
+        or parsed(given, "model.components").model.components > 0
+        or parsed(given, "model.feature_norm").model.feature_norm
+    )
 
 
 def _reason_for_blocks(facts: GraphFacts) -> str | None:

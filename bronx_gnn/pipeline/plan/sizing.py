@@ -73,6 +73,7 @@ def worker_memory(
     backend: str = "numba",
     schema: Schema | None = None,
 ) -> Needs:
+    settings = _as_wide_as_what_diffuses(settings, schema)
     parts = int(settings.partition.parts)
     model = settings.model
     share = -(-parts // workers) / parts
@@ -115,6 +116,14 @@ def worker_memory(
     busy = min(workers, settings.train.parts_in_a_step(parts))
     cache = min(settings.train.cache_gb * 1e9, stored * parts / busy)
     return Needs(PROCESS_BYTES + step + cache + 6 * stored, evaluation, step, piece + structure, *on_disk)
+
+
+def _as_wide_as_what_diffuses(settings: Settings, schema: Schema | None) -> Settings:
+    model = settings.model
+    if model.blocks or not (model.feature_norm and schema and schema.features):
+        return settings
+    channels = -(-(model.components or schema.features.width) // model.heads)
+    return dotted.changed(settings, {"model.width": max(model.width, channels * model.heads)})
 
 
 def _from_disk(nodes: float, owned: float, rows: float, settings: Settings) -> float:
