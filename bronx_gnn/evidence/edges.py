@@ -8,7 +8,7 @@ from jaxtyping import Float, Int64
 from scipy.special import expit, logit
 from torch import Tensor
 
-from bronx_gnn.evidence.space import Placer
+from bronx_gnn.evidence.space import place
 from bronx_gnn.evidence.surroundings import Pairs, Surroundings, of_edges
 from bronx_gnn.graph.evidence import Classifier, EdgeEvidence
 from bronx_gnn.graph.local import LocalGraph
@@ -45,16 +45,15 @@ def measure(surroundings: Surroundings, sources: Tensor, destinations: Tensor) -
     for start in range(0, len(sources), _PAIRS_AT_ONCE):
         first, second = (each[start : start + _PAIRS_AT_ONCE] for each in (destinations, sources))
         rows = torch.arange(len(first))
-        pairs = Pairs(
-            surroundings, surroundings.ends(first, second, 1), rows, surroundings.ends(second, first, 1), rows
-        )
+        first_ends = surroundings.ends(first, second, 1)
+        pairs = Pairs(surroundings, first_ends, rows, surroundings.ends(second, first, 1), rows)
         shared = (10 * pairs.shared_neighbours()).log1p()
         found.append(torch.stack([pairs.words(), pairs.cosine(0, 0), pairs.cosine(1, 1), shared], dim=1))
     return torch.cat(found)
 
 
 def fit_classifier(of_edges: np.ndarray, of_pairs: np.ndarray, origins: np.ndarray) -> Classifier | None:
-    """Fit one to the measures of edges and of random pairs, or give None if false edges cannot be told by them.
+    """Fit a classifier to the measures of edges and of random pairs, or give None if they cannot tell false edges.
 
     `origins` has for each pair the two edges whose ends it joins. Every other row fits it, and the rest judge it.
     """
@@ -103,9 +102,8 @@ def _line_of_real_edges(scores: np.ndarray, by_chance: np.ndarray, share: float)
         )
         return float(np.logaddexp(0, -of_edges).mean() + np.logaddexp(0, of_pairs).mean())
 
-    return (
-        scipy.optimize.minimize(cost, [1.0, 0.0], method="L-BFGS-B", bounds=[(0.5, 5), (-10, 10)]).x.round(3).tolist()
-    )
+    best = scipy.optimize.minimize(cost, [1.0, 0.0], method="L-BFGS-B", bounds=[(0.5, 5), (-10, 10)])
+    return best.x.round(3).tolist()
 
 
 def _logistic_regression(positive: np.ndarray, negative: np.ndarray) -> np.ndarray:
@@ -135,23 +133,18 @@ def with_trust(surroundings: Surroundings, evidence: EdgeEvidence, relations: Te
     The surroundings are of a whole graph, and `relations` has that of each neighbour's edge.
     """
     for _ in range(_ROUNDS):
-        pieces = [
-            scores_of(
-                evidence,
-                measure(surroundings, own.columns.long(), own.rows.long() + rows.start),
-                relations[edges].long(),
-            )
-            for rows, edges, own in surroundings.neighbours.chunks()
-        ]
+        pieces = []
+        for rows, edges, own in surroundings.neighbours.chunks():
+            measures = measure(surroundings, own.columns.long(), own.rows.long() + rows.start)
+            pieces.append(scores_of(evidence, measures, relations[edges].long()))
         surroundings = replace(surroundings, trust=torch.cat(pieces).add_(_TRUST).sigmoid_())
     return surroundings
 
 
 def false_probabilities(evidence: EdgeEvidence, scores: np.ndarray, relations: np.ndarray) -> np.ndarray:
     """Apply Bayes' rule, with the run's false share for a prior. It gives NaN where a relation has no classifier."""
-    lines = [
-        (each.slope, each.intercept - logit(each.false_share)) if each else (0, np.nan) for each in evidence.classifiers
-    ]
+    classifiers = evidence.classifiers
+    lines = [(each.slope, each.intercept - logit(each.false_share)) if each else (0, np.nan) for each in classifiers]
     slopes, intercepts = np.array(lines)[relations].T
     return expit(-slopes * scores - intercepts).astype(np.float32)
 
@@ -166,10 +159,11 @@ def scores_in(graph: LocalGraph, evidence: EdgeEvidence) -> Float[Tensor, " edge
     """Score the edges of a whole graph of one relation."""
     host = graph.to(torch.device("cpu"))
     nodes = host.nodes
-    sources, destinations = host.edges.adjacency.columns.long(), host.edges.adjacency.rows.long()
+    sources = host.edges.adjacency.columns.long()
+    destinations = host.edges.adjacency.rows.long()
     between = sources != destinations
     ends = [each[between].numpy() for each in (sources, destinations)]
-    placed = Placer(evidence.space)(nodes.features, len(nodes))
+    placed = place(evidence.space, nodes.features, len(nodes))
     surroundings = of_edges(ends[0], ends[1], nodes.keys.numpy(), nodes.degrees.numpy(), placed)
     surroundings = with_trust(surroundings, evidence, torch.zeros_like(surroundings.neighbours.columns))
     scores = scores_of(evidence, measure(surroundings, sources, destinations), torch.zeros_like(sources))

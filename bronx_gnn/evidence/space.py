@@ -1,8 +1,7 @@
 """Fitting the space in which nodes are compared, and placing nodes in it."""
 
 import base64
-from dataclasses import dataclass
-from functools import cached_property
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from bronx_gnn.graph.features import Inputs
 from bronx_gnn.graph.local import SparseRows
 
 MOST_NODES = 10_000
-"""That a space is fitted to."""
+"""The most that a space is fitted to."""
 
 _COMPONENTS = 128
 _MOST_FEATURES = 4096
@@ -52,27 +51,15 @@ def fit_space(sample: Tensor | SparseRows, own: range) -> Space:
     )
 
 
-@dataclass(frozen=True)
-class Placer:
-    space: Space | None
-
-    def __call__(self, features: Tensor | SparseRows | None, count: int) -> Placed:
-        """Place so many nodes, whose features are encoded as the run's."""
-        if self.space is None or features is None:
-            return Placed(torch.zeros(count, 0), None)
-        rows = tamed(features, self._rarity)
-        chosen = tamed(_columns(rows, torch.tensor(self.space.features)), None)
-        places = nn.functional.normalize(times(chosen, self._basis) - torch.tensor(self.space.centre))
-        return Placed(places, rows if isinstance(rows, SparseRows) else None)
-
-    @cached_property
-    def _basis(self) -> Tensor:
-        assert self.space is not None
-        return _unpacked(self.space.basis).view(len(self.space.features), -1)
-
-    @cached_property
-    def _rarity(self) -> Tensor | None:
-        return None if self.space is None or self.space.rarity is None else _unpacked(self.space.rarity)
+def place(space: Space | None, features: Tensor | SparseRows | None, count: int) -> Placed:
+    """Place so many nodes, whose features are encoded as the run's."""
+    if space is None or features is None:
+        return Placed(torch.zeros(count, 0), None)
+    rows = tamed(features, None if space.rarity is None else _unpacked(space.rarity))
+    chosen = tamed(_columns(rows, torch.tensor(space.features)), None)
+    basis = _unpacked(space.basis).view(len(space.features), -1)
+    places = nn.functional.normalize(times(chosen, basis) - torch.tensor(space.centre))
+    return Placed(places, rows if isinstance(rows, SparseRows) else None)
 
 
 def times(rows: Tensor | SparseRows, dense: Tensor) -> Tensor:
@@ -91,6 +78,7 @@ def _packed(values: Tensor) -> str:
     return base64.b64encode(values.numpy().astype("<f2").tobytes()).decode()
 
 
+@functools.lru_cache(2)  # A space's basis and rarity serve every part.
 def _unpacked(text: str) -> Tensor:
     return torch.from_numpy(np.frombuffer(base64.b64decode(text), "<f2").astype(np.float32))
 

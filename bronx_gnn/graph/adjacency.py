@@ -80,7 +80,7 @@ class Adjacency:
 
     @cached_property
     def interior_and_boundary(self) -> tuple["Adjacency", "Adjacency"]:
-        """The rows whose sources are all this worker's, and the others."""
+        """Divide the rows into those whose sources are all this worker's, and the others."""
         outside = torch.zeros(self.num_rows, dtype=torch.bool, device=self.offsets.device)
         outside[self.rows[self.columns >= self.num_rows]] = True
         return self._only(~outside), self._only(outside)
@@ -95,8 +95,9 @@ class Adjacency:
         return replace(self, chosen_rows=self.working_rows[chosen])
 
     @cached_property
-    def transpose(self) -> "Transpose":
-        return Transpose(*Adjacency.from_edges(self.columns, self.rows, self.num_columns, self.num_rows))
+    def transpose(self) -> tuple["Adjacency", Int64[Tensor, " edges"]]:
+        """The same edges grouped by source, and the position here of each of them."""
+        return Adjacency.from_edges(self.columns, self.rows, self.num_columns, self.num_rows)
 
     def to(self, device: torch.device) -> "Adjacency":
         if self.offsets.device == device:
@@ -109,10 +110,3 @@ class Chunk(NamedTuple):
     edges: slice
     adjacency: Adjacency
     """Those rows alone, with all of the columns."""
-
-
-class Transpose(NamedTuple):
-    """The same edges grouped by source. Its edge `i` is the original's edge `order[i]`."""
-
-    adjacency: Adjacency
-    order: Int64[Tensor, " edges"]

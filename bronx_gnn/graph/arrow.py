@@ -41,13 +41,13 @@ def features_to_arrow(features: RawFeatures) -> pa.StructArray:
 
 
 def features_from_arrow(table: pa.Table, schema: FeatureSchema) -> RawFeatures:
-    """`table` has the fields of a group's struct."""
+    """Read a group of features from a table of its struct's fields."""
     if schema.matrix is None and "feature_indices" in table.column_names:
         return RawFeatures(_sparse_columns(table, schema.columns))
     width = sum(column.length for column in schema.columns if not column.holds_text)
-    numbers = matrix_of(
-        table, "features", width + (0 if not schema.matrix or schema.matrix.sparse else schema.matrix.width)
-    )
+    if schema.matrix and not schema.matrix.sparse:
+        width += schema.matrix.width
+    numbers = matrix_of(table, "features", width)
     columns = []
     start = 0
     for column in schema.columns:

@@ -17,7 +17,7 @@ NO_VALUE = ("", "na", "n/a", "none", "nil", "-", "–", "—", "?", "nat", *NULL
 
 
 def canonical(text: pa.Array) -> pa.Array:
-    """One spelling for all the ways of typing a name: in lower case, in composed letters, and with no full stop.
+    """Give each name one spelling, however it was typed: lower case, composed letters and no full stop.
 
     `1.0` becomes `1`, since one blank makes pandas save a column of codes that way.
     """
@@ -54,7 +54,7 @@ def is_uuid(ids: pa.Array) -> bool:
 
 
 def as_text(ids: pa.Array) -> pa.Array:
-    """Ids as they are printed. Arrow has no such cast for UUIDs."""
+    """Cast ids to the text that is printed. Arrow has no such cast for UUIDs."""
     if is_uuid(ids):
         return pa.array([each and str(each) for each in ids.to_pylist()], pa.large_string())
     return ids.cast(pa.large_string())

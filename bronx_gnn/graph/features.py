@@ -72,7 +72,7 @@ class Column(BaseModel, frozen=True):
 
     @property
     def width(self) -> int:
-        """The features that it becomes."""
+        """The number of features that it becomes."""
         return len(self.categories) + self.pools_others if self.is_categorical else self.length + self.marks_missing
 
     @property
@@ -87,12 +87,10 @@ class Column(BaseModel, frozen=True):
         if not self.is_categorical:
             return self
         counts = self.counts or [_FEWEST_IN_A_CATEGORY] * len(self.categories)
-        common = {
-            name: count for name, count in zip(self.categories, counts, strict=True) if count >= _FEWEST_IN_A_CATEGORY
-        }
-        return self.model_copy(
-            update={"categories": list(common), "counts": list(common.values()), "pools_others": True}
-        )
+        pairs = zip(self.categories, counts, strict=True)
+        common = {name: count for name, count in pairs if count >= _FEWEST_IN_A_CATEGORY}
+        changes = {"categories": list(common), "counts": list(common.values()), "pools_others": True}
+        return self.model_copy(update=changes)
 
 
 class Matrix(BaseModel, frozen=True):
@@ -160,11 +158,8 @@ class FeatureSchema(BaseModel, frozen=True):
         for column in self.columns:
             is_short_list = column.type == "list" and column.length <= MOST_UNNAMED_AMOUNTS
             is_number = column.type in ("numeric", "date", "count")
-            if (
-                column.is_amount
-                or is_short_list
-                or (is_number and (self.layout == "dense" or any(column.scaling.shift)))
-            ):
+            is_dense_or_centred = self.layout == "dense" or any(column.scaling.shift)
+            if column.is_amount or is_short_list or (is_number and is_dense_or_centred):
                 positions.update(range(start, start + column.length))
             start += column.width
         if self.layout == "dense" and self.matrix_width <= MOST_UNNAMED_AMOUNTS:
@@ -218,12 +213,8 @@ class Inputs:
 
     @property
     def starts(self) -> dict[Group, int]:
-        starts = {}
-        start = self.flags
-        for group, features in self.groups.items():
-            starts[group] = start
-            start += features.width
-        return starts
+        widths = (features.width for features in self.groups.values())
+        return dict(zip(self.groups, itertools.accumulate(widths, initial=self.flags), strict=False))
 
     @property
     def width(self) -> int:

@@ -30,7 +30,7 @@ class Halo(Protocol):
 
 
 def with_halo(owned: Float[Tensor, "owned ..."], halo: Halo | None) -> Float[Tensor, "rows ..."]:
-    """The owned rows followed by the halo's, differentiably."""
+    """Append the halo's rows to the owned ones, differentiably."""
     with fetching(owned, halo) as rows:
         return rows
 
@@ -59,12 +59,12 @@ class _WithHalo(torch.autograd.Function):
 
 
 def summed_over_workers(values: Tensor, halo: Halo | None) -> Tensor:
-    """Differentiably."""
+    """Sum over all workers, differentiably."""
     return values if halo is None else _Summed.apply(values, halo)
 
 
 def mean_over_workers(total: Tensor, count: int, halo: Halo | None) -> Tensor:
-    """The mean of all workers' rows, from the sum and the number of this one's. It is 0 if there are none."""
+    """Average all workers' rows, given the sum and the count of this one's. The mean of no rows is 0."""
     sums = summed_over_workers(torch.cat([total.flatten(), total.new_full((1,), count)]), halo)
     return sums[:-1].view_as(total) / sums[-1].clamp_min(1)
 

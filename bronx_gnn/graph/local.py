@@ -1,6 +1,6 @@
 """The piece of a graph that one worker diffuses over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -26,10 +26,9 @@ class SparseRows:
     @classmethod
     def joined(cls, pieces: Sequence["SparseRows"]) -> "SparseRows":
         offsets = pad(torch.cat([each.pattern.offsets.diff() for each in pieces]).cumsum(0), (1, 0))
-        pattern = Adjacency(
-            offsets, torch.cat([each.pattern.columns for each in pieces]), pieces[0].pattern.num_columns
-        )
-        return cls(pattern, torch.cat([each.values for each in pieces]))
+        columns = torch.cat([each.pattern.columns for each in pieces])
+        values = torch.cat([each.values for each in pieces])
+        return cls(Adjacency(offsets, columns, pieces[0].pattern.num_columns), values)
 
     def __len__(self) -> int:
         return self.pattern.num_rows
@@ -89,12 +88,7 @@ class Nodes:
     @classmethod
     def joined(cls, pieces: Sequence["Nodes"]) -> "Nodes":
         """Concatenate one piece or more."""
-        joined: list[Any] = []
-        for field_of_each in zip(*(vars(each).values() for each in pieces), strict=True):
-            first = field_of_each[0]
-            join: Any = SparseRows.joined if isinstance(first, SparseRows) else torch.cat
-            joined.append(None if first is None else join(field_of_each))
-        return cls(*joined)
+        return cls(*_joined(pieces))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -102,21 +96,14 @@ class Nodes:
     def __getitem__(self, rows: slice | Int64[Tensor, " taken"]) -> "Nodes":
         if isinstance(rows, slice):
             rows = torch.arange(*rows.indices(len(self)), device=self.ids.device)
-        taken: list[Any] = [None if each is None else self._take(each, rows) for each in vars(self).values()]
+        taken: list[Any] = [None if each is None else self._take(each, rows) for each in _values(self)]
         return Nodes(*taken)
 
     def _take(self, values: Any, rows: Tensor) -> Any:
         return values.index_select(0, rows)
 
     def to(self, device: torch.device) -> "Nodes":
-        if self.ids.device == device:
-            return self
-        own: list[Any] = list(vars(self).values())
-        there: list[Any] = [
-            moved(each, device) if isinstance(each, Tensor) else each if each is None else each.to(device)
-            for each in own
-        ]
-        return Nodes(*there)
+        return self if self.ids.device == device else Nodes(*(_moved(each, device) for each in _values(self)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +126,7 @@ class Examples:
 
     @classmethod
     def joined(cls, pieces: Sequence["Examples"]) -> "Examples":
-        names = [each.name for each in fields(cls)]
-        return cls(*(torch.cat([getattr(piece, name) for piece in pieces]) for name in names))
+        return cls(*_joined(pieces))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -148,7 +134,7 @@ class Examples:
     def __getitem__(self, rows: Tensor | slice) -> "Examples":
         if isinstance(rows, Tensor) and rows.dtype == torch.bool:
             rows = rows.nonzero().squeeze(1)  # Once, since it waits for the device.
-        return Examples(*(getattr(self, each.name)[rows] for each in fields(self)))
+        return Examples(*(each[rows] for each in _values(self)))
 
     @property
     def rows(self) -> Int64[Tensor, " examples"]:
@@ -165,15 +151,11 @@ class Examples:
 
     @cached_property
     def training(self) -> "Examples":
-        """The only ones that the loss reads."""
+        """The training examples, which alone the loss reads."""
         return self[self.trains]
 
     def to(self, device: torch.device) -> "Examples":
-        return (
-            self
-            if self.ids.device == device
-            else Examples(*(moved(getattr(self, f.name), device) for f in fields(self)))
-        )
+        return self if self.ids.device == device else Examples(*(moved(each, device) for each in _values(self)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,13 +176,8 @@ class EdgeData:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        named = {
-            "weights": self.weights,
-            "relations": self.relations,
-            "attributes": self.attributes,
-            "evidence": self.evidence,
-        }
-        return {name: values for name, values in named.items() if values is not None}
+        named = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: values for name, values in named.items() if isinstance(values, Tensor)}
 
     def __getitem__(self, chosen: Tensor | slice) -> "EdgeData":
         return self.with_tensors({name: values[chosen] for name, values in self.tensors.items()})
@@ -359,3 +336,21 @@ class LocalGraph:
             examples=self.examples.to(device),
             halo_keys=None if self.halo_keys is None else self.halo_keys.to(device),
         )
+
+
+def _values(record: Any) -> list[Any]:
+    """List a dataclass's fields. `astuple` would copy them."""
+    return [getattr(record, each.name) for each in fields(record)]
+
+
+def _joined(records: Sequence[Any]) -> Iterator[Any]:
+    """Concatenate each field of some dataclasses in turn."""
+    for pieces in zip(*map(_values, records), strict=True):
+        join: Any = SparseRows.joined if isinstance(pieces[0], SparseRows) else torch.cat
+        yield None if pieces[0] is None else join(pieces)
+
+
+def _moved(values: Any, device: torch.device) -> Any:
+    if values is None:
+        return None
+    return moved(values, device) if isinstance(values, Tensor) else values.to(device)

@@ -59,10 +59,9 @@ def by_chunks(function: Callable[[slice], Sequence[Tensor]], like: Tensor, most_
     for rows in mapped.chunks(len(like), most_rows):
         pieces = function(rows)
         if not wholes:
-            shapes = [((len(like), *piece.shape[1:]), piece.dtype) for piece in pieces]
-            wholes = [
-                (empty if holds(like) and shape[1:] else torch.empty)(shape, dtype=dtype) for shape, dtype in shapes
-            ]
+            for piece in pieces:
+                allocate: Any = empty if holds(like) and piece.ndim > 1 else torch.empty
+                wholes.append(allocate((len(like), *piece.shape[1:]), dtype=piece.dtype))
         for whole, piece in zip(wholes, pieces, strict=True):
             whole[rows] = piece
     return wholes

@@ -133,5 +133,5 @@ def is_bag_of_words(matrices: Sequence[np.ndarray]) -> bool:
 
 
 def count_nonzero(matrices: Sequence[np.ndarray]) -> int:
-    """A blank counts as a zero."""
+    """Count the entries that are neither zero nor blank."""
     return int(sum(np.count_nonzero(np.abs(block) > 0) for matrix in matrices for block in mapped.blocks(matrix)))

@@ -62,9 +62,8 @@ class Records:
 
     def with_examples(self, rows: np.ndarray) -> "Records":
         as_of = None if self.as_of is None else self.as_of[rows]
-        return replace(
-            self, examples=self.examples.take(rows), example_features=self.example_features.take(rows), as_of=as_of
-        )
+        features = self.example_features.take(rows)
+        return replace(self, examples=self.examples.take(rows), example_features=features, as_of=as_of)
 
     def edges_both_ways(self) -> Iterator[EdgeRows]:
         """Yield each chunk, and then its ways back unless the edges are one-way."""
@@ -72,6 +71,5 @@ class Records:
         for rows in self.edges():
             yield rows
             if not self.is_directed:
-                yield rows._replace(
-                    sources=rows.destinations, destinations=rows.sources, relations=ways_back[rows.relations]
-                )
+                relations = ways_back[rows.relations]
+                yield rows._replace(sources=rows.destinations, destinations=rows.sources, relations=relations)

@@ -74,7 +74,7 @@ class EdgeList(NamedTuple):
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The positions from each start in turn."""
+    """Concatenate `arange(start, start + length)` for each start and length."""
     positions = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
     positions += np.arange(len(positions))
     return positions
@@ -98,7 +98,7 @@ def edge_lists(incoming: Incoming) -> Iterator[EdgeList]:
 def two_way(
     sources: np.ndarray, destinations: np.ndarray, num_nodes: int, workspace: Workspace = IN_MEMORY
 ) -> Incoming:
-    """Every edge in both directions, once. Self-loops go, since the model gives each node one of its own."""
+    """Keep every edge in both directions, once. Self-loops go, since the model gives each node one of its own."""
     if num_nodes > MAX_NODES:
         raise BadInput(f"The graph has {num_nodes:,} nodes. The most that can be indexed is {MAX_NODES:,}.")
 
@@ -160,6 +160,12 @@ def _merge_by_sorting(
 def run_starts(*keys: np.ndarray) -> np.ndarray:
     """Find where each run of equal keys starts. No key is negative."""
     return np.flatnonzero(np.any([np.diff(key, prepend=-1) != 0 for key in keys], axis=0))
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """Do as `np.unique`, whose hashing is many times slower than a sort. No value is negative."""
+    rising = np.sort(values)
+    return rising[run_starts(rising)]
 
 
 def count_into(counts: np.ndarray, rising: np.ndarray, sign: int = 1) -> None:

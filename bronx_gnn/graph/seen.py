@@ -1,6 +1,5 @@
 """The examples that a run has seen, by their keys, so that none which it learned from is ever scored as held out."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,10 +23,10 @@ class SeenNodes(NamedTuple):
     def after(self, earlier: "SeenNodes | None") -> "SeenNodes":
         if earlier is None:
             return self
-        return self._replace(train=_union([self.train, earlier.train]), val=_union([self.val, earlier.val]))
+        return self._replace(train=np.union1d(self.train, earlier.train), val=np.union1d(self.val, earlier.val))
 
     def with_validation(self, keys: np.ndarray) -> "SeenNodes":
-        return self._replace(val=_union([self.val, keys]))
+        return self._replace(val=np.union1d(self.val, keys))
 
     def split_of(self, keys: np.ndarray) -> np.ndarray:
         """`TRAIN`, `VAL`, or `NONE` for a node whose label has had no part in the run."""
@@ -40,10 +39,6 @@ class SeenNodes(NamedTuple):
 
     def is_new(self, keys: np.ndarray) -> np.ndarray:
         return ~_is_among(keys, self.present)
-
-
-def _union(keys: Sequence[np.ndarray]) -> np.ndarray:
-    return np.unique(np.concatenate(keys))
 
 
 def _is_among(keys: np.ndarray, rising: np.ndarray) -> np.ndarray:

@@ -10,5 +10,5 @@ NONE = -1
 
 
 def names_of(splits: np.ndarray) -> np.ndarray:
-    """Empty for a node that is in none."""
+    """Name each node's split, with empty text for none."""
     return np.array([*SPLITS, ""])[splits]

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,17 +31,14 @@ _QUERY_BYTES = (200e6, 1.5e9)
 """The least and the most that DuckDB gets from disk. Between them it is a fifth of the machine's memory."""
 
 
-class Appendable(Protocol):
-    def append(self, block: np.ndarray) -> None: ...
-
-    def finish(self) -> np.ndarray: ...
-
-
 class _Blocks(list[np.ndarray]):
     def finish(self) -> np.ndarray:
         whole = self[0] if len(self) == 1 else np.concatenate(self)
         self.clear()
         return whole
+
+
+Appendable = _Blocks | mapped.SpillFile
 
 
 class Workspace:
@@ -116,7 +113,7 @@ class DiskWorkspace(Workspace):
     def __init__(self) -> None:
         # Each mapped array holds a file open, and a wide table has one for each column.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > soft else soft, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))
 
     def appendable(self) -> Appendable:
         return mapped.SpillFile()

@@ -8,10 +8,11 @@ import torch
 from scipy.sparse import csr_array
 
 from bronx_gnn.graph.local import SparseRows
+from bronx_gnn.graph.rows import distinct
 from bronx_gnn.graph.workspace import Columns
 from bronx_gnn.links.graph import LinkGraph, kind_columns
 from bronx_gnn.links.neighbourly import Described
-from bronx_gnn.links.pairs import codes_of, distinct, ends_of
+from bronx_gnn.links.pairs import codes_of, ends_of
 
 _PAIRS_AT_ONCE = 1 << 16
 _SPARE = 20
@@ -25,7 +26,7 @@ _RECENT_ROWS = 1000
 
 
 class Candidates(NamedTuple):
-    """Sorted by their sources, each of which has all of its own here."""
+    """Pairs sorted by their sources, each of which has all of its own here."""
 
     sources: np.ndarray
     destinations: np.ndarray
@@ -71,7 +72,7 @@ def candidates(graph: LinkGraph, sources: np.ndarray, count: int, time: float | 
 
 
 def _destinations(graph: LinkGraph, kind: int) -> np.ndarray:
-    """With times, a destination is a node that has been one."""
+    """Give the nodes of a kind that may be destinations. With times, those are the ones that have been."""
     members = graph.members(kind)
     return members[np.isin(members, graph.rows.destinations)] if graph.is_timed else members
 
@@ -108,9 +109,8 @@ class _Finder:
         if graph.is_timed:
             recent = graph.rows.times >= np.sort(graph.rows.times)[-_RECENT_ROWS:][0]
             activity = np.bincount(graph.rows.destinations[recent], minlength=len(activity))
-        self._busiest = members[
-            (-activity[members]).argsort(kind="stable")[: count + int(described.ends.degrees.median())]
-        ]
+        by_activity = members[(-activity[members]).argsort(kind="stable")]
+        self._busiest = by_activity[: count + int(described.ends.degrees.median())].copy()
         self._places = described.ends.smoothed[1].numpy()
         self._index = None
         if self._places.shape[1]:

@@ -14,13 +14,13 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.features import SUMMARIES, Column, Group
 from bronx_gnn.graph.raw import RawColumn, RawFeatures
 from bronx_gnn.graph.records import Records
-from bronx_gnn.graph.rows import run_starts
+from bronx_gnn.graph.rows import distinct, run_starts
 from bronx_gnn.graph.schema import NodeKind, Relation
 from bronx_gnn.graph.split import NONE, TEST, TRAIN, VAL
 from bronx_gnn.graph.whole import Graph, GraphExamples, GraphNodes
 from bronx_gnn.graph.workspace import Columns, Workspace
 from bronx_gnn.links.graph import LinkGraph
-from bronx_gnn.links.pairs import PairSet, codes_of, distinct
+from bronx_gnn.links.pairs import PairSet, codes_of
 from bronx_gnn.noise.keys import mixed_keys
 
 EVIDENCE = Group(0, SUMMARIES)
@@ -65,7 +65,7 @@ def link_sections(graph: LinkGraph, records: Records, seed: int, workspace: Work
 
 
 def _at_random(graph: LinkGraph, examples: GraphExamples, seed: int) -> Iterator[tuple[LinkGraph, Drawn]]:
-    """Training and validation see the training links, and testing sees the validation links too.
+    """Yield the graph that each split sees, and its pairs. All see the training links, and testing the validation ones.
 
     All rows between two nodes, in either direction, are in the last split that any of them is in.
     """
@@ -88,18 +88,17 @@ def _at_random(graph: LinkGraph, examples: GraphExamples, seed: int) -> Iterator
             own = own[_tickets(examples.keys[own], seed).argsort()[:_MOST_TRAINING_LINKS]]
         draws = range(1, 1 + (_TRAINING_NEGATIVES if split == TRAIN else 1))
         avoided = (visible if split == TRAIN else graph).pairs
-        negatives = [
-            _non_edges(graph, avoided, examples, own, _tickets(examples.keys[own], seed, draw), draw) for draw in draws
-        ]
+        negatives = [_non_edges(graph, avoided, examples, own, seed, draw) for draw in draws]
         drawn = Drawn.joined([Drawn.of(own, sources[own], destinations[own], 0), *negatives])
         yield visible, drawn._replace(offsets=drawn.offsets - np.float32(np.log(len(draws))))
 
 
 def _non_edges(
-    graph: LinkGraph, avoided: PairSet, examples: GraphExamples, origins: np.ndarray, tickets: np.ndarray, draw: int
+    graph: LinkGraph, avoided: PairSet, examples: GraphExamples, origins: np.ndarray, seed: int, draw: int
 ) -> Drawn:
     """Draw for each link a pair of nodes of the same kinds, any pair as likely as another, until it is no edge."""
-    ends = examples.nodes[origins].copy()
+    tickets = _tickets(examples.keys[origins], seed, draw)
+    ends = examples.nodes[origins]
     kinds = graph.nodes.kinds[ends]
     members = {kind: graph.members(kind) for kind in np.unique(kinds).tolist()}
     waiting = np.arange(len(origins))
@@ -117,7 +116,7 @@ def _non_edges(
 
 
 def _in_time(graph: LinkGraph, records: Records, seed: int) -> Iterator[tuple[LinkGraph, Drawn]]:
-    """Each row stands beside its source with another destination, of those that some row has had by the split's end.
+    """Give each row a negative: its source with another destination that some row has had by the split's end.
 
     Nearly all of those are easy to rule out, so training also gets likely ones. Their offsets undo that choice.
     """
@@ -160,9 +159,8 @@ def _tickets(keys: np.ndarray, *numbers: int) -> np.ndarray:
 def _section(graph: LinkGraph, records: Records, drawn: Drawn, first_index: int, workspace: Workspace) -> Graph:
     """Make a graph without edges, whose nodes are these pairs in the order of their keys."""
     examples = records.examples
-    keys = np.where(
-        drawn.draws > 0, mixed_keys(examples.keys[drawn.origins], drawn.draws), examples.keys[drawn.origins]
-    )
+    keys = examples.keys[drawn.origins]
+    keys = np.where(drawn.draws > 0, mixed_keys(keys, drawn.draws), keys)
     order = keys.argsort(kind="stable")
     keys = keys[order]
     drawn = Drawn(*(each[order] for each in drawn))
@@ -174,26 +172,15 @@ def _section(graph: LinkGraph, records: Records, drawn: Drawn, first_index: int,
         for some in chunks
     )
     if "link" in own.columns.column_names:
-        own = own._replace(
-            labels=(drawn.draws == 0).astype(own.labels.dtype), columns=_named(graph, own.columns, drawn, first_index)
-        )
-    nodes = GraphNodes(
-        np.zeros(len(keys), np.int16),
-        graph.nodes.ids.take(drawn.sources),
-        keys,
-        {EVIDENCE: as_features(evidence)},
-        times,
-    )
-    changes = {
-        "kinds": [NodeKind(name="(link)", is_example=True)],
-        "relations": [Relation()],
-        "attributes": [],
-        "tables": graph.schema,
-    }
+        labels = (drawn.draws == 0).astype(own.labels.dtype)
+        own = own._replace(labels=labels, columns=_named(graph, own.columns, drawn, first_index))
     own = own._replace(nodes=np.arange(len(keys), dtype=np.int32)[:, None], keys=keys)
-    return Graph(
-        records.name, graph.schema.model_copy(update=changes), nodes, csr_array((len(keys),) * 2, dtype=bool), own
-    )
+    ids = graph.nodes.ids.take(drawn.sources)
+    nodes = GraphNodes(np.zeros(len(keys), np.int16), ids, keys, {EVIDENCE: as_features(evidence)}, times)
+    kinds = [NodeKind(name="(link)", is_example=True)]
+    changes = {"kinds": kinds, "relations": [Relation()], "attributes": [], "tables": graph.schema}
+    no_edges = csr_array((len(keys), len(keys)), dtype=bool)
+    return Graph(records.name, graph.schema.model_copy(update=changes), nodes, no_edges, own)
 
 
 def _named(graph: LinkGraph, of_origins: pa.Table, drawn: Drawn, first_index: int) -> pa.Table:

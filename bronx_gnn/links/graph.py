@@ -1,20 +1,17 @@
 """A user's graph as link prediction sees it, in memory: its nodes, the rows of its links, and its other edges."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from bronx_gnn.columns.encode import encode_features
 from bronx_gnn.columns.fit import fit_features
-from bronx_gnn.evidence.space import MOST_NODES, Placed, Placer, fit_space, own_features
+from bronx_gnn.evidence.space import MOST_NODES, Placed, fit_space, own_features, place
 from bronx_gnn.graph.evidence import LinkEvidence
-from bronx_gnn.graph.features import Group
 from bronx_gnn.graph.local import SparseRows
-from bronx_gnn.graph.raw import RawFeatures
 from bronx_gnn.graph.records import Records
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.whole import GraphNodes
@@ -25,10 +22,6 @@ from bronx_gnn.links.pasts import Pasts
 from bronx_gnn.noise.keys import mixed_keys
 
 _NODES_AT_ONCE = 1 << 16
-
-
-class PairEvidence(Protocol):
-    def columns(self, sources: np.ndarray, destinations: np.ndarray, times: np.ndarray | None, /) -> Columns: ...
 
 
 class LinkRows(NamedTuple):
@@ -44,7 +37,7 @@ class LinkRows(NamedTuple):
 @dataclass(frozen=True)
 class LinkGraph:
     schema: Schema
-    """That of the tables."""
+    """The tables' schema."""
 
     nodes: GraphNodes
     rows: LinkRows
@@ -54,7 +47,7 @@ class LinkGraph:
 
     @classmethod
     def of(cls, records: Records, *, is_new: bool) -> "LinkGraph":
-        """The schema is a run's, unless it `is_new`. It then gets the space in which nodes are compared."""
+        """Make the graph. A schema that `is_new`, and so no run's, gets the space in which nodes are compared."""
         schema = _with_space(records.schema, records.nodes) if is_new else records.schema
         linked = [at for at, each in enumerate(schema.relations) if each.name in schema.examples.relations]
         pieces = []
@@ -65,17 +58,10 @@ class LinkGraph:
                 times = np.maximum(chunk.times, np.maximum(born[chunk.sources], born[chunk.destinations]))
             pieces.append((chunk.sources, chunk.destinations, times, np.isin(chunk.relations, linked)))
         sources, destinations, times, is_link = map(np.concatenate, zip(*pieces, strict=True))
-        assert schema.links is not None
         placed = _placed(schema, records.nodes)
         others = PairSet.of(sources[~is_link], destinations[~is_link])
-        return cls(
-            schema,
-            records.nodes,
-            LinkRows(sources, destinations, times).take(is_link),
-            others,
-            placed,
-            records.is_directed,
-        )
+        rows = LinkRows(sources, destinations, times).take(is_link)
+        return cls(schema, records.nodes, rows, others, placed, records.is_directed)
 
     @property
     def is_timed(self) -> bool:
@@ -106,7 +92,7 @@ class LinkGraph:
 
     @cached_property
     def pairs(self) -> PairSet:
-        """Those that a link joins, both ways round if links are two-way."""
+        """The pairs that a link joins, both ways round if links are two-way."""
         pairs = PairSet.of(self.rows.sources, self.rows.destinations)
         return pairs if self.is_directed or self.is_timed else pairs.both_ways()
 
@@ -121,10 +107,12 @@ class LinkGraph:
 
     def columns(self, sources: np.ndarray, destinations: np.ndarray, times: np.ndarray | None) -> Columns:
         """Give the evidence for some pairs, which the network takes."""
-        evidence: PairEvidence = self.pasts if self.is_timed else self.neighbourly
-        return evidence.columns(sources, destinations, times) | kind_columns(
-            self.schema, self.combinations(sources, destinations)
-        )
+        if self.is_timed:
+            assert times is not None
+            evidence = self.pasts.columns(sources, destinations, times)
+        else:
+            evidence = self.neighbourly.columns(sources, destinations)
+        return evidence | kind_columns(self.schema, self.combinations(sources, destinations))
 
 
 def kind_columns(schema: Schema, combinations: np.ndarray) -> Columns:
@@ -145,12 +133,12 @@ def _with_space(schema: Schema, nodes: GraphNodes) -> Schema:
 
 def _placed(schema: Schema, nodes: GraphNodes) -> Placed:
     assert schema.links is not None
-    place = Placer(schema.links.space)
+    space = schema.links.space
     count = len(nodes.keys)
-    if place.space is None or not count:
-        return place(None, count)
+    if space is None or not count:
+        return place(None, None, count)
     chunks = np.split(np.arange(count), range(_NODES_AT_ONCE, count, _NODES_AT_ONCE))
-    places, words = zip(*(place(_encoded(schema, nodes, chunk), len(chunk)) for chunk in chunks), strict=True)
+    places, words = zip(*(place(space, _encoded(schema, nodes, chunk), len(chunk)) for chunk in chunks), strict=True)
     return Placed(torch.cat(places), None if words[0] is None else SparseRows.joined(words))
 
 
@@ -158,7 +146,5 @@ def _encoded(schema: Schema, nodes: GraphNodes, chosen: np.ndarray) -> torch.Ten
     assert schema.features is not None
     kinds = nodes.kinds[chosen]
     rows = nodes.places_in_kinds()[chosen]
-    groups: Mapping[Group, RawFeatures] = {
-        group: raw.take(rows[kinds == group.kind]) for group, raw in nodes.groups.items()
-    }
+    groups = {group: raw.take(rows[kinds == group.kind]) for group, raw in nodes.groups.items()}
     return encode_features(kinds, groups, schema.features, "auto")

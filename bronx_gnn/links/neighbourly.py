@@ -30,7 +30,7 @@ class Described:
 
 @dataclass(frozen=True)
 class Neighbourly:
-    """A pair's columns are the same whether or not a link joins it. All relations count as paths, either way."""
+    """Describes a pair the same whether or not a link joins it. All relations count as paths, either way."""
 
     keys: np.ndarray
     placed: Placed
@@ -40,13 +40,15 @@ class Neighbourly:
 
     is_directed: bool
 
-    def columns(self, sources: np.ndarray, destinations: np.ndarray, _: np.ndarray | None = None) -> Columns:
+    def columns(self, sources: np.ndarray, destinations: np.ndarray) -> Columns:
         """Describe some pairs, each without its own edge."""
-        first, second = torch.from_numpy(sources).long(), torch.from_numpy(destinations).long()
+        first = torch.from_numpy(sources).long()
+        second = torch.from_numpy(destinations).long()
         is_edge = torch.from_numpy(self._edges.has(sources, destinations))
-        ends = (self.describe(own, other.where(is_edge, NOBODY)) for own, other in ((first, second), (second, first)))
+        of_first = self.describe(first, second.where(is_edge, NOBODY))
+        of_second = self.describe(second, first.where(is_edge, NOBODY))
         rows = np.arange(len(first))
-        return self.compare(next(ends), rows, next(ends), rows)
+        return self.compare(of_first, rows, of_second, rows)
 
     def describe_all(self) -> Described:
         """Describe every node with all of its edges, as suits any pair that no edge joins."""

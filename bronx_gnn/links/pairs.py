@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bronx_gnn.graph.rows import run_starts
+from bronx_gnn.graph.rows import distinct
 
 
 def codes_of(sources: np.ndarray, destinations: np.ndarray) -> np.ndarray:
@@ -14,12 +14,6 @@ def codes_of(sources: np.ndarray, destinations: np.ndarray) -> np.ndarray:
 
 def ends_of(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return codes >> 32, codes & 0xFFFFFFFF
-
-
-def distinct(codes: np.ndarray) -> np.ndarray:
-    """Do as `np.unique`, whose hashing is many times slower than a sort."""
-    rising = np.sort(codes)
-    return rising[run_starts(rising)]
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bronx_gnn.graph.rows import distinct
 from bronx_gnn.graph.workspace import Columns
-from bronx_gnn.links.pairs import codes_of, distinct
+from bronx_gnn.links.pairs import codes_of
 
 _RECENT_ROWS = 200
 """Of the whole graph, among which one kind of negative is drawn."""
@@ -61,9 +62,8 @@ class Pasts:
         self._ties = keys[sources] * 31 + keys[destinations]
         self._out, self._in, self._between = map(self._ledger, (sources, destinations, codes_of(sources, destinations)))
 
-    def columns(self, sources: np.ndarray, destinations: np.ndarray, times: np.ndarray | None = None) -> Columns:
+    def columns(self, sources: np.ndarray, destinations: np.ndarray, times: np.ndarray) -> Columns:
         """Describe some pairs. Counts and ages are logs, and blank where there is no such row."""
-        assert times is not None
         moments = np.searchsorted(self._times, times)
         times_or_blank = np.append(self._times, np.nan)
         found = {}
@@ -83,10 +83,8 @@ class Pasts:
         heard = add("into the source", self._in, sources, {"last": 1})
         add("into the destination", self._in, destinations, {"last": 1, "4th last": 4, "16th last": 16, "first": None})
         add("out of the destination", self._out, destinations, {"last": 1})
-        for title, span, ledger, of_all in (
-            ("between them", between, self._out, sent),
-            ("the other way", back, self._in, heard),
-        ):
+        ways = [("between them", between, self._out, sent), ("the other way", back, self._in, heard)]
+        for title, span, ledger, of_all in ways:
             some = np.flatnonzero(span.counts)
             since = np.full(len(times), np.nan, np.float32)
             last = self._between.moment_of(span, 1)[some]
@@ -117,12 +115,11 @@ class Pasts:
         moments = np.searchsorted(self._times, times)
         recent = self._recent(moments)
         among_recent = [self._in_by_place.before(destinations, places).stops for places in recent]
-        ways = [(self._out, codes_of(sources, destinations)), (self._in, codes_of(destinations, sources))]
-        shares = [
-            self._between.before(pairs, moments).counts / own.before(sources, moments).counts.clip(1)
-            for own, pairs in ways
-        ]
-        return sum(shares) + (among_recent[1] - among_recent[0]) / recent.counts.clip(1)
+        sent = self._between.before(codes_of(sources, destinations), moments).counts
+        heard = self._between.before(codes_of(destinations, sources), moments).counts
+        of_sent = sent / self._out.before(sources, moments).counts.clip(1)
+        of_heard = heard / self._in.before(sources, moments).counts.clip(1)
+        return of_sent + of_heard + (among_recent[1] - among_recent[0]) / recent.counts.clip(1)
 
     def _recent(self, moments: np.ndarray) -> Span:
         stops = self._all.before(np.zeros(len(moments), int), moments).stops

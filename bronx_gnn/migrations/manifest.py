@@ -15,7 +15,7 @@ EARLIER_FOLDERS = tuple(f"{snapshot}_{table}" for snapshot in SNAPSHOTS for tabl
 
 
 def upgrade_manifest(stored: Any) -> Any:
-    """`version` stays as it is, since it also describes the tables. Snapshots become sections."""
+    """Upgrade a manifest, whose snapshots become sections. `version` stays, since it also describes the tables."""
     if not isinstance(stored, dict) or stored.get("version") not in (1, 2) or "fingerprint" in stored:
         return stored
     if "parts" not in stored:  # It is damaged, and validation says where.
@@ -27,14 +27,12 @@ def upgrade_manifest(stored: Any) -> Any:
     earlier = [part for name in SNAPSHOTS for part in stored.get("snapshots", {}).get(name, ())]
     checksums = (part[table]["sha256"] for part in (*stored["parts"], *earlier) for table in _TABLES)
     # A node's row was also its example's.
-    parts = [
-        part | {"examples": part["nodes"], "halo_examples": part["halo_nodes"]} for part in (*earlier, *stored["parts"])
-    ]
-    with_rows = (
-        None
-        if stored.get("added_nodes") is None
-        else sum(part["nodes"]["rows"] for part in stored["parts"]) - stored["added_nodes"]
-    )
+    parts = [*earlier, *stored["parts"]]
+    parts = [part | {"examples": part["nodes"], "halo_examples": part["halo_nodes"]} for part in parts]
+    made_with = dict(stored["made_with"])
+    if stored.get("added_nodes") is not None:
+        nodes = sum(part["nodes"]["rows"] for part in stored["parts"])
+        made_with["nodes_with_rows"] = str(nodes - stored["added_nodes"])
     return stored | {
         "graph_schema": schema,
         "fingerprint": hashlib.sha256("".join(checksums).encode()).hexdigest()[:16],
@@ -42,5 +40,5 @@ def upgrade_manifest(stored: Any) -> Any:
         "sections": 3 if earlier else 1,
         "parts": parts,
         "columns": stored["columns"] | {"examples": {}},
-        "made_with": stored["made_with"] | ({} if with_rows is None else {"nodes_with_rows": str(with_rows)}),
+        "made_with": made_with,
     }

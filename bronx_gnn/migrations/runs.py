@@ -19,12 +19,9 @@ FindSchema = Callable[[], Schema | None]
 
 
 def upgrade_run_info(stored: Any) -> Any:
-    """`version` stays as it is, until one of the functions below has completed the schema."""
-    if (
-        not isinstance(stored, dict)
-        or stored.get("version") not in (1, 2)
-        or isinstance(stored.get("graph_schema"), Schema)
-    ):
+    """Upgrade a run's record. Version 1 keeps its number until one of the functions below has completed the schema."""
+    is_old = isinstance(stored, dict) and stored.get("version") in (1, 2)
+    if not is_old or isinstance(stored.get("graph_schema"), Schema):
         return stored
     if stored["version"] == 2:
         return stored | {"version": 3, "graph_schema": schema_of_version_2(stored["graph_schema"])}

@@ -7,7 +7,7 @@ from bronx_gnn.graph.schema import LabelSchema, Relation, Schema
 
 
 def schema_of_version_2(stored: dict[str, Any]) -> Schema:
-    """A graph was plain or typed, a node had two groups of features, and an edge's attributes were no columns."""
+    """Upgrade version 2, with plain or typed graphs, two groups of features, and attributes that were no columns."""
     is_typed = stored.get("is_typed", False)
     kinds = []
     for kind in stored["kinds"]:

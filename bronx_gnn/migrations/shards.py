@@ -1,6 +1,7 @@
 """Tables of shards of format versions 1 and 2, read as those of the current version. Their files are never changed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -22,44 +23,33 @@ ReadStored = Callable[[str, int | None, Sequence[str] | None], pa.Table]
 _FIELDS = ("features", "feature_indices", "feature_values", "categories")
 
 
+@dataclass
 class StoredFormat:
     """Finds and reads a table's part in the current version. Each earlier version has a subclass."""
 
-    def __init__(self, stored: ReadStored) -> None:
-        self._stored = stored
+    stored: ReadStored
+    schema: Schema
+    sizes: Sequence[int]
+    """The nodes in each part."""
+    sections: int
+    made_with: dict[str, str]
 
     def path(self, table: str, part: int) -> str:
         return f"{table}/part-{part:05d}.parquet"
 
     def read(self, table: str, part: int | None, columns: Sequence[str] | None) -> pa.Table:
-        return self._stored(table, part, columns)
-
-
-def stored_format(
-    version: int, stored: ReadStored, schema: Schema, sizes: Sequence[int], sections: int, made_with: dict[str, str]
-) -> StoredFormat:
-    """`sizes` has the nodes in each part."""
-    if version > 2:
-        return StoredFormat(stored)
-    with_rows = int(made_with["nodes_with_rows"]) if "nodes_with_rows" in made_with else None
-    return (_Version1 if version == 1 else _Version2)(stored, schema, sizes, sections, with_rows)
+        return self.stored(table, part, columns)
 
 
 class _Version2(StoredFormat):
-    """A node had its label and its split, a plain graph's features were no struct, and each snapshot counted from 0."""
+    """Version 2, in which nodes had the labels and splits, plain features no struct, and snapshots counted from 0."""
 
-    def __init__(
-        self, stored: ReadStored, schema: Schema, sizes: Sequence[int], sections: int, with_rows: int | None
-    ) -> None:
-        super().__init__(stored)
-        self._schema = schema
-        self._sizes = sizes
-        self._parts = len(sizes) // sections
-        self._snapshots = [*SNAPSHOTS[: sections - 1], None]
-        self._with_rows = with_rows
+    @property
+    def _parts(self) -> int:
+        return len(self.sizes) // self.sections
 
     def path(self, table: str, part: int) -> str:
-        snapshot = self._snapshots[part // self._parts]
+        snapshot = [*SNAPSHOTS[: self.sections - 1], None][part // self._parts]
         table = table.replace("examples", "nodes")
         return super().path(f"{snapshot}_{table}" if snapshot else table, part % self._parts)
 
@@ -72,34 +62,33 @@ class _Version2(StoredFormat):
             assert columns is not None, "nodes are read by the names of their columns"
             content = self._nodes(table, part, columns)
         else:
-            content = self._stored(table, part, columns)
-        offsets = dict.fromkeys(
-            ["node" if table.endswith("examples") else "index", "source", "destination"], sum(self._sizes[:first_part])
-        )
-        for name, offset in (offsets | {"source_part": first_part}).items():
+            content = self.stored(table, part, columns)
+        indices = ["node" if table.endswith("examples") else "index", "source", "destination"]
+        offsets = dict.fromkeys(indices, sum(self.sizes[:first_part])) | {"source_part": first_part}
+        for name, offset in offsets.items():
             if offset and name in content.column_names:
                 moved = pc.add(content[name], pa.scalar(offset, content[name].type))
                 content = content.set_column(content.column_names.index(name), name, moved)
         return content
 
     def _nodes(self, table: str, part: int | None, columns: Sequence[str]) -> pa.Table:
-        if self._schema.edge_width or Group(0).column not in columns:
-            return self._stored(table, part, columns)
-        fields = [name for name in self._stored(table, None, None).column_names if name in _FIELDS]
+        if self.schema.edge_width or Group(0).column not in columns:
+            return self.stored(table, part, columns)
+        fields = [name for name in self.stored(table, None, None).column_names if name in _FIELDS]
         others = [name for name in columns if name != Group(0).column]
-        content = self._stored(table, part, [*others, *fields])
+        content = self.stored(table, part, [*others, *fields])
         struct = pa.StructArray.from_arrays([content[name].combine_chunks() for name in fields], fields)
         return content.select(others).append_column(Group(0).column, struct)
 
     def _examples(self, table: str, part: int | None) -> pa.Table:
-        kinds = [kind for kind in self._schema.kinds if kind.has_labels]
-        has_kinds = len(self._schema.kinds) > 1
-        nodes = self._nodes(
-            table, part, ["index", "key", "split", "label", "node_id", *(["kind"] if has_kinds else [])]
-        )
+        kinds = [kind for kind in self.schema.kinds if kind.has_labels]
+        has_kinds = len(self.schema.kinds) > 1
+        columns = ["index", "key", "split", "label", "node_id"]
+        nodes = self._nodes(table, part, [*columns, "kind"] if has_kinds else columns)
         nodes = nodes.append_column("node", nodes["index"])
-        nodes = nodes.append_column("has_row", pc.less(nodes["index"], pa.scalar(self._with_rows, pa.int64())))
-        if len(self._snapshots) > 1 and part is not None:
+        with_rows = pa.scalar(self.made_with.get("nodes_with_rows"), pa.string()).cast(pa.int64())
+        nodes = nodes.append_column("has_row", pc.less(nodes["index"], with_rows))
+        if self.sections > 1 and part is not None:
             nodes = nodes.filter(positions_in(nodes["split"], SNAPSHOTS) % 3 == part // self._parts)
         if not has_kinds:
             return nodes
@@ -113,35 +102,36 @@ class _Version1(_Version2):
     """Version 1, whose nodes had no key or degree, and held one-hot codes and filled blanks in place of raw values."""
 
     def _nodes(self, table: str, part: int | None, columns: Sequence[str]) -> pa.Table:
-        content = self._stored(
-            table, part, [name for name in columns if name not in ("key", "degree", Group(0).column)]
-        )
+        unchanged = [name for name in columns if name not in ("key", "degree", Group(0).column)]
+        content = self.stored(table, part, unchanged)
         found = dict(zip(content.column_names, content.columns, strict=True))
         if "key" in columns:
-            found["key"] = node_keys(self._stored(table, part, ["node_id"])[0].combine_chunks())
+            found["key"] = node_keys(self.stored(table, part, ["node_id"])[0].combine_chunks())
         if "degree" in columns:
-            found["degree"] = self._degrees[arrow.array(self._stored(table, part, ["index"])[0])]
+            found["degree"] = self._degrees[arrow.array(self.stored(table, part, ["index"])[0])]
         if Group(0).column in columns:
-            features = self._schema.groups[Group(0)]
+            features = self.schema.groups[Group(0)]
             names = _FIELDS[:1] if features.layout == "dense" else _FIELDS[1:3]
-            found[Group(0).column] = arrow.features_to_arrow(_decode(self._stored(table, part, list(names)), features))
+            found[Group(0).column] = arrow.features_to_arrow(_decode(self.stored(table, part, list(names)), features))
         return pa.table({name: found[name] for name in columns})
 
     @cached_property
     def _degrees(self) -> np.ndarray:
-        degrees = np.zeros(sum(self._sizes), np.int32)
+        degrees = np.zeros(sum(self.sizes), np.int32)
         for part in range(self._parts):
-            nodes, counts = np.unique(self._stored("edges", part, ["destination"])[0], return_counts=True)
+            nodes, counts = np.unique(self.stored("edges", part, ["destination"])[0], return_counts=True)
             degrees[nodes] = counts
         return degrees
 
 
+EARLIER_FORMATS: dict[int, type[StoredFormat]] = {1: _Version1, 2: _Version2}
+
+
 def _decode(table: pa.Table, schema: FeatureSchema) -> RawFeatures:
     """Turn codes back into categories, and marks back into blanks. A blank that was not marked stays filled."""
+    width = schema.width
     is_dense = schema.layout == "dense"
-    encoded = (
-        arrow.matrix_of(table, "features", schema.width) if is_dense else arrow.sparse_matrix_of(table, schema.width)
-    )
+    encoded = arrow.matrix_of(table, "features", width) if is_dense else arrow.sparse_matrix_of(table, width)
     if not schema.columns:
         return RawFeatures(matrix=encoded)
     if isinstance(encoded, csr_array):

@@ -20,7 +20,7 @@ def has_snapshots(schema: Schema, edge_time: str | None) -> bool:
 
 
 def snapshots_of(records: Records) -> list[Records]:
-    """Give one for each time at which examples are predicted: a single time, or the end of each split."""
+    """Give a snapshot for each time at which examples are predicted: a single time, or the end of each split."""
     as_of = records.as_of
     assert as_of is not None
     split = records.examples.split
@@ -43,7 +43,7 @@ def _snapshot(records: Records, moment: float) -> Records:
 
 
 def _with_ages(features: RawFeatures, day: float, is_whole: bool) -> RawFeatures:
-    """A date after a split's cut-off is not known yet."""
+    """Turn dates into ages. A date after a split's cut-off is not known yet."""
     columns = []
     for column, values in features.columns:
         if column.type == "date":

@@ -109,7 +109,7 @@ class Manifest(Contents, frozen=True):
         return range(split * count, (split + 1) * count)
 
     def size_of(self, parts: Sequence[int]) -> tuple[int, int]:
-        """Count their nodes and their edges."""
+        """Count the nodes and the edges of these parts."""
         return sum(self.parts[at].nodes.rows for at in parts), sum(self.parts[at].edges.rows for at in parts)
 
     @property

@@ -11,7 +11,7 @@ _PARTS_SHOWN = 16
 
 
 def summarise(manifest: Manifest) -> dict[str, Any]:
-    """The facts that `bronx inspect --json` prints.
+    """Gather the facts that `bronx inspect --json` prints.
 
     A balance is the largest part over the mean, so 1 is even. A halo share is relative to the nodes.
     """
@@ -28,6 +28,9 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
         }
         for number, part in enumerate(manifest.parts)
     ]
+    ends = {"name", "source_kind", "destination_kind", "is_reversed"}
+    relations = zip(schema.relations, manifest.relation_sizes or [manifest.num_edges], strict=True)
+    seen = {name: manifest.size_of(manifest.section(at))[1] for at, name in enumerate(SPLITS[: manifest.sections - 1])}
 
     def total(key: str) -> int:
         return sum(part[key] for part in parts)
@@ -53,22 +56,11 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
         "train_balance": balance("train_nodes"),
         "halo_share": total("neighbours") / max(manifest.num_nodes, 1),
         "candidate_share": total("halo_candidates") / max(manifest.num_nodes, 1),
-        **_types(manifest),
-        "parts": parts,
-    }
-
-
-def _types(manifest: Manifest) -> dict[str, Any]:
-    schema = manifest.graph_schema
-    ends = {"name", "source_kind", "destination_kind", "is_reversed"}
-    relations = zip(schema.relations, manifest.relation_sizes or [manifest.num_edges], strict=True)
-    return {
         "kinds": dict(zip(schema.kind_names, manifest.kind_sizes or [manifest.num_nodes], strict=True)),
         "relations": [relation.model_dump(include=ends) | {"edges": edges} for relation, edges in relations],
         "attributes": [attribute.name for attribute in schema.attributes],
-        "edges_seen_by": {
-            name: manifest.size_of(manifest.section(at))[1] for at, name in enumerate(SPLITS[: manifest.sections - 1])
-        },
+        "edges_seen_by": seen,
+        "parts": parts,
     }
 
 

@@ -40,9 +40,8 @@ def section_in_memory(graph: Graph, *, is_two_way: bool) -> Section:
     places = graph.nodes.places_in_kinds() if len(graph.schema.kinds) > 1 else None
     degrees = count_neighbours(graph.incoming) if graph.edge_values else np.diff(graph.incoming.indptr)
     nodes = partial(_node_table, graph, places, degrees)
-    return Section(
-        graph.incoming, structure, graph.edge_values, graph.examples.nodes, nodes, partial(_example_table, graph)
-    )
+    examples = partial(_example_table, graph)
+    return Section(graph.incoming, structure, graph.edge_values, graph.examples.nodes, nodes, examples)
 
 
 def _node_table(graph: Graph, places: np.ndarray | None, degrees: np.ndarray, nodes: np.ndarray) -> pa.Table:
@@ -52,9 +51,8 @@ def _node_table(graph: Graph, places: np.ndarray | None, degrees: np.ndarray, no
     if own.times is not None:
         columns["as_of"] = as_arrow(own.times[nodes], is_date=graph.schema.times == "dates")
     if places is None:
-        return pa.table(
-            columns | {group.column: features_to_arrow(raw.take(nodes)) for group, raw in own.groups.items()}
-        )
+        features = {group.column: features_to_arrow(raw.take(nodes)) for group, raw in own.groups.items()}
+        return pa.table(columns | features)
     kinds = own.kinds[nodes]
     columns["kind"] = names_at(kinds, graph.schema.kind_names)
     for group, raw in own.groups.items():

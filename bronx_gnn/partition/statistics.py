@@ -21,26 +21,22 @@ _MOST_EDGES = 4_000_000
 
 
 def measure_contents(sections: Sequence[Graph], labelled_until: float | None = None) -> Contents:
-    """The first section is all that the schema may know of."""
+    """Measure what a manifest says of the graph. The schema is fitted to the first section alone."""
     schema = sections[0].schema
     kinds = sum(np.bincount(graph.nodes.kinds, minlength=len(schema.kinds)) for graph in sections)
-    blocks = (
-        block for graph in sections if graph.edge_values for block in mapped.blocks(graph.edge_values["relation"])
-    )
+    blocks = (block for each in sections if each.edge_values for block in mapped.blocks(each.edge_values["relation"]))
     relations = [np.bincount(block, minlength=len(schema.relations)) for block in blocks]
     splits = {name: sum(np.sum(graph.examples.split == code) for graph in sections) for code, name in enumerate(SPLITS)}
-    return Contents.model_validate(
-        {
-            "name": sections[0].name,
-            "graph_schema": fit_schema(sections[0]),
-            "neighbour_labels": measure_neighbour_labels(sections[0]),
-            "splits": splits,
-            "source_digest": digest_of(sections),
-            "labelled_until": labelled_until,
-            "kind_sizes": np.asarray(kinds).tolist(),
-            "relation_sizes": np.sum(relations, axis=0).tolist() if relations else [],
-            "sections": len(sections),
-        }
+    return Contents(
+        name=sections[0].name,
+        graph_schema=fit_schema(sections[0]),
+        neighbour_labels=measure_neighbour_labels(sections[0]),
+        splits=splits,
+        source_digest=digest_of(sections),
+        labelled_until=labelled_until,
+        kind_sizes=np.asarray(kinds).tolist(),
+        relation_sizes=np.sum(relations, axis=0).tolist() if relations else [],
+        sections=len(sections),  # type: ignore[arg-type]
     )
 
 
@@ -61,10 +57,9 @@ def fit_schema(graph: Graph) -> Schema:
 
 def _fit_weights(graph: Graph) -> list[Relation]:
     """Fit a scale for each relation's weights, since an amount and a count of logins do not compare."""
+    of_edges = graph.edge_values.get("relation")
     return [
-        relation.with_mean_weight(
-            _typical_weight(_some(graph.incoming.data, graph.edge_values.get("relation"), position))
-        )
+        relation.with_mean_weight(_typical_weight(_some(graph.incoming.data, of_edges, position)))
         for position, relation in enumerate(graph.schema.relations)
     ]
 
@@ -73,11 +68,9 @@ def _fit_attributes(graph: Graph) -> Iterator[Column]:
     start = 0
     for column in graph.schema.attributes:
         stop = start + len(column.number_names)
-        yield (
-            column
-            if column.holds_text
-            else fit_attribute(column, _some(graph.edge_values["attributes"][:, start:stop]))
-        )
+        if not column.holds_text:
+            column = fit_attribute(column, _some(graph.edge_values["attributes"][:, start:stop]))
+        yield column
         start = stop
 
 

@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from bronx_gnn.distributed import replacement
 from bronx_gnn.graph.arrow import rows_as_lists
 from bronx_gnn.graph.categories import positions_in
-from bronx_gnn.graph.rows import MappedRows, run_starts, spans
+from bronx_gnn.graph.rows import MappedRows, distinct, spans
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.graph.split import SPLITS, TRAIN
 from bronx_gnn.kernels.ordering import neighbours_together
@@ -51,6 +51,7 @@ class PartWriter:
         self._members = np.argsort(assignment, kind="stable")
         self._firsts = np.pad(np.bincount(assignment).cumsum(), (1, 0))
         self._first_of_examples = np.ascontiguousarray(section.example_nodes[:, 0])
+        self._has_pairs = section.example_nodes.shape[1] > 1
         self._values = dict(section.edge_values)
         ranked = section.incoming
         loop_weight = schema.relations[0].mean_weight or 1.0
@@ -73,7 +74,7 @@ class PartWriter:
         info = PartInfo(
             train_nodes=int(np.sum(positions_in(tables["examples"]["split"], SPLITS) == TRAIN)),
             cut_edges=len(outside),
-            neighbours=len(run_starts(np.sort(outside))),
+            neighbours=len(distinct(outside)),
             **{name: _write(table, folder / name / f"part-{part:05d}.parquet") for name, table in tables.items()},
         )
         columns = {name: {field.name: str(field.type) for field in table.schema} for name, table in tables.items()}
@@ -98,10 +99,6 @@ class PartWriter:
             "halo_examples": of_halo.filter(positions_in(of_halo["split"], SPLITS) == TRAIN),
         }
 
-    @property
-    def _has_pairs(self) -> bool:
-        return self._section.example_nodes.shape[1] > 1
-
     def _examples_of(self, nodes: np.ndarray) -> np.ndarray:
         firsts = self._first_of_examples
         starts, stops = (np.searchsorted(firsts, nodes.astype(firsts.dtype), side) for side in ("left", "right"))
@@ -110,14 +107,13 @@ class PartWriter:
     def _example_table(self, rows: np.ndarray) -> pa.Table:
         ends = self._section.example_nodes[rows]
         table = self._section.examples(rows).add_column(0, "node", self._indices(ends[:, 0]))
-        if not self._has_pairs:
-            return table
-        return table.append_column("partner", self._indices(ends[:, 1])).append_column(
-            "partner_part", self._parts_of(ends[:, 1])
-        )
+        if self._has_pairs:
+            table = table.append_column("partner", self._indices(ends[:, 1]))
+            table = table.append_column("partner_part", self._parts_of(ends[:, 1]))
+        return table
 
     def _edge_table(self, rows: csr_array, destinations: np.ndarray, kept: np.ndarray | slice) -> pa.Table:
-        """Row `i` of `rows` has the edges into `destinations[i]`, or those that are `kept` among all of theirs."""
+        """Make a table of edges. Row `i` has those into `destinations[i]` that are `kept` among all of theirs."""
         columns = {
             "source": self._indices(rows.indices),
             "destination": self._indices(np.repeat(destinations, np.diff(rows.indptr))),

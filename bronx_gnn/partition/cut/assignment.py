@@ -14,7 +14,7 @@ _FORMS = 'Give a line for each node, with its part, or with "node part".'
 
 
 def read_assignment(path: Path, num_nodes: int) -> np.ndarray:
-    """Text, compressed or not, or `.npy`: one column of parts in node order, or two of node index and part."""
+    """Read text, compressed or not, or `.npy`: one column of parts in node order, or two of node index and part."""
     try:
         table = np.load(path, allow_pickle=False) if path.suffix.lower() == ".npy" else _read_text(path)
     except BadInput:

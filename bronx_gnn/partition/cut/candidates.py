@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from bronx_gnn.graph.chunks import row_chunks
-from bronx_gnn.graph.rows import Incoming, largest, run_starts
+from bronx_gnn.graph.rows import Incoming, distinct, largest
 from bronx_gnn.storage import mapped
 
 _HOPS = 3
@@ -43,7 +43,7 @@ class CandidateFinder:
         self._met = _Numbering(incoming.shape[0])
 
     def find(self, owned: np.ndarray, own_rows: csr_array, partners: np.ndarray) -> Candidates:
-        """`own_rows` has the edges into each owned node. The `partners` of its examples get an infinite mass."""
+        """Choose a part's candidates, given the edges into its nodes. Its examples' `partners` get an infinite mass."""
         most_nodes = math.ceil(self._share * len(owned))
         most_edges = math.ceil(_EDGES_PER_PART_EDGE * self._share * (own_rows.nnz + len(owned)))
         nodes, mass = self._reaching_most(owned, own_rows, most_nodes)
@@ -53,7 +53,7 @@ class CandidateFinder:
         return Candidates(nodes, mass, *self._carrying_most(owned, nodes, mass, most_edges))
 
     def _reaching_most(self, owned: np.ndarray, own_rows: csr_array, most: int) -> tuple[np.ndarray, np.ndarray]:
-        """The candidates, rising, and their mass. Arrays here have a place for each node that has been met."""
+        """Find the candidates, rising, and their mass. Arrays here have a place for each node that has been met."""
         most_edges = max(_EDGES_TO_FOLLOW, own_rows.nnz // 2)
         met = self._met
         met.start_with(owned)
@@ -89,7 +89,7 @@ class CandidateFinder:
     def _carrying_most(
         self, owned: np.ndarray, nodes: np.ndarray, mass: np.ndarray, most_edges: int
     ) -> tuple[csr_array, np.ndarray]:
-        """The edges into `nodes` from them and from the part. Of too many, those that carry the least mass go."""
+        """Keep the edges into `nodes` from them and the part. Of too many, those that carry the least mass go."""
         is_present = np.zeros(self._incoming.shape[1], bool)
         is_present[owned] = is_present[nodes] = True
         rows = self._incoming[nodes]
@@ -115,8 +115,7 @@ class _Numbering:
     def places(self, nodes: np.ndarray) -> np.ndarray:
         places = self._place_of.take(nodes)
         unmet = np.flatnonzero(places < 0)
-        new = np.sort(nodes[unmet])
-        self._add(new[run_starts(new)])
+        self._add(distinct(nodes[unmet]))
         places[unmet] = self._place_of.take(nodes[unmet])
         return places
 

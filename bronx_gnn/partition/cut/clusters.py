@@ -41,7 +41,7 @@ def cluster(structure: Incoming, parts: int, world: World) -> np.ndarray:
 
 
 def _packed(structure: Incoming, alone: np.ndarray, labels: np.ndarray, sizes: np.ndarray, most: int) -> np.ndarray:
-    """Clusters for the nodes that found none, such as a hub's leaves. Those beside one cluster go together."""
+    """Cluster the nodes that found no cluster, such as a hub's leaves. Those beside one cluster go together."""
     starts = structure.indptr[alone]
     has_edges = structure.indptr[alone + 1] > starts
     beside = np.full(len(alone), -1)
@@ -67,7 +67,7 @@ def cut(structure: Incoming, clusters: np.ndarray, parts: int, world: World, scr
 
 
 def _between_clusters(structure: Incoming, clusters: np.ndarray, loads: np.ndarray, world: World) -> csr_array:
-    """How many edges join each pair of clusters, for each cluster's strongest pairs."""
+    """Count the edges that join each pair of clusters, for each cluster's strongest pairs."""
     members = clusters.argsort(kind="stable")
     firsts = np.pad(np.bincount(clusters).cumsum(), (1, 0))
     allowed = np.maximum(FEWEST_EDGES_OF_A_CLUSTER, loads * (MOST_EDGES_FOR_METIS / loads.sum())).astype(np.int64)
@@ -89,7 +89,7 @@ def _between_clusters(structure: Incoming, clusters: np.ndarray, loads: np.ndarr
 
 
 def _strongest(counts: csr_array, first_row: int, allowed: np.ndarray) -> np.ndarray:
-    """`[3, edges]`: the row, the column and the value of as many of each row's largest entries as it is `allowed`."""
+    """Keep as many of each row's largest entries as it is `allowed`, as `[3, edges]` rows, columns and values."""
     entries = counts.tocoo()
     rows = entries.row + first_row
     luck = (rows.astype(np.int64) ^ entries.col) * 2654435761 % 65521

@@ -31,7 +31,7 @@ _MAKE_ROOM = "Make room, and run the command again."
 
 
 def choose_method(num_edges: int, parts: int, memory: float) -> str:
-    """`partition_graph` also builds every part as a DGL graph. Past a few GB, only the METIS step inside it runs.
+    """Choose how METIS is called. `partition_graph` also builds every part, so past a few GB only its METIS step runs.
 
     Both give the same assignment, so the choice may depend on the machine.
     """
@@ -45,7 +45,7 @@ def choose_method(num_edges: int, parts: int, memory: float) -> str:
 
 
 def node_weights(offsets: np.ndarray) -> np.ndarray:
-    """A node's degree plus the mean degree, so that nodes and edges are balanced as a sum.
+    """Weigh a node by its degree plus the mean degree, so that nodes and edges are balanced as a sum.
 
     Each further thing to balance costs edges, and training nodes need none, since losses are divided by global counts.
     """
@@ -100,7 +100,7 @@ def _in_child(
 
 
 def _environment(num_edges: int) -> dict[str, str]:
-    """DGL's METIS reads heap memory that it has not written, so that the same graph gets one of several cuts.
+    """Clear the child's heap. DGL's METIS reads memory that it has not written, so one graph gets several cuts.
 
     glibc can clear every block that it hands out, but for those from a thread's cache. That also commits the pages
     which METIS reserves and never uses, which the largest graphs cannot spare.

@@ -44,14 +44,13 @@ def with_pymetis(offsets: np.ndarray, columns: np.ndarray, sizes: np.ndarray, pa
     strengths = _summable(np.load("strengths.npy")).astype(index) if Path("strengths.npy").exists() else None
     adjacency = pymetis.CSRAdjacency(offsets.astype(index), columns.astype(index))
     options = pymetis.Options(seed=0)
-    cut = pymetis.part_graph(
-        parts, adjacency, vweights=_summable(sizes).astype(index), eweights=strengths, options=options
-    )
+    weights = _summable(sizes).astype(index)
+    cut = pymetis.part_graph(parts, adjacency, vweights=weights, eweights=strengths, options=options)
     return np.asarray(cut.vertex_part)
 
 
 def _summable(weights: np.ndarray) -> np.ndarray:
-    """Scaled down where their sum would not fit the 32 bits that some builds of METIS have."""
+    """Scale weights down where their sum would not fit the 32 bits that some builds of METIS have."""
     return -(-weights // (1 + weights.sum() // 2**29))
 
 

@@ -6,7 +6,6 @@ then make all of the round's moves in one order, as far as there is room.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -45,12 +44,13 @@ class Propagation:
         """Change `labels` in place. None grows lighter than `least` or heavier than `most`. A collective call."""
         loads = np.bincount(labels, self.sizes).astype(np.int64)
         pull = np.zeros(len(loads), np.int32)
+        edges = np.clip(self.structure.nnz // _FEWEST_BLOCKS, 1, _MOST_EDGES_IN_A_BLOCK)
+        blocks = row_chunks(self.structure.indptr, int(edges))
         with console.progress(title, sweeps * _ROUNDS, show=self.shows) as advance:
             for sweep in range(sweeps):
                 before = labels.copy()
                 for turn in range(_ROUNDS):
-                    blocks = self._blocks[turn::_ROUNDS]
-                    own = blocks[self.world.rank :: self.world.size]
+                    own = blocks[turn::_ROUNDS][self.world.rank :: self.world.size]
                     wishes = {block.start: self._wishes(block, sweep, most, labels, loads, pull) for block in own}
                     wishes = {start: each for theirs in self.world.gather(wishes) for start, each in theirs.items()}
                     for start in sorted(wishes):
@@ -59,15 +59,10 @@ class Propagation:
                 if np.mean(labels != before) <= _SETTLED:
                     return
 
-    @cached_property
-    def _blocks(self) -> list[slice]:
-        edges = np.clip(self.structure.nnz // _FEWEST_BLOCKS, 1, _MOST_EDGES_IN_A_BLOCK)
-        return row_chunks(self.structure.indptr, int(edges))
-
     def _wishes(
         self, block: slice, sweep: int, most: int, labels: np.ndarray, loads: np.ndarray, pull: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The block's nodes that would move, and where to."""
+        """Find the block's nodes that would move, and where to."""
         rows = self.structure[block]
         mapped.release()
         nodes = (block.start + np.argsort(np.diff(rows.indptr), kind="stable")).astype(np.int32)
@@ -128,7 +123,7 @@ def _wish() -> Kernel:
 
 
 def _grant() -> Kernel:
-    """A label that all have left takes nobody, or two nodes would only swap theirs."""
+    """Make the moves that have room. A label that all have left takes nobody, or two nodes would only swap theirs."""
 
     def kernel(
         _: np.ndarray,

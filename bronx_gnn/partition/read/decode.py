@@ -52,12 +52,10 @@ class Decoder:
         difference = _label_difference(self.schema, stored) or _type_difference(self.schema, stored)
         for group, features in self.schema.groups.items():
             difference = difference or _feature_difference(features, stored.groups.get(group))
-        if self.schema.is_weighted != stored.is_weighted:
-            difference = (
-                "has edge weights, and the run had none"
-                if stored.is_weighted
-                else "has no edge weights, and the run had them"
-            )
+        if stored.is_weighted and not self.schema.is_weighted:
+            difference = "has edge weights, and the run had none"
+        if self.schema.is_weighted and not stored.is_weighted:
+            difference = "has no edge weights, and the run had them"
         if difference:
             raise BadInput(f"{self.shards.folder} {difference}. {_LIKE}")
 
@@ -70,18 +68,14 @@ class Decoder:
 
     def nodes(self, files: Sequence[tuple[str, int]]) -> Nodes:
         """Decode the rows of these files, each named by its table and part, one after another."""
-        features = self.schema.features
-        stored = self.shards.read_nodes(files, with_features=features is not None)
-        table = stored.table
-        nodes = Nodes(
-            ids=tensor(table["index"]),
-            keys=tensor(table["key" if self.settings.data.noise_keys == "id" else "index"]),
-            degrees=tensor(table["degree"]),
-            features=None
-            if features is None
-            else encode_features(stored.kinds, stored.groups, features, self.settings.data.scaling),
-        )
+        inputs = self.schema.features
+        table, kinds, groups = self.shards.read_nodes(files, with_features=inputs is not None)
+        features = None if inputs is None else encode_features(kinds, groups, inputs, self.settings.data.scaling)
+        nodes = Nodes(tensor(table["index"]), self._keys(table), tensor(table["degree"]), features)
         return self._with_labels(nodes, table, files) if self.settings.data.label_input else nodes
+
+    def _keys(self, table: pa.Table) -> Tensor:
+        return tensor(table["key" if self.settings.data.noise_keys == "id" else "index"])
 
     def sample(
         self, purpose: str, share: float, world: World, kept_of: Callable[[Nodes], Nodes] = lambda nodes: nodes
@@ -123,21 +117,20 @@ class Decoder:
         return self.shards.read_all("examples", parts, ["node", "index", "key", "split", "label", *others])
 
     def examples(self, table: pa.Table, column_of: Callable[[Tensor], Tensor]) -> Examples:
-        """`column_of` takes indices in the whole graph to the local one's columns."""
+        """Decode a table of examples. `column_of` takes indices in the whole graph to the local one's columns."""
         ends = [column_of(tensor(table[name])).long() for name in ("node", "partner") if name in table.column_names]
         if len(table) and min(each.min() for each in ends) < 0:
             raise damaged(self.shards.folder, "an example names a node that its part does not hold")
         no_times = torch.full((1,), torch.nan, dtype=torch.float64).expand(len(table))
+        no_offsets = torch.empty(len(table), 0)
         return Examples(
             nodes=torch.stack(ends, dim=1),
             ids=tensor(table["index"]),
-            keys=tensor(table["key" if self.settings.data.noise_keys == "id" else "index"]),
+            keys=self._keys(table),
             labels=self.task.targets(table["label"]),
             split=torch.from_numpy(positions_in(table["split"], SPLITS)).to(torch.int8),
             times=tensor(table["time"].fill_null(torch.nan)) if "time" in table.column_names else no_times,
-            offsets=pad(tensor(table["offset"])[:, None], (1, 0))
-            if "offset" in table.column_names
-            else torch.empty(len(table), 0),
+            offsets=pad(tensor(table["offset"])[:, None], (1, 0)) if "offset" in table.column_names else no_offsets,
         )
 
     def surveyor(self, world: World) -> Surveyor:
@@ -148,9 +141,8 @@ class Decoder:
         evidence = self.schema.evidence
         if evidence is None or part is None:
             return np.full(len(table), NO_DOUBT, np.float32)
-        return self._scores.of(
-            table, (name, part), evidence, self.surveyor(World()), with_trust=self.settings.model.evidence is True
-        )
+        with_trust = self.settings.model.evidence is True
+        return self._scores.of(table, (name, part), evidence, self.surveyor(World()), with_trust=with_trust)
 
     def read_edges(self, name: str, part: int | None, columns: Sequence[str] | None = None) -> pa.Table:
         """Read one part of a table of edges, as `edges` takes it."""
@@ -177,7 +169,7 @@ class Decoder:
         return self._edge_data(self.read_edges("edges", None), 0)
 
     def _edge_data(self, table: pa.Table, loops: int) -> EdgeData:
-        """Give that of so many self-loops, and then of the table's edges."""
+        """Give the data of so many self-loops, and then of the table's edges."""
         schema = self.schema
         relations = tensor(table["relation"]).int() if "relation" in table.column_names else None
         weights = None
@@ -185,9 +177,8 @@ class Decoder:
             means = torch.tensor([relation.mean_weight for relation in schema.relations])
             weights = tensor(table["weight"]) / means[0 if relations is None else relations]
             weights = torch.cat([torch.ones(loops), weights.clamp_(*_WEIGHT_RANGE)])
-        evidence = (
-            pad(tensor(table["evidence"]), (loops, 0), value=NO_DOUBT) if "evidence" in table.column_names else None
-        )
+        has_evidence = "evidence" in table.column_names
+        evidence = pad(tensor(table["evidence"]), (loops, 0), value=NO_DOUBT) if has_evidence else None
         if relations is None:
             return EdgeData(weights, evidence=evidence)
         stored = matrix_of(table, "attributes", len(schema.attribute_names))
@@ -214,7 +205,7 @@ def _type_difference(wanted: Schema, stored: Schema) -> str | None:
 
 
 def _feature_difference(wanted: FeatureSchema, stored: FeatureSchema | None) -> str | None:
-    """Columns are found by name, so their order does not matter, and nor do more of them."""
+    """Say how the stored features differ. Columns are found by name, so their order and any others do not matter."""
     if stored is None or (wanted.matrix and wanted.matrix_width != stored.matrix_width):
         here = f"{stored.width:,} {stored.layout}" if stored else "no"
         return f"has {here} features, and the run was trained on {wanted.width:,} {wanted.layout} features"

@@ -45,12 +45,11 @@ class EdgeDeleter:
         # Encoding may overwrite what it is given.
         groups = {each: raw.take(np.arange(raw.rows)) for each, raw in stored.groups.items()}
         groups[group] = RawFeatures(columns)
-        return replace(
-            node, features=encode_features(stored.kinds, groups, schema.features, self._decoder.settings.data.scaling)
-        )
+        scaling = self._decoder.settings.data.scaling
+        return replace(node, features=encode_features(stored.kinds, groups, schema.features, scaling))
 
     def _read(self, index: int) -> tuple[StoredNodes, pa.Table]:
-        """One node, and the edges into it."""
+        """Read one node, and the edges into it."""
         shards = self._decoder.shards
         part = int(self._part_of[index])
         stored = shards.read_nodes([("nodes", part)], with_features=self._decoder.schema.features is not None)
@@ -80,7 +79,7 @@ def _summaries(
 
 
 def _maximum(means: np.ndarray, counts: np.ndarray, stays: np.ndarray, before: float) -> float:
-    """Shards keep only the mean of the rows between two nodes, so where no single row had it, the highest mean did."""
+    """Give the maximum that stays. Shards keep means of repeated rows, so if no row had it, the highest mean did."""
     has_it = means == np.float32(before)
     if not has_it.any():
         repeated = np.where(counts > 1, np.nan_to_num(means, nan=-np.inf), -np.inf)

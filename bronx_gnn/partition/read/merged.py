@@ -16,7 +16,7 @@ from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.halo import with_halo
 from bronx_gnn.graph.local import EdgeData, Examples, LocalGraph, Nodes, SparseRows
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
-from bronx_gnn.partition.read.shards import damaged
+from bronx_gnn.partition.read.shards import Shards, damaged
 from bronx_gnn.storage import mapped
 
 
@@ -28,11 +28,10 @@ def exact_graph(decoder: Decoder, world: World, *, to_disk: bool = False) -> tup
     shards = decoder.shards
     parts = shards.own_parts(world)
     with world.checking():
-        nodes = (
-            _nodes_to_disk(decoder, parts) if to_disk and parts else decoder.nodes([("nodes", part) for part in parts])
-        )
+        files = [("nodes", part) for part in parts]
+        nodes = _nodes_to_disk(decoder, parts) if to_disk and parts else decoder.nodes(files)
         try:
-            halo_ids, halo_owners = _outside_neighbours(decoder, parts, world.rank, world.size)
+            halo_ids, halo_owners = _outside_neighbours(shards, parts, world)
             column_of = torch.full((shards.manifest.num_nodes,), -1, dtype=torch.int32)
             column_of[torch.cat([nodes.ids, halo_ids])] = torch.arange(len(nodes) + len(halo_ids), dtype=torch.int32)
             adjacency, data = _edges(decoder, parts, column_of, len(nodes) + len(halo_ids), to_disk)
@@ -75,18 +74,17 @@ def _nodes_to_disk(decoder: Decoder, parts: Sequence[int]) -> Nodes:
     return replace(on_disk.MappedNodes.joined(pieces), features=features)
 
 
-def _outside_neighbours(decoder: Decoder, parts: Sequence[int], rank: int, workers: int) -> tuple[Tensor, Tensor]:
+def _outside_neighbours(shards: Shards, parts: Sequence[int], world: World) -> tuple[Tensor, Tensor]:
     """Give the nodes of other workers that our edges or examples name, and their owners, sorted by owner."""
-    shards = decoder.shards
-    owners = torch.tensor([shards.owner_of(part, workers) for part in range(len(shards.manifest.parts))])
+    owners = torch.tensor([shards.owner_of(part, world.size) for part in range(len(shards.manifest.parts))])
     # Every node that no edge of ours names is left looking like one of our own.
-    owner = torch.full((shards.manifest.num_nodes,), rank, dtype=torch.int32)
-    for part in parts if workers > 1 else ():
+    owner = torch.full((shards.manifest.num_nodes,), world.rank, dtype=torch.int32)
+    for part in parts if world.size > 1 else ():
         for table, name in (("edges", "source"), ("examples", "partner")):
             if name in shards.manifest.columns[table]:
                 indices, their_parts = map(tensor, shards.read(table, part, [name, f"{name}_part"]).columns)
                 owner[indices] = owners.int()[their_parts]
-    ids = torch.nonzero(owner != rank).squeeze(1)
+    ids = torch.nonzero(owner != world.rank).squeeze(1)
     halo_owners, order = owner[ids].long().sort(stable=True)
     return ids[order], halo_owners
 
@@ -101,9 +99,7 @@ def _edges(
     allocate: Any = on_disk.empty if to_disk else torch.empty
     columns = allocate((num_edges,), dtype=torch.int32)
     nothing = decoder.no_edge_data()
-    data = {
-        name: allocate((num_edges, *values.shape[1:]), dtype=values.dtype) for name, values in nothing.tensors.items()
-    }
+    data = {name: allocate((num_edges, *each.shape[1:]), dtype=each.dtype) for name, each in nothing.tensors.items()}
     first_row = first_edge = 0
     for part in parts:
         table = decoder.read_edges("edges", part)
@@ -119,6 +115,5 @@ def _edges(
         first_row += len(loops)
         first_edge = here.stop
         on_disk.release()
-    return (on_disk.MappedAdjacency if to_disk else Adjacency)(
-        torch.cat(offsets), columns, num_columns
-    ), nothing.with_tensors(data)
+    adjacency = (on_disk.MappedAdjacency if to_disk else Adjacency)(torch.cat(offsets), columns, num_columns)
+    return adjacency, nothing.with_tensors(data)

@@ -14,7 +14,6 @@ from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.arrow import array, tensor
 from bronx_gnn.graph.local import EdgeData, LocalGraph, Nodes
 from bronx_gnn.graph.rows import spans
-from bronx_gnn.partition.manifest import Manifest
 from bronx_gnn.partition.read.decode import Decoder, keyed_edges
 
 _SHARE_OF_MEMORY = 0.25
@@ -29,23 +28,21 @@ class _Part(NamedTuple):
 
 
 class Neighbourhoods:
-    """Nodes go by their places here, which count through the parts in turn."""
+    """Makes the graphs around chosen nodes. Nodes go by their places here, which count through the parts in turn."""
 
     def __init__(self, decoder: Decoder) -> None:
         shards = decoder.shards
+        manifest = shards.manifest
+        self.all_edges = manifest.num_edges + manifest.num_nodes  # With the self-loops.
         self._decoder = decoder
-        self._firsts = np.cumsum([0, *(part.nodes.rows for part in shards.manifest.parts)])
-        self._place_of = np.empty(shards.manifest.num_nodes, np.int32)
+        self._firsts = np.cumsum([0, *(part.nodes.rows for part in manifest.parts)])
+        self._place_of = np.empty(manifest.num_nodes, np.int32)
         for part in shards.parts:
             indices = array(shards.read("nodes", part, ["index"])["index"])
             self._place_of[indices] = np.arange(*self._firsts[part : part + 2])
-        self._part = functools.lru_cache(_parts_that_fit(shards.manifest))(self._read)
-
-    @property
-    def all_edges(self) -> int:
-        """The count of edges, with the self-loops."""
-        manifest = self._decoder.shards.manifest
-        return manifest.num_edges + manifest.num_nodes
+        largest = _GROWTH_WHEN_READ * max(part.nodes.bytes + part.edges.bytes for part in manifest.parts)
+        parts_that_fit = max(1, int(_SHARE_OF_MEMORY * machine.available_memory() / largest))
+        self._part = functools.lru_cache(parts_that_fit)(self._read)
 
     def inner_nodes(
         self, indices: np.ndarray, reach: Sequence[float], least: float, most_edges: float
@@ -74,7 +71,7 @@ class Neighbourhoods:
         return inner
 
     def graph(self, inner: np.ndarray, loops: int | None, examples: pa.Table) -> LocalGraph:
-        """The inner nodes with all of their edges, and their other neighbours, whose states stand for all beyond.
+        """Make a graph of the inner nodes, their edges and their other neighbours, whose states stand for all beyond.
 
         Those have only self-loops: `loops` of them, or for None as many as they have edges, so that degrees hold.
         """
@@ -115,9 +112,8 @@ class Neighbourhoods:
                 edges = spans(starts, lengths)
             else:
                 lengths = np.where(is_outer[among], np.minimum(lengths, loops or lengths), lengths)
-                edges = np.where(
-                    np.repeat(is_outer[among], lengths), np.repeat(starts, lengths), spans(starts, lengths)
-                )
+                is_loop = np.repeat(is_outer[among], lengths)
+                edges = np.where(is_loop, np.repeat(starts, lengths), spans(starts, lengths))
             found.append((lengths, part.adjacency.columns.numpy()[edges], part.data[torch.from_numpy(edges)]))
         of_rows, sources, data = zip(*found, strict=True)
         tensors = {name: torch.cat([each.tensors[name] for each in data]) for name in data[0].tensors}
@@ -136,8 +132,3 @@ class Neighbourhoods:
         table = decoder.read_edges("edges", part)
         rows = torch.from_numpy(self._place_of[array(table["destination"])] - self._firsts[part])
         return _Part(nodes, *decoder.edges(table, tensor(table["source"]).int(), rows, nodes.ids, len(self._place_of)))
-
-
-def _parts_that_fit(manifest: Manifest) -> int:
-    largest = max(part.nodes.bytes + part.edges.bytes for part in manifest.parts)
-    return max(1, int(_SHARE_OF_MEMORY * machine.available_memory() / (_GROWTH_WHEN_READ * largest)))

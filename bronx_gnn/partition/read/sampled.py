@@ -42,6 +42,10 @@ class HaloPart:
         columns = list(shards.manifest.columns["halo_edges"])
         table = pa.concat_tables([decoder.read_edges(name, part, columns) for name in ("edges", "halo_edges")])
         ids = pa.array(nodes.ids.numpy())
+
+        def column_of(indices: Tensor) -> Tensor:
+            return tensor(pc.index_in(pa.chunked_array([indices.numpy()]), ids).fill_null(-1))
+
         sources = pc.index_in(table["source"], ids)
         table = table.filter(sources.is_valid())
         rows = tensor(pc.index_in(table["destination"], ids).fill_null(-1))
@@ -54,10 +58,7 @@ class HaloPart:
         incoming = csr_array((values, adjacency.columns.numpy(), offsets.numpy()), shape=(len(ids), len(ids)))
         info = shards.manifest.parts[part]
         mass = tensor(shards.read("halo_nodes", part, ["mass"])["mass"])
-        examples = decoder.examples(
-            decoder.read_examples([part]),
-            lambda own: tensor(pc.index_in(pa.chunked_array([own.numpy()]), ids).fill_null(-1)),
-        )
+        examples = decoder.examples(decoder.read_examples([part]), column_of)
         return cls(nodes, examples, mass, _hops(incoming, mass), incoming, data, info.edges.rows + info.nodes.rows)
 
     @property
@@ -68,7 +69,7 @@ class HaloPart:
         return of_features + 20 * len(self.nodes) + 40 * len(self.examples) + of_edges
 
     def sample(self, share: float, noise: Noise | None) -> LocalGraph:
-        """The part with a halo of `share` times its size, drawn by mass. With no noise, the heaviest candidates."""
+        """Give the part with a halo of `share` times its size: drawn by mass, or with no noise the heaviest."""
         num_owned = len(self.nodes) - len(self.mass)
         lateness = 1 / self.mass
         if noise is not None:
@@ -106,13 +107,9 @@ def _hops(incoming: csr_array, mass: Tensor) -> Tensor:
 
 
 def empty_graph(decoder: Decoder) -> LocalGraph:
-    """What a worker with no part computes on, so that it still takes its turn in every exchange."""
+    """Make a graph for a worker with no part, so that it still takes its turn in every exchange."""
     nodes = decoder.nodes([])
     adjacency = Adjacency(torch.zeros(1, dtype=torch.int64), torch.zeros(0, dtype=torch.int32), 0)
-    return LocalGraph(
-        nodes,
-        Edges(adjacency, nodes.keys, decoder.no_edge_data()),
-        decoder.examples(decoder.read_examples([]), torch.clone),
-        0,
-        0,
-    )
+    edges = Edges(adjacency, nodes.keys, decoder.no_edge_data())
+    examples = decoder.examples(decoder.read_examples([]), torch.clone)
+    return LocalGraph(nodes, edges, examples, num_owned=0, num_owned_edges=0)

@@ -20,7 +20,7 @@ from bronx_gnn.graph.features import Group
 from bronx_gnn.graph.raw import RawFeatures
 from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.graph.split import SPLITS
-from bronx_gnn.migrations.shards import StoredFormat, stored_format
+from bronx_gnn.migrations.shards import EARLIER_FORMATS, StoredFormat
 from bronx_gnn.partition.manifest import SHARDS, TABLES, FileInfo, Manifest
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Downloads, Location, size_of
@@ -42,9 +42,9 @@ class Shards:
     manifest: Manifest
     _downloads: Downloads = field(default_factory=Downloads, repr=False, compare=False)
     split: int | None = None
-    """The one whose section this is."""
+    """The split whose section this is."""
     seen: SeenNodes | None = field(default=None, repr=False, compare=False)
-    """Those of the run that reads the shards. An example that it learned from is then in no held-out split."""
+    """What the run that reads the shards has seen. An example that it learned from is then in no held-out split."""
 
     @classmethod
     def open(cls, folder: Location) -> "Shards":
@@ -93,9 +93,8 @@ class Shards:
         return content.set_column(content.column_names.index("split"), "split", split)
 
     def read_all(self, table: str, parts: Sequence[int], columns: Sequence[str] | None = None) -> pa.Table:
-        return pa.concat_tables(
-            [self.read(table, part, columns) for part in parts] or [self.read(table, None, columns)]
-        )
+        pieces = [self.read(table, part, columns) for part in parts]
+        return pa.concat_tables(pieces or [self.read(table, None, columns)])
 
     def read_nodes(self, files: Sequence[tuple[str, int]], *, with_features: bool) -> StoredNodes:
         """Read the raw rows of these files, each named by its table and part, one after another."""
@@ -103,9 +102,7 @@ class Shards:
         groups = schema.groups if with_features else {}
         has_kinds = len(schema.kinds) > 1
         names = ["index", "key", "degree", *(["kind"] if has_kinds else []), *(group.column for group in groups)]
-        table = pa.concat_tables(
-            [self.read(table, part, names) for table, part in files] or [self.read("nodes", None, names)]
-        )
+        table = pa.concat_tables([self.read(*file, names) for file in files] or [self.read("nodes", None, names)])
         kinds = positions_in(table["kind"], schema.kind_names) if has_kinds else np.zeros(len(table), np.int64)
         raw = {}
         for group, features in groups.items():
@@ -130,10 +127,9 @@ class Shards:
     @cached_property
     def _format(self) -> StoredFormat:
         manifest = self.manifest
+        layout = EARLIER_FORMATS.get(manifest.version, StoredFormat)
         sizes = [part.nodes.rows for part in manifest.parts]
-        return stored_format(
-            manifest.version, self._read_stored, manifest.graph_schema, sizes, manifest.sections, manifest.made_with
-        )
+        return layout(self._read_stored, manifest.graph_schema, sizes, manifest.sections, manifest.made_with)
 
     def _read_stored(self, table: str, part: int | None, columns: Sequence[str] | None) -> pa.Table:
         if part is None:

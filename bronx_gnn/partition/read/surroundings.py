@@ -12,7 +12,7 @@ from torch import Tensor
 from bronx_gnn import machine
 from bronx_gnn.distributed.world import World
 from bronx_gnn.evidence import edges
-from bronx_gnn.evidence.space import Placed, Placer
+from bronx_gnn.evidence.space import Placed, place
 from bronx_gnn.evidence.surroundings import Surroundings, as_adjacency, first_neighbours
 from bronx_gnn.graph.adjacency import Adjacency
 from bronx_gnn.graph.arrow import array
@@ -35,12 +35,7 @@ class Survey:
     """Whether each node of the whole graph is here."""
     row_of: np.ndarray
     relations: np.ndarray
-    """That of each neighbour's edge."""
-
-    def with_trust(self, evidence: EdgeEvidence) -> "Survey":
-        return replace(
-            self, surroundings=edges.with_trust(self.surroundings, evidence, torch.from_numpy(self.relations))
-        )
+    """The relation of each neighbour's edge."""
 
     def measure(self, sources: np.ndarray, destinations: np.ndarray) -> Tensor:
         ends = (torch.from_numpy(self.row_of[each]).long() for each in (sources, destinations))
@@ -49,7 +44,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class Surveyor:
-    """Its methods are collective calls, in which each worker reads its own parts."""
+    """Reads surroundings from shards. Its methods are collective calls, in which each worker reads its own parts."""
 
     shards: Shards
     decode: Callable[[int], Nodes]
@@ -76,21 +71,21 @@ class Surveyor:
         keys = self.keys
 
         def neighbours_in(part: int) -> Columns:
-            table = self.shards.read(
-                "edges", part, [name for name in self.shards.manifest.columns["edges"] if name in _OF_AN_EDGE]
-            )
+            columns = [name for name in self.shards.manifest.columns["edges"] if name in _OF_AN_EDGE]
+            table = self.shards.read("edges", part, columns)
             table = table.filter(is_end[array(table["destination"])])
             sources = array(table["source"])
             rows = place_of[array(table["destination"])]
             kept = first_neighbours(rows, keys[sources])
             rows, counts = np.unique(rows[kept], return_counts=True)
-            of_edges = {
+            return {
+                "row": rows,
+                "count": counts.astype(np.int32),
                 "neighbour": sources[kept].astype(np.int32),
                 "relation": relations_in(table)[kept].astype(np.int16),
             }
-            return {"row": rows, "count": counts.astype(np.int32), **of_edges}
 
-        lists = self._from_all_parts(neighbours_in, workspace)
+        lists = from_all_parts(neighbours_in, self.shards, self.world, workspace)
         is_member = is_end.copy()
         is_member[lists["neighbour"]] = True
         row_at = is_member[order].cumsum(dtype=np.int32) - 1
@@ -102,26 +97,25 @@ class Surveyor:
             neighbours[some] = row_of[neighbours[some]]
         degrees = torch.from_numpy(self._nodes["degree"][is_member[order]])
         placed = self._placed(space, is_member, workspace)
-        return Survey(
-            Surroundings(as_adjacency(counts, neighbours), degrees, placed), is_member, row_of, lists["relation"]
-        )
+        surroundings = Surroundings(as_adjacency(counts, neighbours), degrees, placed)
+        return Survey(surroundings, is_member, row_of, lists["relation"])
 
     def _placed(self, space: Space | None, is_member: np.ndarray, workspace: Workspace) -> Placed:
-        place = Placer(space)
         if space is None:
-            return place(None, int(is_member.sum()))
+            return place(None, None, int(is_member.sum()))
 
         def placed_in(part: int) -> Columns:
             nodes = self.decode(part)
             chosen = np.flatnonzero(is_member[nodes.ids.numpy()])
             nodes = nodes if len(chosen) == len(nodes) else nodes[torch.from_numpy(chosen)]
-            places, words = place(nodes.features, len(nodes))
+            places, words = place(space, nodes.features, len(nodes))
             found = {"places": places}
             if words is not None:
                 found |= {"count": words.pattern.offsets.diff(), "column": words.pattern.columns, "value": words.values}
             return {name: values.numpy() for name, values in found.items()}
 
-        found = {name: torch.from_numpy(each) for name, each in self._from_all_parts(placed_in, workspace).items()}
+        columns = from_all_parts(placed_in, self.shards, self.world, workspace)
+        found = {name: torch.from_numpy(each) for name, each in columns.items()}
         if "count" not in found:
             return Placed(found["places"], None)
         offsets = torch.nn.functional.pad(found["count"].cumsum(0), (1, 0))
@@ -134,10 +128,7 @@ class Surveyor:
             table = self.shards.read("nodes", part, ["index", "key", "degree"])
             return {name: array(table[name]) for name in table.column_names}
 
-        return self._from_all_parts(of_part)
-
-    def _from_all_parts(self, read: Callable[[int], Columns], workspace: Workspace = IN_MEMORY) -> Columns:
-        return from_all_parts(read, self.shards, self.world, workspace)
+        return from_all_parts(of_part, self.shards, self.world)
 
 
 def from_all_parts(
@@ -169,7 +160,10 @@ class EdgeScores:
     ) -> np.ndarray:
         if self._survey is None:
             survey = surveyor.survey(evidence.space)
-            self._survey = survey.with_trust(evidence) if with_trust else survey
+            if with_trust:
+                trusting = edges.with_trust(survey.surroundings, evidence, torch.from_numpy(survey.relations))
+                survey = replace(survey, surroundings=trusting)
+            self._survey = survey
         if file not in self._known:
             measures = self._survey.measure(array(table["source"]), array(table["destination"]))
             self._known[file] = edges.scores_of(evidence, measures, torch.from_numpy(relations_in(table))).numpy()

@@ -26,9 +26,8 @@ def _read(shards: Shards, with_features: bool) -> Graph:
     nodes = _nodes(shards, with_features)
 
     edges = shards.read_all("edges", shards.parts)
-    edges = edges.sort_by(
-        [(name, "ascending") for name in ("destination", "source", "relation") if name in edges.column_names]
-    )
+    order = [(name, "ascending") for name in ("destination", "source", "relation") if name in edges.column_names]
+    edges = edges.sort_by(order)
     builder = RowsBuilder(len(nodes.kinds), IN_MEMORY)
     weights = array(edges["weight"]) if schema.is_weighted else None
     builder.append(array(edges["source"]) - first, array(edges["destination"]) - first, weights)
@@ -38,14 +37,13 @@ def _read(shards: Shards, with_features: bool) -> Graph:
 
     table = shards.read_all("examples", shards.parts).sort_by([("node", "ascending"), ("index", "ascending")])
     ends = [name for name in ("node", "partner") if name in table.column_names]
+    others = [name for name in table.column_names if name not in (*ends, "partner_part", "key", "label", "split")]
     examples = GraphExamples(
         nodes=np.stack([array(table[name]) - first for name in ends], axis=1).astype(np.int32),
         keys=array(table["key"]),
         labels=format_of(schema).from_arrow(table["label"], schema.labels.classes),
         split=positions_in(table["split"], SPLITS).astype(np.int8),
-        columns=table.select(
-            [name for name in table.column_names if name not in (*ends, "partner_part", "key", "label", "split")]
-        ),
+        columns=table.select(others),
     )
     return Graph(manifest.name, schema, nodes, builder.finish(), examples, values)
 
@@ -58,9 +56,9 @@ def _nodes(shards: Shards, with_features: bool) -> GraphNodes:
     schema = shards.manifest.graph_schema
     named = shards.read_all("nodes", shards.parts, ["node_id", *(["as_of"] if schema.times else [])]).take(order)
     times = None
-    if schema.times:
-        times = (
-            named["as_of"].cast(pa.int64()).to_numpy() / 1e6 if schema.times == "dates" else named["as_of"].to_numpy()
-        )
+    if schema.times == "dates":
+        times = named["as_of"].cast(pa.int64()).to_numpy() / 1e6
+    elif schema.times:
+        times = named["as_of"].to_numpy()
     ids = named["node_id"].combine_chunks()
     return GraphNodes(stored.kinds[order].astype(np.int16), ids, array(stored.table["key"])[order], groups, times)
