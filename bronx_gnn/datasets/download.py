@@ -30,13 +30,13 @@ def data_folder() -> Path:
 
 
 def _address(url: str, path: str) -> str:
-    """`BRONX_MIRROR` names a server with the layout of `BRONX_DATA`, to be asked in place of the publisher."""
+    """Give the publisher's address, or that under `BRONX_MIRROR`, a server with the layout of `BRONX_DATA`."""
     mirror = os.environ.get("BRONX_MIRROR")
     return f"{mirror.rstrip('/')}/{path}" if mirror else url
 
 
 def fetch(remote: Remote) -> Path:
-    """The data set's folder, with every file in it. Nothing is written if they are all there."""
+    """Give the data set's folder, with every file in it. Nothing is written if they are all there."""
     folder = data_folder() / remote.folder
     missing = [file for file in remote.blob_ids if not (folder / file).exists()]
     for file, expected in remote.blob_ids.items():
@@ -57,7 +57,7 @@ def fetch(remote: Remote) -> Path:
 
 
 def fetch_archive(url: str, name: str) -> Path:
-    """The folder `name`, unpacked from a zip file that holds one folder. The zip's own checksums guard it."""
+    """Give the folder `name`, unpacked from a zip file that holds one folder. The zip's own checksums guard it."""
     folder = data_folder() / name
     try:
         if not folder.exists():
@@ -153,7 +153,7 @@ def _why(error: OSError) -> str:
 
 
 def blob_id(path: Path) -> str:
-    """The name that git gives to the file's contents."""
+    """Hash a file's contents as git does."""
     try:
         with path.open("rb") as file:
             header = f"blob {path.stat().st_size}\0".encode()

@@ -14,8 +14,7 @@ from numpy.lib.npyio import NpzFile
 from scipy.sparse import csr_array
 
 from bronx_gnn import console
-from bronx_gnn.datasets.dataset import Dataset
-from bronx_gnn.datasets.labels import encode_labels
+from bronx_gnn.datasets.dataset import Dataset, encode_labels
 from bronx_gnn.datasets.splits import per_class_split, split_by_masks
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.raw import Features, in_enough_precision, is_bag_of_words, row_blocks
@@ -86,7 +85,7 @@ def _graph(arrays: NpzFile, name: str, split_seed: int, with_features: bool, wor
 
 
 def _entries(matrix: csr_array) -> Iterator[Columns]:
-    """The places of those that are not zero."""
+    """Yield the rows and columns of the entries that are not zero."""
     for start, block in row_blocks(matrix):
         rows, columns = block.nonzero()
         yield {"row": rows + start, "column": columns}
@@ -150,7 +149,7 @@ def _sparse(arrays: NpzFile, prefix: str, name: str, workspace: Workspace) -> cs
 
 
 def _names(arrays: NpzFile, key: str, name: str) -> np.ndarray | None:
-    """Names are a nicety: where they cannot serve, numbers do."""
+    """Read an array of names, or give None where numbers must stand in for them."""
     if key not in arrays:
         return None
     try:

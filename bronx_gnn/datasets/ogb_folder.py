@@ -17,8 +17,7 @@ import torch
 
 from bronx_gnn import console
 from bronx_gnn.datasets import ogb_package
-from bronx_gnn.datasets.dataset import Dataset
-from bronx_gnn.datasets.labels import encode_labels
+from bronx_gnn.datasets.dataset import Dataset, encode_labels
 from bronx_gnn.datasets.npz import shape_of
 from bronx_gnn.errors import BadInput, JobFailed
 from bronx_gnn.graph.rows import two_way
@@ -32,6 +31,8 @@ _BINARY = "data.npz"
 _SAVED_SPLIT = "split_dict.pt"
 """What OGB's own `DatasetSaver` writes."""
 _HETEROGENEOUS = ("triplet-type-list.csv.gz", "edge_index_dict.npz")
+_Arrays = tuple[np.ndarray, np.ndarray | None, np.ndarray]
+"""The edges, the features and the labels."""
 
 
 def is_ogb_folder(folder: Path) -> bool:
@@ -43,7 +44,7 @@ def is_typed(folder: Path) -> bool:
 
 
 def name_of(folder: Path) -> str:
-    """OGB keeps `ogbn-arxiv` in `ogbn_arxiv`."""
+    """Name the data set in a folder. OGB keeps `ogbn-arxiv` in `ogbn_arxiv`."""
     name = folder.resolve().name
     official = name.lower().replace("_", "-")
     return official if official in ogb_package.catalogue() else name
@@ -100,10 +101,7 @@ def read_ogb(folder: Path, *, with_features: bool, workspace: Workspace = IN_MEM
     return Dataset(name, incoming, features, labels, classes, read_split(folder, name, size.nodes))
 
 
-def _read_binary(
-    raw: Path, with_features: bool, workspace: Workspace
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    """The edges, the features and the labels."""
+def _read_binary(raw: Path, with_features: bool, workspace: Workspace) -> _Arrays:
     with reading(raw / _BINARY), np.load(raw / _BINARY) as arrays:
         if workspace.is_on_disk:
             stored = {key: workspace.load(arrays, key) for key in ("edge_index", "node_feat")[: 1 + with_features]}
@@ -116,9 +114,7 @@ def _read_binary(
         return stored["edge_index"], features, arrays["node_label"]
 
 
-def _read_text(
-    raw: Path, with_features: bool, workspace: Workspace
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+def _read_text(raw: Path, with_features: bool, workspace: Workspace) -> _Arrays:
     if workspace.is_on_disk:
         edge_index = read_matrix(raw / "edge.csv.gz", np.int64, workspace).T
     else:
@@ -154,11 +150,11 @@ def read_split(folder: Path, name: str, nodes: int, kind: str | None = None) -> 
     split = np.full(nodes, NONE, np.int8)
     for code, file in ((TRAIN, "train"), (VAL, "valid"), (TEST, "test")):
         path = found[0] / (kind or "") / f"{file}.csv.gz"
-        if not path.exists() and (found[0] / _SAVED_SPLIT).exists():
+        if path.exists() or not (found[0] / _SAVED_SPLIT).exists():
+            members = read_numbers(path, np.int64).ravel()
+        else:
             path = found[0] / _SAVED_SPLIT
-        members = (
-            _saved_split(path, file, kind) if path.name == _SAVED_SPLIT else read_numbers(path, np.int64)
-        ).ravel()
+            members = _saved_split(path, file, kind).ravel()
         stray = (members < 0) | (members >= nodes)
         if np.any(stray):
             raise BadInput(f"{path} names node {members[stray][0]}, but the nodes are numbered 0 to {nodes - 1}.")
@@ -170,16 +166,11 @@ def read_split(folder: Path, name: str, nodes: int, kind: str | None = None) -> 
 
 
 def _saved_split(path: Path, name: str, kind: str | None) -> np.ndarray:
-    """The file is a pickle, which may hold arrays of whole numbers and name nothing else."""
+    """Read one split from a pickle, which may hold arrays of whole numbers and name nothing else."""
     reconstruct = np.empty(0).__reduce__()[0]
     types = [type(np.dtype(code)) for code in np.typecodes["AllInteger"]]
-    allowed: list[Any] = [
-        np.ndarray,
-        np.dtype,
-        reconstruct,
-        (reconstruct, "numpy.core.multiarray._reconstruct"),
-        *types,
-    ]
+    older_name = (reconstruct, "numpy.core.multiarray._reconstruct")
+    allowed: list[Any] = [np.ndarray, np.dtype, reconstruct, older_name, *types]
     try:
         with reading(path), torch.serialization.safe_globals(allowed):
             members = torch.load(path, "cpu", weights_only=True)[name]

@@ -20,23 +20,17 @@ import numpy as np
 
 @functools.cache
 def catalogue() -> dict[str, dict[str, str]]:
-    """The facts of each node-prediction set, by lower-case name. The file is read without the slow import."""
+    """Give the facts of each node-prediction set, by lower-case name. The file is read without the slow import."""
     with Path(str(metadata.distribution("ogb").locate_file("ogb/nodeproppred/master.csv"))).open() as file:
         (_, *names), *rows = csv.reader(file)
     return {name.lower(): {"name": name} | {row[0]: row[i] for row in rows} for i, name in enumerate(names, 1)}
 
 
-def read_raw(folder: Path, *, binary: bool) -> dict[str, Any]:
-    readers = _import("ogb.io.read_graph_raw")
+def read_raw(folder: Path, *, binary: bool, typed: bool = False) -> dict[str, Any]:
+    name = f"read_{'binary' if binary else 'csv'}_{'heterograph' if typed else 'graph'}_raw"
+    read = getattr(_import("ogb.io.read_graph_raw"), name)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        [graph] = (readers.read_binary_graph_raw if binary else readers.read_csv_graph_raw)(str(folder))
-    return graph
-
-
-def read_typed_raw(folder: Path, *, binary: bool) -> dict[str, Any]:
-    readers = _import("ogb.io.read_graph_raw")
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        [graph] = (readers.read_binary_heterograph_raw if binary else readers.read_csv_heterograph_raw)(str(folder))
+        [graph] = read(str(folder))
     return graph
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.datasets import ogb_folder, ogb_package
-from bronx_gnn.datasets.labels import encode_labels
+from bronx_gnn.datasets.dataset import encode_labels
 from bronx_gnn.datasets.npz import shape_of
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.categories import names_at
@@ -45,9 +45,8 @@ def as_tables(folder: Path, workspace: Workspace = IN_MEMORY) -> InMemory:
     name = ogb_folder.name_of(folder)
     binary = _is_binary(raw)
     with ogb_folder.reading(raw):
-        stored = (
-            _read_to_disk(raw, workspace) if workspace.is_on_disk else ogb_package.read_typed_raw(raw, binary=binary)
-        )
+        on_disk = workspace.is_on_disk
+        stored = _read_to_disk(raw, workspace) if on_disk else ogb_package.read_raw(raw, binary=binary, typed=True)
     values = _labels(raw, binary=binary)
     if not values:
         raise BadInput(f"{raw} has no node labels. Get the data set again.")
@@ -70,7 +69,7 @@ def as_tables(folder: Path, workspace: Workspace = IN_MEMORY) -> InMemory:
 
 
 def _read_to_disk(raw: Path, workspace: Workspace) -> dict[str, Any]:
-    """What OGB's own readers give, which hold it all in memory."""
+    """Read to disk what OGB's own readers would hold in memory."""
 
     def members(file: Path) -> dict[str, np.ndarray]:
         with np.load(file) as arrays:
@@ -83,9 +82,8 @@ def _read_to_disk(raw: Path, workspace: Workspace) -> dict[str, Any]:
         triples = pd.read_csv(raw / "triplet-type-list.csv.gz", header=None).to_numpy()
         files = {name: raw / "relations" / name / "edge.csv.gz" for name in sorted(map("___".join, triples))}
         edges = {name: ogb_folder.read_matrix(file, np.int64, workspace).T for name, file in files.items()}
-        features = {
-            kind: ogb_folder.read_matrix(file, np.float32, workspace) for kind, file in _feature_files(raw).items()
-        }
+        files = _feature_files(raw)
+        features = {kind: ogb_folder.read_matrix(file, np.float32, workspace) for kind, file in files.items()}
     by_triple = {tuple(name.split("___")): ends for name, ends in edges.items()}
     return {"num_nodes_dict": _node_counts(raw), "edge_index_dict": by_triple, "node_feat_dict": features}
 

@@ -28,12 +28,11 @@ def is_name(source: str) -> bool:
 
 
 def name_of(given: Flat, downloads: Downloads) -> str:
-    """What the graph is called, and so which preset is its own."""
+    """Give the graph's name, which says which preset is its own."""
     source = given["data.source"]
     if source == resolve.TABLES:
-        files = (
-            file for role in ("examples", "nodes", "edges") for _, file in named_files(given.get(f"tables.{role}"))
-        )
+        keys = ("tables.examples", "tables.nodes", "tables.edges")
+        files = (file for key in keys for _, file in named_files(given.get(key)))
         database = (given.get("tables.database") or source).partition("?")[0].rpartition("/")[2]
         return next((locate(file).name for file in files), database if not is_name(database) else source)
     if is_name(source):
@@ -43,7 +42,7 @@ def name_of(given: Flat, downloads: Downloads) -> str:
 
 
 def absolute_paths(given: Flat) -> Flat:
-    """The settings that say where the graph is, so that they mean the same from any folder."""
+    """Give the settings that say where the graph is, in a form that means the same from any folder."""
     paths = {key: _absolute_files(given.get(key)) for key in resolve.PATHS[:-1]}
     database = given.get("tables.database") or None
     paths["tables.database"] = database if database is None or is_server(database) else str(locate(database).resolve())
@@ -51,9 +50,8 @@ def absolute_paths(given: Flat) -> Flat:
 
 
 def _absolute_files(given: str | list[str] | None) -> str | list[str] | None:
-    files = [
-        absolute(file) if name is None else f"{name}={absolute(file)}" for name, file in named_files(given or None)
-    ]
+    named = named_files(given or None)
+    files = [absolute(file) if name is None else f"{name}={absolute(file)}" for name, file in named]
     return files[0] if len(files) == 1 else files or None
 
 
@@ -65,7 +63,7 @@ def absolute(source: str) -> str:
 
 
 def size_of(settings: Settings, downloads: Downloads) -> Size | None:
-    """An upper bound, without loading the graph or downloading a named one. None for tables and the small sets."""
+    """Bound the graph's size without loading it or downloading a named one. None for tables and the small sets."""
     data = settings.data
     name = data.source.lower()
     path = downloads.local(locate(data.source))
@@ -76,17 +74,15 @@ def size_of(settings: Settings, downloads: Downloads) -> Size | None:
             return OGB_SIZES[name] if with_features else OGB_SIZES[name]._replace(feature_values=0)
     elif is_name(name):
         return None
+    if ogb_folder.is_typed(path):
+        return ogb_typed.size_of(path)
     if ogb_folder.is_ogb_folder(path):
-        return (
-            ogb_typed.size_of(path)
-            if ogb_folder.is_typed(path)
-            else ogb_folder.size_of(path, with_features=with_features)
-        )
+        return ogb_folder.size_of(path, with_features=with_features)
     return npz.size_of(path, with_features=with_features) if _is_npz(path) else None
 
 
 def files_of(paths: Flat) -> list[Location]:
-    """The files and folders that the settings `resolve.PATHS` name."""
+    """List the files and folders that the settings `resolve.PATHS` name."""
     source = paths["data.source"]
     if source == resolve.TABLES:
         return resolve.table_files(paths)
@@ -96,7 +92,7 @@ def files_of(paths: Flat) -> list[Location]:
 
 
 def typed_ogb_folder(data: Data, downloads: Downloads) -> Path | None:
-    """The folder, if SOURCE is one in OGB's heterogeneous layout."""
+    """Give the folder, if SOURCE is one in OGB's heterogeneous layout."""
     path = downloads.local(locate(data.source))
     return path if not is_name(data.source) and ogb_folder.is_typed(path) else None
 
@@ -128,9 +124,8 @@ def _read(data: Data, path: Path, workspace: Workspace) -> Dataset:
         return npz.read_npz(fetch(BENCHMARK[name]) / file, name, data.split_seed, with_features=with_features)
     if name in OGB_SIZES:
         url = ogb_package.catalogue()[name]["url"].replace("http://", "https://")
-        return ogb_folder.read_ogb(
-            fetch_archive(url, _ogb_folder_name(name)), with_features=with_features, workspace=workspace
-        )
+        folder = fetch_archive(url, _ogb_folder_name(name))
+        return ogb_folder.read_ogb(folder, with_features=with_features, workspace=workspace)
     if _is_npz(path):
         return npz.read_npz(path, path.name, data.split_seed, with_features=with_features, workspace=workspace)
     if ogb_folder.is_ogb_folder(path):
