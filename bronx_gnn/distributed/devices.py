@@ -14,7 +14,7 @@ _warned: set[str] = set()
 
 
 def choose_device(name: str, local_rank: int, local_workers: int) -> torch.device:
-    """`auto` is a GPU for each worker, and gives way to the CPU where that cannot be had."""
+    """Choose this worker's device. `auto` is a GPU for each worker, or the CPU where that cannot be had."""
     if name == "cpu":
         return torch.device("cpu")
     # It counts the GPUs that are there, even if the driver is too old for this build of torch.
@@ -47,7 +47,7 @@ def _why_no_cuda() -> str | None:
 
 
 def memory_of(device: torch.device) -> int:
-    """A GPU's, in bytes. Asking makes no context on it."""
+    """Give a GPU's memory in bytes. Asking makes no context on it."""
     return torch.cuda.get_device_properties(device).total_memory
 
 
@@ -55,12 +55,8 @@ def describe(device: torch.device) -> dict[str, str]:
     """Describe a device for the record of a run."""
     if device.type != "cuda":
         return {"device": device.type}
-    return {
-        "device": device.type,
-        "gpu": torch.cuda.get_device_name(device),
-        "cuda": str(torch.version.cuda),
-        "driver": _driver_version(),
-    }
+    name = torch.cuda.get_device_name(device)
+    return {"device": device.type, "gpu": name, "cuda": str(torch.version.cuda), "driver": _driver_version()}
 
 
 def _driver_version() -> str:

@@ -47,9 +47,8 @@ class HaloExchange:
 
     def narrowed(self, owned_ids: Tensor, kept: Bool[Tensor, " halo"], num_edges: int) -> "HaloExchange":
         """Give the exchange for some of the owned rows and some of the halo's."""
-        return HaloExchange(
-            owned_ids, self._halo_ids[kept], self._halo_owners[kept], num_edges=num_edges, group=self._group
-        )
+        owners = self._halo_owners[kept]
+        return HaloExchange(owned_ids, self._halo_ids[kept], owners, num_edges=num_edges, group=self._group)
 
     @contextlib.contextmanager
     def filling(self, rows: Float[Tensor, "rows ..."]) -> Iterator[None]:

@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch.distributed as dist
 
@@ -27,7 +28,7 @@ _MOST_SECONDS_OF_GRACE = 10.0
 
 
 def require_launcher(timeout: float) -> None:
-    """torchrun opens its store before it starts a worker, so a store that does not answer has gone.
+    """Fail if torchrun's store does not answer. It is opened before any worker starts, so it has then gone.
 
     torch would try it for half an hour, and meanwhile join the next job that listens on that port.
     """
@@ -44,27 +45,21 @@ def require_launcher(timeout: float) -> None:
         return  # A new pod's name may not resolve yet, and torch waits for it.
 
 
+@dataclass
 class Watchdog:
-    def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        size: int,
-        timeout: float,
-        is_leaving: threading.Event,
-        give_up: Callable[[JobFailed], None],
-    ) -> None:
-        """`store` is a connection of its own. `give_up` is called in another thread, and must end the process.
+    store: dist.Store
+    """A connection of its own."""
+    rank: int
+    size: int
+    timeout: float
+    is_leaving: threading.Event
+    """Set by a worker that is on its way out of a failure. `give_up` is then not called."""
+    give_up: Callable[[JobFailed], None]
+    """Called in another thread. It must end the process."""
 
-        That is not done once `is_leaving` is set, by a worker that is on its way out of a failure.
-        """
-        self._store = store
-        self._rank = rank
-        self._timeout = timeout
-        self._is_leaving = is_leaving
-        self._give_up = give_up
-        self._keys = [f"bronx/alive/{each}" for each in range(size)]
-        self._period = min(1.0, timeout / 5)
+    def __post_init__(self) -> None:
+        self._keys = [f"bronx/alive/{each}" for each in range(self.size)]
+        self._period = min(1.0, self.timeout / 5)
         self._stopped = threading.Event()
         self._answered = time.monotonic()
         self._own_failure = ""
@@ -80,17 +75,17 @@ class Watchdog:
             yield
         except BaseException as error:
             first_line = str(error).strip().partition("\n")[0][:300]
-            self._own_failure = f"Worker {self._rank} has failed ({first_line or type(error).__name__})"
+            self._own_failure = f"Worker {self.rank} has failed ({first_line or type(error).__name__})"
             raise
         finally:
             self._stopped.set()
             counting.join(2 * self._period)
 
     def _refuse_to_replace(self) -> None:
-        """The others still wait on the process before this one, and would take this one's counting for its."""
-        if self._store.add(f"bronx/starts/{self._rank}", 1) > 1:
-            cause = f"Worker {self._rank} has died and been replaced"
-            self._store.compare_set(_FAILURE, "", cause)
+        """Fail if this rank has started before. The others would take this process for the one that they wait on."""
+        if self.store.add(f"bronx/starts/{self.rank}", 1) > 1:
+            cause = f"Worker {self.rank} has died and been replaced"
+            self.store.compare_set(_FAILURE, "", cause)
             raise PeerLost(f"{cause}, so all must start again. Training continues with --resume.")
 
     def _count(self) -> None:
@@ -98,18 +93,18 @@ class Watchdog:
         failed_at = None
         try:
             for key in self._keys:
-                self._store.compare_set(key, "", _STARTING.decode())
+                self.store.compare_set(key, "", _STARTING.decode())
             while True:
-                self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
-                values = self._store.multi_get(self._keys)
+                self.store.set(self._keys[self.rank], str(time.monotonic_ns()))
+                values = self.store.multi_get(self._keys)
                 now = time.monotonic()
                 self._answered = now
-                if failed_at is None and self._store.check([_FAILURE]):
+                if failed_at is None and self.store.check([_FAILURE]):
                     failed_at = now
-                if failed_at is not None and now - failed_at >= min(self._timeout / 4, _MOST_SECONDS_OF_GRACE):
-                    self._lose(self._store.get(_FAILURE).decode(), PeerLost)
+                if failed_at is not None and now - failed_at >= min(self.timeout / 4, _MOST_SECONDS_OF_GRACE):
+                    self._lose(self.store.get(_FAILURE).decode(), PeerLost)
                 for rank, value in enumerate(values):
-                    limit = _SECONDS_TO_START if value == _STARTING else self._timeout
+                    limit = _SECONDS_TO_START if value == _STARTING else self.timeout
                     if rank not in last or last[rank][0] != value or value == _DONE:
                         last[rank] = (value, now)
                     elif now - last[rank][1] > limit:
@@ -122,8 +117,8 @@ class Watchdog:
 
     def _say_farewell(self) -> None:
         if self._own_failure:
-            self._store.compare_set(_FAILURE, "", self._own_failure)
-        self._store.set(self._keys[self._rank], _DONE.decode())
+            self.store.compare_set(_FAILURE, "", self._own_failure)
+        self.store.set(self._keys[self.rank], _DONE.decode())
 
     def _await_store(self) -> None:
         silent = 0.0
@@ -132,9 +127,9 @@ class Watchdog:
             # Counted in turns and not by the clock, so that a job which was suspended as a whole can go on.
             silent = silent + self._period if seen == self._answered else 0.0
             seen = self._answered
-            if silent > self._timeout:
-                self._lose(f"The first machine has been silent for {self._timeout:g} s: it is frozen or cut off")
+            if silent > self.timeout:
+                self._lose(f"The first machine has been silent for {self.timeout:g} s: it is frozen or cut off")
 
     def _lose(self, cause: str, kind: type[JobFailed] = JobFailed) -> None:
-        if not (self._stopped.is_set() or self._is_leaving.is_set()):
-            self._give_up(kind(f"{cause}. Training continues with --resume."))
+        if not (self._stopped.is_set() or self.is_leaving.is_set()):
+            self.give_up(kind(f"{cause}. Training continues with --resume."))

@@ -52,24 +52,24 @@ class World:
         return self.rank == 0
 
     def sum(self, local: Tensor) -> Tensor:
-        """The sum over workers, on `local`'s device."""
+        """Sum over workers, on `local`'s device."""
         if self.size == 1:
             return local
         return sum_over(self.group, local.to(self.device)).to(local.device)
 
     def count(self, chosen: Tensor) -> int:
-        """How many entries are true, over all workers."""
+        """Count the true entries, over all workers."""
         return int(self.sum(torch.tensor([int(chosen.sum())])))
 
     def gather(self, local: T) -> list[T]:
-        """Every worker's value, on every worker."""
+        """Give every worker's value, on every worker."""
         values = [local] * self.size
         if self.size > 1:
             dist.all_gather_object(values, local, self.group)
         return values
 
     def from_leader(self, make: Callable[[], T]) -> T:
-        """What `make` gives on the leader, on every worker. So only the leader needs to see the run folder."""
+        """Call `make` on the leader and share its result, so that only the leader needs to see the run folder."""
         box: list[Any] = [None]
         with self.checking():
             if self.leads:
@@ -98,7 +98,7 @@ class World:
         return dist.new_group(timeout=EXCHANGE_TIMEOUT, backend="gloo" if self.device.type == "cpu" else None)
 
     def on_hosts(self) -> "World":
-        """The same workers on their CPUs, for work from disk, in which one may wait hours for another."""
+        """Give the same workers on their CPUs, for work from disk, in which one may wait hours for another."""
         group = dist.new_group(timeout=_PATIENCE, backend="gloo") if self.size > 1 else None
         return replace(self, device=torch.device("cpu"), group=group)
 
@@ -181,7 +181,7 @@ def join(device_name: str, peer_timeout: float, report: Callable[[JobFailed], No
 
 
 def explained(error: RuntimeError, rank: int) -> RuntimeError:
-    """A failure of gloo, NCCL or the store in plain words, and any other as it is."""
+    """Put a failure of gloo, NCCL or the store in plain words, and give any other as it is."""
     text = str(error)
     if isinstance(error, JobFailed):
         return error
