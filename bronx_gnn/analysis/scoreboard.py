@@ -18,8 +18,7 @@ from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.noise.addressed import node_hash
 from bronx_gnn.noise.keys import node_keys
 from bronx_gnn.tasks.base import Task
-from bronx_gnn.tasks.calibration import Calibration, Scored
-from bronx_gnn.tasks.workers import Workers
+from bronx_gnn.tasks.calibration import Calibration, Scored, Workers
 
 MODEL = "this model"
 NETWORK = "network alone"

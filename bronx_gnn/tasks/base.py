@@ -7,7 +7,7 @@ import abc
 import importlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar, get_args
+from typing import Any, ClassVar, Literal, Protocol, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -21,17 +21,10 @@ from bronx_gnn.config.schema import Data, Eval, Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Label, LabelSchema, Schema
 from bronx_gnn.graph.split import NONE
-from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
-from bronx_gnn.tasks.workers import Workers
+from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, T, Workers
 
-T = TypeVar("T")
+Files = dict[str, pa.Table | bytes]
 _COVERAGE_SLACK = 0.1
-
-
-class Boosting(NamedTuple):
-    objective: dict[str, Any]
-    columns: Float[Tensor, "nodes columns"]
-    """Each is learned by trees of its own."""
 
 
 class LabelCells(Protocol):
@@ -72,11 +65,11 @@ class LabelFormat(abc.ABC):
         raise BadInput("--label names several columns. For a 0 or 1 in each, set data.task=multilabel.")
 
     def one_for_each_node(self, values: np.ndarray) -> np.ndarray:
-        """An array from Python, with a single entry for each node."""
+        """Reshape an array from Python to a single entry for each node."""
         return values
 
     def with_blanks(self, values: pa.Array) -> pa.Array:
-        """An array from Python, with null for each value that by convention means no label."""
+        """Put null for each value of an array from Python that by convention means no label."""
         return values
 
     @abc.abstractmethod
@@ -88,7 +81,7 @@ class LabelFormat(abc.ABC):
         return np.where(self.labelled(labels), 0, NONE)
 
     def moved_strata(self, by_stratum: dict[int, T], positions: Sequence[int]) -> dict[int, T]:
-        """What was known of each stratum, once the classes have moved to these positions."""
+        """Renumber the strata, after the classes have moved to these positions."""
         return by_stratum
 
     @abc.abstractmethod
@@ -137,7 +130,7 @@ class Task(abc.ABC):
     monitors: ClassVar[Mapping[str, Literal["minimize", "maximize"]]]
     """The metrics that may choose the weights."""
     calibrated_metrics: ClassVar[Sequence[str]] = ("nll",)
-    """Those that calibration changes, and that are therefore also reported without it."""
+    """The metrics that calibration changes, which are therefore also reported without it."""
     has_agreement: ClassVar[bool] = False
     """Whether the dot product of two nodes' `consensus` is the chance that they have the same label."""
 
@@ -194,7 +187,7 @@ class Task(abc.ABC):
         """What should agree between a node's samples."""
 
     def consensus(self, summaries: Tensor, temperature: float) -> Float[Tensor, "nodes 1 numbers"]:
-        """What they are drawn towards. It has no gradient."""
+        """Give the target that a node's samples are drawn towards. It has no gradient."""
         return summaries.detach().mean(1, keepdim=True)
 
     @abc.abstractmethod
@@ -214,8 +207,8 @@ class Task(abc.ABC):
         """Mix two predictives on the scale of the outputs, with so much of the trees'. The energy is the network's."""
 
     @abc.abstractmethod
-    def boosting(self, targets: Tensor) -> Boosting:
-        """Put these labels as LightGBM takes them."""
+    def boosting(self, targets: Tensor) -> tuple[dict[str, Any], Float[Tensor, "nodes columns"]]:
+        """Give LightGBM's objective, and these labels as columns that are each learned by trees of their own."""
 
     @property
     def boosted_scores(self) -> int:
@@ -306,11 +299,9 @@ class Task(abc.ABC):
         """What a file of predictions needs to be understood."""
         return {}
 
-    def report(
-        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
-    ) -> dict[str, pa.Table | bytes]:
-        """Tables and pictures for `report/`, by the names of their files."""
-        return {}
+    @abc.abstractmethod
+    def report(self, scored: Scored, calibration: Calibration, split: str, workers: Workers) -> Files:
+        """Give the tables and pictures for `report/`, by the names of their files."""
 
     def conformal_warning(self, calibration: Calibration) -> str | None:
         """What is wrong with sets that rest on too few nodes."""

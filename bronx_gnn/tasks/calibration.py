@@ -1,8 +1,8 @@
-"""What is fitted to validation nodes once the weights are settled, and stored with the run."""
+"""Predictions, their labels as workers share them, and the calibration that is fitted to the two and stored."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -13,11 +13,30 @@ from torch import Tensor
 from bronx_gnn.graph.local import Examples
 from bronx_gnn.graph.split import VAL
 from bronx_gnn.noise.addressed import node_hash
-from bronx_gnn.tasks.workers import Workers
 
+T = TypeVar("T")
 _ROWS_AT_ONCE = 1 << 16
 _MOST_VALUES = 5_000_000
 """The probabilities that a fit looks at, which every worker holds."""
+
+
+class Workers(Protocol):
+    """The workers among which the examples are shared. `sum` and `gather` are collective calls."""
+
+    @property
+    def leads(self) -> bool:
+        """Whether this worker is the one that draws the report."""
+
+    def sum(self, local: Tensor) -> Tensor:
+        """Sum over all workers."""
+
+    def gather(self, local: T) -> list[T]:
+        """Give every worker's value to every worker."""
+
+
+def concatenated(local: Sequence[Tensor], workers: Workers) -> list[Tensor]:
+    """Join each of these tensors with its counterparts on all workers, on the host. A collective call."""
+    return [torch.cat(pieces) for pieces in zip(*workers.gather([each.cpu() for each in local]), strict=True)]
 
 
 class Calibration(BaseModel, frozen=True):

@@ -13,7 +13,8 @@ from bronx_gnn.errors import BadInput, suggest
 from bronx_gnn.graph.categories import NO_VALUE, NULLS, names_at, positions_in
 from bronx_gnn.graph.schema import Label, LabelSchema
 from bronx_gnn.graph.split import NONE
-from bronx_gnn.tasks.base import LabelCells, LabelFormat, T
+from bronx_gnn.tasks.base import LabelCells, LabelFormat
+from bronx_gnn.tasks.calibration import T
 from bronx_gnn.tasks.markers import ambiguity, ambiguous_class
 
 MAX_CLASSES = 10_000
@@ -104,11 +105,9 @@ class ClassLabels(LabelFormat):
 
     def remarks_on_split(self, in_a_split: np.ndarray, classes: list[Label]) -> list[str]:
         outside = [classes[at] for at in np.setdiff1d(np.arange(len(classes)), in_a_split)]
-        return (
-            [f"classes that are in no split or mask, and so never learned: {console.listing(outside)}"]
-            if outside
-            else []
-        )
+        if not outside:
+            return []
+        return [f"classes that are in no split or mask, and so never learned: {console.listing(outside)}"]
 
     def check_trainable(self, schema: LabelSchema, graph: str) -> None:
         if len(schema.classes) == 1:
@@ -116,7 +115,7 @@ class ClassLabels(LabelFormat):
 
 
 def with_new_classes(known: list[Label], found: list[Label]) -> list[Label]:
-    """Sorted. A known class keeps its spelling."""
+    """Add the new classes to the known ones, and sort them. A known class keeps its spelling."""
     spelt = {caseless(str(name)) for name in known}
     new = [name for name in found if caseless(str(name)) not in spelt]
     if known and isinstance(known[0], str):

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,22 +16,21 @@ from bronx_gnn.config.schema import Eval, Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.indexing import add_at
 from bronx_gnn.graph.schema import LabelSchema, has_many_labels, is_unbalanced
-from bronx_gnn.tasks import operating
-from bronx_gnn.tasks.base import Boosting, Task
-from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
-from bronx_gnn.tasks.class_report import ClassReport
+from bronx_gnn.tasks import operating, plots
+from bronx_gnn.tasks.base import Files
+from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, Workers, concatenated
 from bronx_gnn.tasks.classes import ClassLabels, class_weights, positive_class
-from bronx_gnn.tasks.entropy import aleatoric_share, flattening, share_left
-from bronx_gnn.tasks.skew import find_skew
+from bronx_gnn.tasks.label_sets import lists_of
+from bronx_gnn.tasks.probabilities import ProbabilityTask, find_skew, flattening, share_left
 from bronx_gnn.tasks.tally import LOWEST_PROBABILITY, Tally
-from bronx_gnn.tasks.workers import Workers
 
 _COVERAGE_SLACK = 0.2
+_MOST_CONFUSED_CLASSES = 200
 _RARE = 0.1
 """A class is rare below this share of the commonest one's training nodes."""
 
 
-class Classification(Task):
+class Classification(ProbabilityTask):
     format = ClassLabels()
     monitors = {  # noqa: RUF012
         "val/nll": "minimize",
@@ -40,7 +40,6 @@ class Classification(Task):
         "val/average_precision": "maximize",
         "val/auroc": "maximize",
     }
-    calibrated_metrics = ("nll", "brier", "ece")
     has_agreement = True
 
     def __init__(self, schema: LabelSchema, settings: Eval) -> None:
@@ -62,19 +61,15 @@ class Classification(Task):
         if self.schema.positive is not None:
             lines.append(f"The positive class is {self.classes[self.schema.positive]!r} (data.positive).")
         counts = np.array(self.schema.train_nodes)
-        if self.has_rare_class:
-            judge = (
-                "macro_f1" if self.schema.positive is None else "average_precision, and rank by positive_probability"
-            )
+        if self._has_rare_class:
+            judge = "average_precision, and rank by positive_probability"
+            if self.schema.positive is None:
+                judge = "macro_f1"
             lines.append(
                 f"The class {self.classes[counts.argmin()]!r} has {counts.min() / counts.sum():.2%} of the training "
                 f"nodes, and accuracy will hide it. Judge by {judge}."
             )
         return lines
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes)
 
     def targets(self, column: pa.ChunkedArray) -> Tensor:
         return torch.from_numpy(self.format.from_arrow(column, self.classes))
@@ -100,28 +95,22 @@ class Classification(Task):
         return sharpened / sharpened.sum(-1, keepdim=True)
 
     def sums(self, outputs: Tensor) -> Predictive:
-        """The moments are the class probabilities, and the doubt is their entropy in nats."""
         each = outputs.softmax(-1)
-        return Predictive(each.sum(1), _entropy(each).sum(1), -outputs.logsumexp(-1).sum(1))
+        return Predictive(each.sum(1), self._entropy(each).sum(1), -outputs.logsumexp(-1).sum(1))
 
     def widened(self, predictive: Predictive, variance: Tensor) -> Predictive:
         # Log odds are the difference of two logits, and so have twice their variance.
-        probabilities = (_logs(predictive, torch.float32) * flattening(2 * variance).unsqueeze(1)).softmax(1)
-        entropy = _entropy(probabilities)
-        share = _aleatoric_share(predictive) * share_left(entropy, variance, 1 - probabilities.square().sum(1))
+        probabilities = (self._raw_logits(predictive) * flattening(2 * variance).unsqueeze(1)).softmax(1)
+        entropy = self._entropy(probabilities)
+        share = self._aleatoric_share(predictive) * share_left(entropy, variance, 1 - probabilities.square().sum(1))
         return Predictive(probabilities, share * entropy, predictive.energy)
 
     def curvature(self, outputs: Tensor) -> Tensor:
         return (1 - outputs.softmax(-1).square().sum(-1)) / (self.outputs - 1)
 
-    def blended(self, network: Predictive, trees: Predictive, weight: float) -> Predictive:
-        probabilities = _logs(network, torch.float32).lerp(_logs(trees, torch.float32), weight).softmax(1)
-        share = _aleatoric_share(network).lerp(_aleatoric_share(trees), weight)
-        return Predictive(probabilities, share * _entropy(probabilities), network.energy)
-
-    def boosting(self, targets: Tensor) -> Boosting:
+    def boosting(self, targets: Tensor) -> tuple[dict[str, Any], Tensor]:
         of_many = {"objective": "multiclass", "num_class": self.outputs}
-        return Boosting(of_many if self.outputs > 2 else {"objective": "binary"}, targets.unsqueeze(1))
+        return of_many if self.outputs > 2 else {"objective": "binary"}, targets.unsqueeze(1)
 
     @property
     def boosted_scores(self) -> int:
@@ -137,10 +126,12 @@ class Classification(Task):
 
     @property
     def headline(self) -> str:
-        return "accuracy" if self.schema.positive is None else "average_precision" if self.has_rare_class else "auroc"
+        if self.schema.positive is None:
+            return "accuracy"
+        return "average_precision" if self._has_rare_class else "auroc"
 
     @property
-    def has_rare_class(self) -> bool:
+    def _has_rare_class(self) -> bool:
         counts = self.schema.train_nodes
         return min(counts, default=0) < _RARE * max(counts, default=0)
 
@@ -198,21 +189,19 @@ class Classification(Task):
         scores, order = scores.sort()
         return calibration.model_copy(update={"scores": scores.tolist(), "score_classes": kept.labels[order].tolist()})
 
-    def tally(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tally:
+    def _tally(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tally:
         batches = ((self.expected(each.predictive, calibration), each.labels) for each in scored.batches())
         return Tally.of(batches, len(self.classes), self.schema.positive, workers)
 
     def metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
-        metrics = self.tally(scored, calibration, workers).metrics()
+        metrics = self._tally(scored, calibration, workers).metrics()
         if self.settings.threshold is None or not calibration.operating_points or not metrics:
             return metrics
-        is_flagged = self.of_positive(scored, calibration) >= self._threshold(calibration)
+        is_flagged = self._of_positive(scored, calibration) >= self._threshold(calibration)
         assert self.schema.positive is not None
         is_positive = scored.labels == self.schema.positive
-        local_counts = torch.stack(
-            [is_flagged, is_positive, is_flagged & is_positive, torch.ones_like(is_flagged)]
-        ).sum(1)
-        flagged, positive, found, nodes = workers.sum(local_counts).tolist()
+        marks = torch.stack([is_flagged, is_positive, is_flagged & is_positive, torch.ones_like(is_flagged)])
+        flagged, positive, found, nodes = workers.sum(marks.sum(1)).tolist()
         shares = {"precision": (found, flagged), "recall": (found, positive), "flagged": (flagged, nodes)}
         return metrics | {name: part / whole for name, (part, whole) in shares.items() if whole}
 
@@ -222,7 +211,7 @@ class Classification(Task):
         is_positive = validation.labels == self.schema.positive
         if is_positive.all() or not is_positive.any():  # Every threshold would then have the same precision.
             return calibration
-        points = operating.curve(self.of_positive(validation, calibration).numpy(), is_positive.numpy())
+        points = operating.curve(self._of_positive(validation, calibration).numpy(), is_positive.numpy())
         return calibration.model_copy(update={"operating_points": list(map(tuple, points.tolist()))})
 
     def threshold_warning(self, calibration: Calibration) -> str | None:
@@ -234,7 +223,7 @@ class Classification(Task):
         return f"{lead} is met nowhere on the validation nodes. Ask for less."
 
     def coverage_warning(self, scored: Scored, calibration: Calibration, workers: Workers) -> str | None:
-        nodes, covered, _ = self.set_sums(scored, calibration, workers).T
+        nodes, covered, _ = self._set_sums(scored, calibration, workers).T
         wanted = self.settings.coverage
         chance = 2 * (wanted * (1 - wanted) / nodes).sqrt()
         short = (covered / nodes < wanted - _COVERAGE_SLACK - chance).nonzero().flatten().tolist()
@@ -245,7 +234,7 @@ class Classification(Task):
         of_all = covered.sum() / nodes.sum()
         return f"the sets cover {of_all:.2f} of all test nodes, but {console.listing(shares, 4)}.{cure}"
 
-    def set_sums(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tensor:
+    def _set_sums(self, scored: Scored, calibration: Calibration, workers: Workers) -> Tensor:
         """Count for each true class its examples, those whose set holds it, and the sizes of their sets."""
         sums = torch.zeros(len(self.classes), 3, dtype=torch.float64)
         for each in scored.batches():
@@ -255,7 +244,7 @@ class Classification(Task):
         return workers.sum(sums)
 
     def conformal_metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
-        nodes, covered, sizes = self.set_sums(scored, calibration, workers).sum(0).tolist()
+        nodes, covered, sizes = self._set_sums(scored, calibration, workers).sum(0).tolist()
         return {"coverage": covered / nodes, "set_size": sizes / nodes} if nodes else {}
 
     def expected(self, predictive: Predictive, calibration: Calibration) -> Tensor:
@@ -266,23 +255,13 @@ class Classification(Task):
 
     def columns(self, predictive: Predictive, calibration: Calibration, ood_score: pa.Array) -> dict[str, pa.Array]:
         probabilities = self.expected(predictive, calibration)
-        names = pa.array(self.classes)
-        entropy = _entropy(probabilities)
-        # Scaling acts on the mean of the samples, so its entropy is divided as that of the raw mean is.
-        aleatoric = entropy * _aleatoric_share(predictive)
         confidence, predicted = probabilities.max(1)
-        sets = self._sets(predictive, calibration).numpy()
-        ends = np.concatenate([[0], sets.sum(1).cumsum()]).astype(np.int32)
-        flat = probabilities.float().numpy().ravel()
         columns = {
-            "prediction": names.take(predicted.numpy()),
+            "prediction": pa.array(self.classes).take(predicted.numpy()),
             "confidence": pa.array(confidence.float().numpy()),
-            "probabilities": pa.FixedSizeListArray.from_arrays(flat, len(names)),
-            "entropy": pa.array(entropy.float().numpy()),
-            "epistemic": pa.array((entropy - aleatoric).float().numpy()),
-            "aleatoric": pa.array(aleatoric.float().numpy()),
+            **self._probability_columns(probabilities, predictive),
             "ood_score": ood_score,
-            "prediction_set": pa.ListArray.from_arrays(ends, names.take(sets.nonzero()[1])),
+            "prediction_set": lists_of(self._sets(predictive, calibration).numpy(), self.classes),
         }
         if self.schema.positive is not None:
             positive = probabilities[:, self.schema.positive]
@@ -294,38 +273,60 @@ class Classification(Task):
     def metadata(self) -> dict[str, str]:
         return {"classes": json.dumps(self.classes), "conformal": self._conformal}
 
-    def report(
-        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
-    ) -> dict[str, pa.Table | bytes]:
-        return ClassReport(self, scored, calibration, split, workers).files()
+    def report(self, scored: Scored, calibration: Calibration, split: str, workers: Workers) -> Files:
+        tally = self._tally(scored, calibration, workers)
+        _, covered, sizes = self._set_sums(scored, calibration, workers).T
+        files = {"classes.csv": self._table_of_classes(*tally.by_class, coverage=covered, set_size=sizes)}
+        if self.outputs <= _MOST_CONFUSED_CLASSES:
+            files["confusion.csv"] = self._confusion(scored, calibration, workers)
+        positive = self.schema.positive
+        if positive is not None:
+            local = [self._of_positive(scored, calibration), scored.labels == positive]
+            scaled, is_positive = (each.numpy() for each in concatenated(local, workers))
+            if workers.leads:
+                files |= operating.report(scaled, is_positive, repr(self.classes[positive]), split)
+            if self._has_rare_class:  # Nearly every prediction is the common class, so draw the positive's probability.
+                [raw] = concatenated([self._of_positive(scored, Calibration())], workers)
+                return files | operating.pictures(raw.numpy(), scaled, is_positive, split) if workers.leads else {}
+        raw_tally = self._tally(scored, Calibration(), workers)
+        if not workers.leads:
+            return {}
+        files["reliability.png"] = plots.reliability_diagrams(raw_tally, tally, split)
+        files["selective.png"] = plots.accuracy_against_share_kept(tally, split)
+        return files
 
-    def of_positive(self, scored: Scored, calibration: Calibration) -> Tensor:
-        return torch.cat(
-            [self.expected(each.predictive, calibration)[:, self.schema.positive] for each in scored.batches()]
-        )
+    def _confusion(self, scored: Scored, calibration: Calibration, workers: Workers) -> pa.Table:
+        """Count the examples, with a row for each true class and a column for each predicted one."""
+        count = self.outputs
+        predicted = torch.cat([self.point_predictions(each.predictive, calibration) for each in scored.batches()])
+        matrix = workers.sum(torch.bincount(scored.labels * count + predicted, minlength=count**2)).view(count, count)
+        columns = {f"predicted {name}": column.numpy() for name, column in zip(self.classes, matrix.T, strict=True)}
+        return pa.table({"class": self.classes, **columns})
+
+    def _of_positive(self, scored: Scored, calibration: Calibration) -> Tensor:
+        positive = self.schema.positive
+        return torch.cat([self.expected(each.predictive, calibration)[:, positive] for each in scored.batches()])
 
     def _threshold(self, calibration: Calibration) -> float:
         assert self.settings.threshold is not None
         return operating.threshold_for(self.settings.threshold, calibration.operating_points)
 
     def conformal_warning(self, calibration: Calibration) -> str | None:
-        of_all = super().conformal_warning(calibration)
-        if of_all:
-            return of_all
-        thresholds = self._thresholds(calibration)
-        rare = [name for name, threshold in zip(self.classes, thresholds, strict=True) if math.isinf(threshold)]
-        return f"{console.listing(rare)}: too few conformal nodes, so they are in every set." if rare else None
+        return super().conformal_warning(calibration) or self._warning_of_rare_classes(calibration)
+
+    def _raw_logits(self, predictive: Predictive) -> Tensor:
+        return _logs(predictive, torch.float32)
+
+    def _entropy(self, probabilities: Tensor) -> Tensor:
+        # On a CPU this is several times as quick as `torch.special.entr`, which takes one number at a time.
+        return -(probabilities * probabilities.clamp_min(LOWEST_PROBABILITY).log()).sum(-1)
 
     def _logits(self, predictive: Predictive, calibration: Calibration) -> Tensor:
         offsets = np.array(calibration.intercepts or 0.0) - calibration.unweighting * self._log_weights
         return _logs(predictive) / calibration.temperature + torch.from_numpy(offsets)
 
     def _scores(self, predictive: Predictive, calibration: Calibration) -> Tensor:
-        """Negative log probabilities, which give the smallest sets on average (Sadinle et al. 2019)."""
         return -self._logits(predictive, calibration).log_softmax(1)
-
-    def _sets(self, predictive: Predictive, calibration: Calibration) -> Tensor:
-        return self._scores(predictive, calibration) <= torch.from_numpy(self._thresholds(calibration))
 
     @property
     def _conformal(self) -> str:
@@ -334,11 +335,10 @@ class Classification(Task):
         return "per_class" if is_unbalanced(self.schema.train_nodes) else "marginal"
 
     def _thresholds(self, calibration: Calibration) -> np.ndarray:
-        """The highest score at which each class is in a set."""
         coverage = self.settings.coverage
         if self._conformal == "marginal":
             return np.full(self.outputs, calibration.threshold(coverage))
-        thresholds = calibration.thresholds(coverage, self.outputs)
+        thresholds = super()._thresholds(calibration)
         if self.settings.conformal == "auto":
             too_few = np.flatnonzero(np.isinf(thresholds))
             thresholds[too_few] = calibration.threshold(coverage, too_few.tolist())
@@ -350,15 +350,6 @@ TASK = Classification
 
 def _logs(predictive: Predictive, dtype: torch.dtype = torch.float64) -> Tensor:
     return predictive.moments.to(dtype).clamp_min(LOWEST_PROBABILITY).log()
-
-
-def _entropy(probabilities: Tensor) -> Tensor:
-    """On a CPU this is several times as quick as `torch.special.entr`, which takes one number at a time."""
-    return -(probabilities * probabilities.clamp_min(LOWEST_PROBABILITY).log()).sum(-1)
-
-
-def _aleatoric_share(predictive: Predictive) -> Tensor:
-    return aleatoric_share(predictive.aleatoric, _entropy(predictive.moments))
 
 
 @functools.lru_cache(maxsize=4)

@@ -43,12 +43,7 @@ class LabelSets(LabelFormat):
         for name in sorted(counts, key=lambda name: (-counts[name], name)):
             spellings.setdefault(caseless(name), name)
         classes = like.classes if like else sorted(spellings.values())
-        _check_count(cells.name, classes)
-        position_of = {caseless(name): position for position, name in enumerate(classes)}
-        unknown = [name for name in counts if caseless(name) not in position_of]
-        if unknown:
-            notes.append(f"labels that the run does not know, left out: {console.listing(unknown)}")
-        positions = np.array([*(position_of.get(caseless(name), NONE) for name in counts), NONE])
+        positions = np.array([*_positions(cells.name, list(counts), classes, notes), NONE])
         return _as_matrix(lists, positions[positions_in(names, list(counts))], classes), classes
 
     def read_several(
@@ -120,13 +115,12 @@ def lists_of(applies: np.ndarray, classes: list[Label], blank: np.ndarray | None
     """List the classes that each row of a mask marks."""
     ends = pa.array(np.pad(applies.sum(axis=1).cumsum(), (1, 0)), pa.int32())
     names = pa.array(classes) if classes else pa.array([], pa.string())
-    return pa.ListArray.from_arrays(
-        ends, names.take(applies.nonzero()[1]), mask=None if blank is None else pa.array(blank)
-    )
+    mask = None if blank is None else pa.array(blank)
+    return pa.ListArray.from_arrays(ends, names.take(applies.nonzero()[1]), mask=mask)
 
 
 def _as_matrix(lists: pa.Array, positions: np.ndarray, classes: list[Label]) -> np.ndarray:
-    """`positions` has the class of each entry of the lists, or `NONE`."""
+    """Turn lists into a `Graph`'s labels. `positions` has the class of each of their entries, or `NONE`."""
     labels = np.zeros((len(lists), max(1, len(classes))), np.int8)
     rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
     labels[rows[positions != NONE], positions[positions != NONE]] = 1
@@ -134,9 +128,15 @@ def _as_matrix(lists: pa.Array, positions: np.ndarray, classes: list[Label]) -> 
     return labels
 
 
-def _check_count(column: str, classes: list[Label]) -> None:
+def _positions(column: str, names: Sequence[Label], classes: list[Label], notes: list[str]) -> list[int]:
+    """Find each name among the classes, in any case. Those that are not there get `NONE`, and a note."""
     if len(classes) > MAX_LABELS:
         raise BadInput(f"{column} has {len(classes):,} labels, and the limit is {MAX_LABELS:,}. Keep fewer.")
+    position_of = {caseless(name): position for position, name in enumerate(classes)}
+    unknown = [name for name in names if caseless(name) not in position_of]
+    if unknown:
+        notes.append(f"labels that the run does not know, left out: {console.listing(unknown)}")
+    return [position_of.get(caseless(name), NONE) for name in names]
 
 
 def _is_matrix(lists: pa.Array) -> bool:
@@ -159,13 +159,8 @@ def _read_matrix(
     width = pc.max(lengths).as_py() or 0
     cells.require(pc.equal(lengths, width).fill_null(True), f"is not a list of {width} truth values. Complete it.")
     classes: list[Label] = like.classes if like else list(range(width))
-    _check_count(cells.name, classes)
-    position_of = {name: position for position, name in enumerate(classes)}
-    unknown = [number for number in range(width) if number not in position_of]
-    if unknown:
-        notes.append(f"labels that the run does not know, left out: {console.listing(unknown)}")
     applies = pc.match_substring_regex(pc.list_flatten(lists).cast(pa.string()), "1|true").fill_null(False)
-    positions = np.resize([position_of.get(number, NONE) for number in range(width)], len(applies))
+    positions = np.resize(_positions(cells.name, range(width), classes, notes), len(applies))
     return _as_matrix(lists, np.where(applies, positions, NONE).astype(np.int64), classes), classes
 
 
@@ -221,7 +216,7 @@ def _names(column: str, entries: pa.Array, declared: set[str], *, as_text: bool)
 
 
 def _truths(cells: LabelCells) -> np.ndarray:
-    """1, 0, or NaN for a blank."""
+    """Read a column as 1 and 0, with NaN for a blank."""
     truths = cells.truths(or_digits=True)
     if truths is None:
         truths = cells.numbers("Give 0 or 1.")

@@ -1,33 +1,30 @@
 """Any number of labels for each node: a Bernoulli likelihood, with a calibration and a conformal bound for each."""
 
 import json
-import math
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from jaxtyping import Bool, Float64
+from jaxtyping import Float64
 from pyro.distributions import Bernoulli, TorchDistribution
 from torch import Tensor, nn
 
-from bronx_gnn import console
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import LabelSchema
-from bronx_gnn.tasks.base import Boosting, Task
-from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
-from bronx_gnn.tasks.entropy import aleatoric_share, flattening, share_left
+from bronx_gnn.tasks.base import Files
+from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, Workers
 from bronx_gnn.tasks.label_sets import LabelSets, lists_of
-from bronx_gnn.tasks.skew import find_skew
+from bronx_gnn.tasks.probabilities import ProbabilityTask, find_skew, flattening, share_left
 from bronx_gnn.tasks.tally import BINS
-from bronx_gnn.tasks.workers import Workers
 
 _LEAST_PROBABILITY = 1e-7
 """What float32 can tell from 1."""
 _LEAST_CUTOFF = 0.01
 
 
-class MultiLabel(Task):
+class MultiLabel(ProbabilityTask):
     """NLL, the Brier score and entropies are summed over a node's labels."""
 
     format = LabelSets()
@@ -39,7 +36,6 @@ class MultiLabel(Task):
         "val/macro_f1": "maximize",
         "val/average_precision": "maximize",
     }
-    calibrated_metrics = ("nll", "brier", "ece")
     headline = "micro_f1"
 
     @classmethod
@@ -49,10 +45,6 @@ class MultiLabel(Task):
                 "With several labels, each is weighed alike. Leave out data.positive and train.class_weights."
             )
         return super().choose(schema, settings)
-
-    @property
-    def outputs(self) -> int:
-        return len(self.schema.classes)
 
     def targets(self, column: pa.ChunkedArray) -> Tensor:
         return torch.from_numpy(self.format.from_arrow(column, self.schema.classes) > 0).float()
@@ -68,27 +60,21 @@ class MultiLabel(Task):
         return outputs.sigmoid()
 
     def sums(self, outputs: Tensor) -> Predictive:
-        """The moments are the labels' probabilities. The energy is the joint one of Wang et al. (2021)."""
+        """The energy is the joint one of Wang et al. (2021)."""
         each = outputs.sigmoid()
-        return Predictive(each.sum(1), _entropy(each).sum(1), -nn.functional.softplus(outputs).sum((1, 2)))
+        return Predictive(each.sum(1), self._entropy(each).sum(1), -nn.functional.softplus(outputs).sum((1, 2)))
 
     def widened(self, predictive: Predictive, variance: Tensor) -> Predictive:
-        probabilities = (predictive.moments.logit(_LEAST_PROBABILITY) * flattening(variance).unsqueeze(1)).sigmoid()
-        entropy = _entropy(probabilities)
+        probabilities = (self._raw_logits(predictive) * flattening(variance).unsqueeze(1)).sigmoid()
+        entropy = self._entropy(probabilities)
         left = share_left(entropy, variance, (probabilities * (1 - probabilities)).sum(1))
-        return Predictive(probabilities, _aleatoric_share(predictive) * left * entropy, predictive.energy)
+        return Predictive(probabilities, self._aleatoric_share(predictive) * left * entropy, predictive.energy)
 
     def curvature(self, outputs: Tensor) -> Tensor:
         return (outputs.sigmoid() * (-outputs).sigmoid()).mean(-1)
 
-    def blended(self, network: Predictive, trees: Predictive, weight: float) -> Predictive:
-        first, second = (each.moments.logit(_LEAST_PROBABILITY) for each in (network, trees))
-        probabilities = first.lerp(second, weight).sigmoid()
-        share = _aleatoric_share(network).lerp(_aleatoric_share(trees), weight)
-        return Predictive(probabilities, share * _entropy(probabilities), network.energy)
-
-    def boosting(self, targets: Tensor) -> Boosting:
-        return Boosting({"objective": "binary"}, targets)
+    def boosting(self, targets: Tensor) -> tuple[dict[str, Any], Tensor]:
+        return {"objective": "binary"}, targets
 
     def from_boosted(self, scores: Tensor) -> Tensor:
         return scores
@@ -115,7 +101,7 @@ class MultiLabel(Task):
     def with_scores(self, calibration: Calibration, kept: Scored) -> Calibration:
         """Add the scores of the labels that apply, so that each label's bound rests on its own examples."""
         nodes, labels = kept.labels.nonzero().T
-        scores, order = _scores(kept.predictive, calibration)[nodes, labels].sort()
+        scores, order = self._scores(kept.predictive, calibration)[nodes, labels].sort()
         return calibration.model_copy(update={"scores": scores.tolist(), "score_classes": labels[order].tolist()})
 
     def metrics(self, scored: Scored, calibration: Calibration, workers: Workers) -> dict[str, float]:
@@ -152,7 +138,7 @@ class MultiLabel(Task):
         return {"coverage": covered / actual, "set_size": in_sets / nodes} if actual else {}
 
     def point_predictions(self, predictive: Predictive, calibration: Calibration) -> Tensor:
-        return _log_odds(predictive, calibration).sigmoid() > calibration.cutoff
+        return self.expected(predictive, calibration) > calibration.cutoff
 
     def expected(self, predictive: Predictive, calibration: Calibration) -> Tensor:
         return _log_odds(predictive, calibration).sigmoid()
@@ -160,17 +146,11 @@ class MultiLabel(Task):
     def columns(self, predictive: Predictive, calibration: Calibration, ood_score: pa.Array) -> dict[str, pa.Array]:
         probabilities = self.expected(predictive, calibration)
         predicted = self.point_predictions(predictive, calibration)
-        entropy = _entropy(probabilities)
-        # Scaling acts on the mean of the samples, so its entropy is divided as that of the raw mean is.
-        aleatoric = entropy * _aleatoric_share(predictive)
         confidence = probabilities.where(predicted, 1 - probabilities).prod(1)
         return {
             "prediction": lists_of(predicted.numpy(), self.schema.classes),
             "confidence": pa.array(confidence.float().numpy()),
-            "probabilities": pa.FixedSizeListArray.from_arrays(probabilities.float().numpy().ravel(), self.outputs),
-            "entropy": pa.array(entropy.float().numpy()),
-            "epistemic": pa.array((entropy - aleatoric).float().numpy()),
-            "aleatoric": pa.array(aleatoric.float().numpy()),
+            **self._probability_columns(probabilities, predictive),
             "ood_score": ood_score,
             "prediction_set": lists_of(self._sets(predictive, calibration).numpy(), self.schema.classes),
         }
@@ -178,36 +158,28 @@ class MultiLabel(Task):
     def metadata(self) -> dict[str, str]:
         return {"classes": json.dumps(self.schema.classes), "conformal": "per_class"}
 
-    def report(
-        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
-    ) -> dict[str, pa.Table | bytes]:
+    def report(self, scored: Scored, calibration: Calibration, split: str, workers: Workers) -> Files:
         actual, predicted, right, covered, _ = self._by_label(scored, calibration, workers)
-        shares = {
-            "precision": right / predicted,
-            "recall": right / actual,
-            "f1": 2 * right / (actual + predicted),
-            "coverage": covered / actual,
-        }
-        columns = {name: pa.array(values.numpy(), from_pandas=True) for name, values in shares.items()}
-        return {"classes.csv": pa.table({"class": self.schema.classes, "nodes": actual.long().numpy(), **columns})}
+        return {"classes.csv": self._table_of_classes(actual, predicted, right, coverage=covered)}
 
     def conformal_warning(self, calibration: Calibration) -> str | None:
-        bounds = zip(self.schema.classes, self._thresholds(calibration), strict=True)
-        rare = [name for name, threshold in bounds if math.isinf(threshold)]
-        return f"{console.listing(rare)}: too few conformal nodes, so they are in every set." if rare else None
+        return self._warning_of_rare_classes(calibration)
 
     def _by_label(self, scored: Scored, calibration: Calibration, workers: Workers) -> Float64[Tensor, "5 labels"]:
-        """The nodes that have each label, are predicted to, both, have it and it in their set, and it in their set."""
+        """Count each label's actual, predicted, rightly predicted and covered nodes, and the sets that hold it."""
         actual = scored.labels > 0
         predicted = self.point_predictions(scored.predictive, calibration)
         sets = self._sets(scored.predictive, calibration)
         return workers.sum(torch.stack([actual, predicted, actual & predicted, actual & sets, sets]).sum(1).double())
 
-    def _thresholds(self, calibration: Calibration) -> list[float]:
-        return calibration.thresholds(self.settings.coverage, self.outputs).tolist()
+    def _raw_logits(self, predictive: Predictive) -> Tensor:
+        return predictive.moments.logit(_LEAST_PROBABILITY)
 
-    def _sets(self, predictive: Predictive, calibration: Calibration) -> Bool[Tensor, "nodes labels"]:
-        return _scores(predictive, calibration) <= torch.tensor(self._thresholds(calibration), dtype=torch.float64)
+    def _entropy(self, probabilities: Tensor) -> Tensor:
+        return (torch.special.entr(probabilities) + torch.special.entr((1 - probabilities).clamp_min(0))).sum(-1)
+
+    def _scores(self, predictive: Predictive, calibration: Calibration) -> Tensor:
+        return -nn.functional.logsigmoid(_log_odds(predictive, calibration))
 
 
 TASK = MultiLabel
@@ -218,18 +190,6 @@ def _log_odds(predictive: Predictive, calibration: Calibration) -> Float64[Tenso
     if not calibration.slopes:
         return raw
     return raw * raw.new_tensor(calibration.slopes) + raw.new_tensor(calibration.intercepts)
-
-
-def _scores(predictive: Predictive, calibration: Calibration) -> Tensor:
-    return -nn.functional.logsigmoid(_log_odds(predictive, calibration))
-
-
-def _entropy(probabilities: Tensor) -> Tensor:
-    return (torch.special.entr(probabilities) + torch.special.entr((1 - probabilities).clamp_min(0))).sum(-1)
-
-
-def _aleatoric_share(predictive: Predictive) -> Tensor:
-    return aleatoric_share(predictive.aleatoric, _entropy(predictive.moments))
 
 
 def _fit_lines(log_odds: Tensor, labels: Tensor) -> Float64[Tensor, "labels 2"]:
@@ -261,7 +221,7 @@ def _best_cutoff(probabilities: Tensor, labels: Tensor) -> float:
 
 
 def _ranking(scored: Scored, calibration: Calibration) -> dict[str, float]:
-    """Over all pairs of a node and a label."""
+    """Give the average precision over all pairs of a node and a label."""
     from sklearn.metrics import average_precision_score
 
     log_odds = _log_odds(scored.predictive, calibration).numpy().ravel()

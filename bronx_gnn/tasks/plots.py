@@ -38,7 +38,7 @@ def accuracy_against_share_kept(tally: Tally, split: str) -> bytes:
 
 
 def reliability_of_positive(raw: np.ndarray, scaled: np.ndarray, split: str) -> bytes:
-    """Each has, for each bin, its examples, their mean probability and their share of positives."""
+    """Draw the share of positives against their probability, from what `operating.reliability` gives."""
     figure = _with_margins(9, 5.4)
     panels = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=[4, 1]).T
     ticks = [0, 0.001, 0.01, 0.1, 1]
@@ -90,7 +90,7 @@ def predictions_against_labels(predictions: np.ndarray, labels: np.ndarray, spli
 
 
 def coverage_of_intervals(scores: np.ndarray, split: str) -> bytes:
-    """`scores` are the errors, in standard deviations."""
+    """Draw how often normal intervals hold the label. `scores` are the errors, in standard deviations."""
     figure = _with_margins(5, 4)
     axes = figure.subplots()
     promised = np.linspace(0, 0.99, 100)

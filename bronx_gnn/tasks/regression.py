@@ -13,9 +13,8 @@ from bronx_gnn.config.schema import Eval, Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Label, LabelSchema, Target
 from bronx_gnn.tasks import plots
-from bronx_gnn.tasks.base import Boosting, LabelCells, LabelFormat, Task
-from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
-from bronx_gnn.tasks.workers import Workers
+from bronx_gnn.tasks.base import Files, LabelCells, LabelFormat, Task
+from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, Workers
 
 _LEAST_SPREAD = 1e-3
 _LEAST_VARIANCE = 1e-12
@@ -66,6 +65,7 @@ class Regression(Task):
 
     format = NumericLabels()
     monitors = {"val/nll": "minimize", "val/rmse": "minimize", "val/mae": "minimize", "val/r2": "maximize"}  # noqa: RUF012
+    headline = "rmse"
     outputs = 2
     boosted_scores = 1
 
@@ -113,8 +113,8 @@ class Regression(Task):
         variance = _variance_of_means(network).lerp(_variance_of_means(trees), weight).float()
         return network._replace(moments=torch.stack([mean, mean.square() + variance], dim=1))
 
-    def boosting(self, targets: Tensor) -> Boosting:
-        return Boosting({"objective": "regression"}, targets.unsqueeze(1))
+    def boosting(self, targets: Tensor) -> tuple[dict[str, Any], Tensor]:
+        return {"objective": "regression"}, targets.unsqueeze(1)
 
     def from_boosted(self, scores: Tensor) -> Tensor:
         return nn.functional.pad(scores, (0, 1)) + self.constant()
@@ -124,10 +124,6 @@ class Regression(Task):
 
     def constant(self) -> Tensor:
         return torch.tensor([0.0, math.log(math.expm1(1 - _LEAST_SPREAD))])
-
-    @property
-    def headline(self) -> str:
-        return "rmse"
 
     def calibrate(self, choosing: Scored) -> Calibration:
         # As if one more node had been predicted with just the right spread.
@@ -178,9 +174,7 @@ class Regression(Task):
             values["interval_width"] = 2 * threshold * self._spread(scored.predictive, calibration)
         return _means(values, workers)
 
-    def report(
-        self, scored: Scored, calibration: Calibration, split: str, workers: Workers
-    ) -> dict[str, pa.Table | bytes]:
+    def report(self, scored: Scored, calibration: Calibration, split: str, workers: Workers) -> Files:
         sample = scored.pooled(workers)
         if not workers.leads:
             return {}

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float64
 from torch import Tensor
 
-from bronx_gnn.tasks.workers import Workers
+from bronx_gnn.tasks.calibration import Workers
 
 BINS = 15
 _FINE_BINS = 64 * BINS
@@ -65,7 +65,8 @@ class Tally:
 
 
 def _sums(probabilities: Tensor, labels: Tensor) -> Tensor:
-    probabilities, classes = probabilities.double(), probabilities.shape[1]
+    probabilities = probabilities.double()
+    classes = probabilities.shape[1]
     confidence, predicted = probabilities.max(1)
     right = predicted == labels
     bins = ((confidence * _FINE_BINS).ceil().long() - 1).clamp(0, _FINE_BINS - 1)
