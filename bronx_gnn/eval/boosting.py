@@ -18,15 +18,14 @@ from bronx_gnn.config.defaults import BASELINES
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.world import World
 from bronx_gnn.eval.by_key import sample_of, share_by_key
-from bronx_gnn.eval.forest import Forest
-from bronx_gnn.eval.tree_inputs import Table, TreeInputs
+from bronx_gnn.eval.forest import Forest, Table, TreeInputs, commonest
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import Examples, LocalGraph, Nodes, SparseRows
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.model.base import Model
 from bronx_gnn.tasks.base import Task
-from bronx_gnn.tasks.calibration import Predictive, Scored, validation_roles
+from bronx_gnn.tasks.calibration import Predictive, Scored, concatenated, validation_roles
 
 FOLDS = 5
 _FEWEST_LABELS = 100
@@ -36,7 +35,7 @@ _MOST_EXAMPLES = 200_000
 _EXAMPLES_AT_THE_USUAL_RATE = 50_000
 _HIGHEST_RATE = 0.3
 _MOST_WALKS = 7.5e8
-"""Of an example down a tree, to predict the whole graph. They take about 20 seconds of one core."""
+"""The most walks of an example down a tree, to predict the whole graph. They take about 20 seconds of one core."""
 _FEWEST_ROUNDS = 50
 _WEIGHTS = np.linspace(0, 1, 11)
 _LEAST_WEIGHT = 0.15
@@ -114,10 +113,10 @@ class TreeGrower:
 
     @cached_property
     def without_edges(self) -> Forest | None:
-        """The same for the features that owe nothing to edges, if there are any."""
+        """The first fold of trees on the features that owe nothing to edges, if there are any."""
         assert self.schema.features is not None
         plain = self.schema.features.without_summaries()
-        inputs = self._inputs.before(plain.width)
+        inputs = TreeInputs(self._inputs.own[self._inputs.own < plain.width])
         return self._grown(Forest(inputs), 1) if plain.groups and len(inputs.own) else None
 
     def member(self) -> Forest | None:
@@ -145,13 +144,6 @@ class TreeGrower:
         return self._means if is_ours else forest.inputs.means(self.network, self.graph, self.halo)
 
     @cached_property
-    def _choosing(self) -> Bool[Tensor, " examples"]:
-        """The validation examples that stop the boosting and settle the weight."""
-        examples = self.graph.examples
-        among, _ = validation_roles(examples, self.settings.eval.conformal_share)
-        return share_by_key("boosting", examples.keys, among, self._most_examples / 2, self.world)
-
-    @cached_property
     def _labels(self) -> int:
         return self.world.count(self.graph.examples.trains)
 
@@ -172,7 +164,7 @@ class TreeGrower:
 
     @cached_property
     def _affordable_trees(self) -> float:
-        """In each fold."""
+        """The most trees in each fold."""
         return _MOST_WALKS / (FOLDS * max(1, self.world.count(torch.ones_like(self.graph.examples.trains))))
 
     @property
@@ -191,7 +183,7 @@ class TreeGrower:
 
     @cached_property
     def _inputs(self) -> TreeInputs:
-        inputs = TreeInputs.of_examples(self._surveyed, self._effort.features)
+        inputs = TreeInputs(commonest(self._surveyed, self._effort.features))
         if self.schema.links:  # A link is a node without edges.
             return inputs
         nodes = self.graph.nodes
@@ -211,26 +203,24 @@ class TreeGrower:
 
     @cached_property
     def _training(self) -> _Sample:
-        examples = self.graph.examples
-        return self._gathered(share_by_key("boosting", examples.keys, examples.trains, self._most_examples, self.world))
+        return self._sample(self.graph.examples.trains, self._most_examples)
 
     @cached_property
     def _validation(self) -> _Sample:
-        return self._gathered(self._choosing)
+        """The examples that stop the boosting and settle the weight."""
+        choosing, _ = validation_roles(self.graph.examples, self.settings.eval.conformal_share)
+        return self._sample(choosing, self._most_examples / 2)
 
-    def _gathered(self, among: Tensor) -> _Sample:
-        own = self.graph.examples[among]
-        local = (
-            on_disk.take(self._means, among.cpu()),
-            *Scored.among(self.alone, self.graph.examples, among).predictive,
-        )
-        tensors = map(torch.cat, zip(*self.world.gather([on_disk.loaded(each) for each in local]), strict=True))
+    def _sample(self, among: Tensor, most: float) -> _Sample:
+        chosen = share_by_key("boosting", self.graph.examples.keys, among, most, self.world)
+        own = self.graph.examples[chosen]
         examples = Examples.joined(self.world.gather(own.to(torch.device("cpu"))))
         order = torch.from_numpy(np.lexsort((examples.ids, examples.keys)))
-        means, *predictive = (each[order] for each in tensors)
-        return _Sample(
-            sample_of(own.rows, self.graph, self.world)[order], means, examples[order], Predictive(*predictive)
-        )
+        local = [on_disk.take(self._means, chosen.cpu()), *self.alone.take(chosen)]
+        gathered = concatenated([on_disk.loaded(each) for each in local], self.world)
+        means, *predictive = (each[order] for each in gathered)
+        nodes = sample_of(own.rows, self.graph, self.world)
+        return _Sample(nodes[order], means, examples[order], Predictive(*predictive))
 
     def _grown(self, forest: Forest, folds: int) -> Forest:
         """Add folds until there are so many. The workers share them out."""

@@ -83,7 +83,7 @@ def _hidden(member: Model, state: Tensor) -> Tensor:
 
 
 def _whitening(one: Pass, task: Task, world: World) -> Tensor:
-    """The precision is the prior's plus Fisher's matrix, which is a sum over the training examples of all workers."""
+    """Give the inverse root of the precision: the prior's, plus Fisher's matrix over all training examples."""
     member, context = one
     assert isinstance(member.head, NodeHead)
     graph = context.graph

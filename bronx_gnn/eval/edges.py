@@ -38,11 +38,8 @@ def summarise_edges(
     if network.settings.blocks < 2:
         samples = 1
     between = graph.edges.adjacency.num_edges - len(graph.nodes)
-    totals = (
-        on_disk.empty((between, 3), torch.float32)
-        if isinstance(graph.edges, on_disk.MappedEdges)
-        else torch.zeros(between, 3)
-    )
+    is_on_disk = isinstance(graph.edges, on_disk.MappedEdges)
+    totals = on_disk.empty((between, 3), torch.float32) if is_on_disk else torch.zeros(between, 3)
     lanes = 0
 
     def summarise_and_draw(site: EdgeSite) -> Tensor:

@@ -15,7 +15,6 @@ from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import JobFailed
 from bronx_gnn.eval.boosting import TreeGrower
 from bronx_gnn.eval.links import link_metrics
-from bronx_gnn.eval.metrics import score
 from bronx_gnn.eval.predictor import Predictor
 from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import Examples, LocalGraph
@@ -58,7 +57,7 @@ class Evaluation:
         *,
         with_embeddings: bool = False,
     ) -> Self:
-        """A predictor that has no calibration gets one from this graph, and all else that follows training."""
+        """Predict the graph. A predictor without a calibration gets one here, with all else that follows training."""
         shards = decoder.shards
         graph, halo = loaded or exact_graph(decoder, world, to_disk=predictor.from_disk)
         is_new = predictor.calibration is None
@@ -77,10 +76,9 @@ class Evaluation:
         predictive = predictor.completed(alone, graph, halo, means)
         if is_new:
             predictor = predictor.calibrated_on(predictive, graph.examples, world)
-        evaluation = cls(predictor, decoder, graph, halo, world, predictive, trees, embeddings)
         if world.leads:
             predictor.warn_of_calibration()
-        return evaluation
+        return cls(predictor, decoder, graph, halo, world, predictive, trees, embeddings)
 
     @property
     def shards(self) -> Shards:
@@ -112,7 +110,7 @@ class Evaluation:
         return Scored.among(self.predictive, self.examples, chosen)
 
     def metrics(self) -> dict[str, float]:
-        metrics = score(self.predictor.task, self.predictive, self.examples, self.calibration, self.world)
+        metrics = self._split_metrics("val", VAL) | self._split_metrics("test", TEST)
         for name, split in (("val", VAL), ("test", TEST)):
             if self.shards.manifest.name in OGB_SIZES and f"{name}/accuracy" in metrics:
                 metrics[f"{name}/ogb_accuracy"] = self._ogb_accuracy(split)
@@ -122,6 +120,16 @@ class Evaluation:
         if warning and self.world.leads:
             console.warn(warning)
         return metrics
+
+    def _split_metrics(self, prefix: str, split: int) -> dict[str, float]:
+        task = self.predictor.task
+        scored = self.scored(self.examples.split == split)
+        found = task.metrics(scored, self.calibration, self.world)
+        raw = task.metrics(scored, Calibration(), self.world)
+        found |= {f"raw_{name}": raw[name] for name in task.calibrated_metrics if name in raw}
+        if split == TEST:  # Some of the validation examples have sized the sets.
+            found |= task.conformal_metrics(scored, self.calibration, self.world)
+        return {f"{prefix}/{name}": value for name, value in found.items()}
 
     def _ogb_accuracy(self, split: int) -> float:
         task = self.predictor.task

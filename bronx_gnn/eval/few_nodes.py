@@ -44,12 +44,13 @@ class FewExamples:
     """The examples, as the shards have them."""
 
     def table(self, whole: Callable[[], Evaluation], *, with_embeddings: bool) -> pa.Table:
-        """Predict them, in their order."""
+        """Predict the examples, in their order."""
         predictor = self.predictor
         graph = self._quicker_than_the_whole()
         if graph is None:
             return self._among(whole())
-        predictive, embeddings = predictor.outputs(graph, None, with_embeddings=with_embeddings)
+        alone, embeddings = predictor.of_the_network(graph, None, with_embeddings=with_embeddings)
+        predictive = predictor.completed(alone, graph, None)
         check_finite(predictive, World())
         predictor.warn_of_calibration()
         return predictor.table(self.known, predictive, embeddings)
@@ -61,12 +62,6 @@ class FewExamples:
         embeddings = None if evaluation.embeddings is None else on_disk.take(evaluation.embeddings, rising).cpu()[back]
         return evaluation.predictor.table(self.known, predictive, embeddings)
 
-    @property
-    def _nodes(self) -> np.ndarray:
-        return np.concatenate(
-            [self.known[end].to_numpy() for end in ("node", "partner") if end in self.known.column_names]
-        )
-
     def _quicker_than_the_whole(self) -> LocalGraph | None:
         most_edges = _MOST_OF_THE_GRAPH * self.neighbourhoods.all_edges
         if min(self._reach, default=1) < 1:
@@ -75,12 +70,12 @@ class FewExamples:
         return None if inner is None else self.neighbourhoods.graph(inner, self._loops, self.known)
 
     def _inner_nodes(self, least: float, most_edges: float) -> np.ndarray | None:
-        """Trees jump where a mean moves a little, so the hops that they average over are taken whole."""
+        """Choose the nodes that keep all their edges. Trees jump as a mean moves, so their hops are taken whole."""
         forest = self.predictor.forest
         whole = forest.inputs.hops if forest else 0
-        return self.neighbourhoods.inner_nodes(
-            self._nodes, [*[math.inf] * whole, *self._reach[whole:]], least, most_edges
-        )
+        reach = [*[math.inf] * whole, *self._reach[whole:]]
+        ends = [self.known[end].to_numpy() for end in ("node", "partner") if end in self.known.column_names]
+        return self.neighbourhoods.inner_nodes(np.concatenate(ends), reach, least, most_edges)
 
     @property
     def _reach(self) -> Sequence[float]:
@@ -94,13 +89,12 @@ class FewExamples:
         tolerance = predictor.settings.eval.tolerance
         samples = min(predictor.samples, _TRIAL_SAMPLES)
         trial = replace(predictor, settings=dotted.changed(predictor.settings, {"eval.samples": samples}))
+        calibration = predictor.calibration or Calibration()
         before = None
         for neighbourhood, missed in self._growing(tolerance, most_edges):
             if not missed.any():
                 return neighbourhood
-            expected = predictor.task.expected(
-                trial.predict_labels(neighbourhood), predictor.calibration or Calibration()
-            )
+            expected = predictor.task.expected(trial.predict_labels(neighbourhood), calibration)
             if before is not None and not (expected - before).abs().max() > tolerance / 2:
                 return neighbourhood
             before = expected
@@ -113,9 +107,8 @@ class FewExamples:
         wanted: np.ndarray | float = 1.0
         while (inner := self._inner_nodes(least, most_edges)) is not None:
             neighbourhood = self.neighbourhoods.graph(inner, self._loops, self.known)
-            missed = self.neighbourhoods.missed_shares(neighbourhood, inner, reach)[
-                neighbourhood.examples.nodes.numpy()
-            ]
+            of_nodes = self.neighbourhoods.missed_shares(neighbourhood, inner, reach)
+            missed = of_nodes[neighbourhood.examples.nodes.numpy()]
             if np.all(missed <= np.maximum(wanted, tolerance / 10)):
                 yield neighbourhood, missed
                 wanted = _LEAST_PROGRESS * missed

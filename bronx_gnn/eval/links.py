@@ -59,9 +59,8 @@ def link_metrics(
     for split in (VAL, TEST):
         negatives, positives = (np.sort(scores[(splits == split) & (labels == label)]) for label in range(2))
         if len(negatives) and len(positives):
-            as_high, higher = (
-                len(negatives) - np.searchsorted(negatives, positives, side) for side in ("left", "right")
-            )
+            as_high = len(negatives) - np.searchsorted(negatives, positives, "left")
+            higher = len(negatives) - np.searchsorted(negatives, positives, "right")
             metrics[f"{SPLITS[split]}/hits_at_{_HITS_AT}"] = float(np.mean(as_high < _HITS_AT))
             ranks = 1 + (as_high + higher) / 2 if ranker is None else ranker.ranks(split)
             metrics[f"{SPLITS[split]}/mrr"] = float(np.mean(1 / ranks))
@@ -69,7 +68,7 @@ def link_metrics(
 
 
 class _Ranker:
-    """With times, every row of the graph is an example, so the shards have all of its past."""
+    """Ranks timed links among all destinations. Every row of the graph is an example, so the shards have its past."""
 
     def __init__(self, predictor: Predictor, shards: Shards, world: World) -> None:
         self._predictor = predictor
@@ -87,15 +86,13 @@ class _Ranker:
     def ranks(self, split: int) -> np.ndarray:
         """Rank the split's links. A tie counts as its mean rank. A collective call."""
         world = self._world
-        choices = {
-            each: np.unique(self._destinations[self._combinations == each]) for each in set(self._combinations.tolist())
-        }
-        asked = np.flatnonzero(self._splits == split)[
-            : max(1, _MOST_RANKED_PAIRS[split] // max(map(len, choices.values())))
-        ]
+        combinations = self._combinations
+        choices = {each: np.unique(self._destinations[combinations == each]) for each in set(combinations.tolist())}
+        most = max(1, _MOST_RANKED_PAIRS[split] // max(map(len, choices.values())))
+        asked = np.flatnonzero(self._splits == split)[:most]
         local = [np.empty(0)]
         for combination, destinations in choices.items():
-            own = asked[self._combinations[asked] == combination][world.rank :: world.size]
+            own = asked[combinations[asked] == combination][world.rank :: world.size]
             step = max(1, _PAIRS_AT_ONCE // len(destinations))
             local += [self._ranks(own[start : start + step], destinations) for start in range(0, len(own), step)]
         return np.sort(np.concatenate(world.gather(np.concatenate(local))))

@@ -24,6 +24,7 @@ from bronx_gnn.graph.local import LocalGraph, Nodes
 from bronx_gnn.model.base import Model
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.tasks.base import Task
+from bronx_gnn.tasks.calibration import concatenated
 
 COMPONENTS = 64
 _MOST_TRAINING_NODES = 20_000
@@ -62,13 +63,12 @@ class Novelty:
         world: World,
         seen_in_training: int,
     ) -> tuple[Self, Float[Tensor, " nodes"]]:
-        """Also give this graph's scores. Training has seen the nodes whose indices are below `seen_in_training`."""
+        """Fit it, and score this graph. Training has seen the nodes whose indices are below `seen_in_training`."""
         nodes = graph.nodes
         everyone = nodes.ids < seen_in_training
         most = sample_size(features, world.count(everyone))
-        sample = sample_of(
-            share_by_key("novelty", nodes.keys, everyone, most, world).nonzero().squeeze(1), graph, world
-        )
+        chosen = share_by_key("novelty", nodes.keys, everyone, most, world)
+        sample = sample_of(chosen.nonzero().squeeze(1), graph, world)
         sample = sample[sample.keys.argsort()]
         assert sample.features is not None
         basis, centre, rarity = principal_components(sample.features, COMPONENTS, is_words=features.is_bag_of_words)
@@ -78,16 +78,14 @@ class Novelty:
         examples = examples[share_by_key("novelty", examples.keys, examples.trains, _MOST_TRAINING_NODES, world)]
         of_all = unfitted.places(network, graph, halo)
         local = (on_disk.take(of_all, examples.rows), task.groups(examples.labels))
-        places, groups = (
-            torch.cat(each).double() for each in zip(*world.gather([each.cpu() for each in local]), strict=True)
-        )
+        places, groups = (each.double() for each in concatenated(local, world))
         groups = groups[:, groups.any(0)]
         if unfitted.rarity is not None and groups.shape[1] > 1:
             fitted = replace(unfitted, probe=_ridge(places, groups).float())
         else:
             whitening, means = _whitened_means(places, groups)
             fitted = replace(unfitted, whitening=whitening.float(), means=means.float())
-        return fitted, fitted._scores_at(of_all, network, graph, halo)
+        return fitted, fitted.scores(network, graph, halo, of_all)
 
     @property
     def stored(self) -> Checkpoint:
@@ -110,10 +108,9 @@ class Novelty:
             own /= 1 + _SOURCE * _TIME if self.rarity is None else own.norm(dim=1, keepdim=True).clamp_min(1e-12)
         return places
 
-    def scores(self, network: Model, graph: LocalGraph, halo: Halo | None) -> Float[Tensor, " nodes"]:
-        return self._scores_at(self.places(network, graph, halo), network, graph, halo)
-
-    def _scores_at(self, places: Tensor, network: Model, graph: LocalGraph, halo: Halo | None) -> Tensor:
+    def scores(self, network: Model, graph: LocalGraph, halo: Halo | None, places: Tensor | None = None) -> Tensor:
+        """Score each node. Their `places` may be known already."""
+        places = self.places(network, graph, halo) if places is None else places
         return on_disk.loaded(executor_for(network, graph, halo).by_rows(self._score, places))
 
     def _project(self, nodes: Nodes) -> Tensor:

@@ -36,17 +36,13 @@ def write_predictions(write: Callable[[pa.Table], None], evaluation: Evaluation)
             write(table)
         return
     pieces = list(tables)
-    places = list(
-        _on_the_leader(
-            lambda part, _: evaluation.shards.read("examples", part, ["index"]), evaluation, evaluation.shards.parts
-        )
-    )
+    places = _read_on_the_leader(evaluation, "examples", ["index"])
     if pieces:
-        write(pa.concat_tables(pieces).take(pa.concat_tables(places)["index"].to_numpy().argsort()))
+        write(pa.concat_tables(pieces).take(places["index"].to_numpy().argsort()))
 
 
 def write_own_predictions(folder: Location, evaluation: Evaluation) -> None:
-    """A file for each part, which its owner writes. They take the place of any there only when all are whole."""
+    """Write a file for each part, on its owner. They take the place of any there only when all are whole."""
     world = evaluation.world
     world.on_leader(lambda: table_files.begin_folder(folder))
     with world.checking():
@@ -73,7 +69,8 @@ def write_edges(write: Callable[[pa.Table], None], evaluation: Evaluation) -> No
     between = graph.edges.without_loops.to(torch.device("cpu"))
     adjacency = between.adjacency
     indices = with_halo(graph.nodes.ids.to(evaluation.world.device), evaluation.halo).cpu()
-    names = _names_by_index(evaluation)
+    names = _read_on_the_leader(evaluation, "nodes", name_columns(evaluation.predictor.schema))
+    names = names.sort_by("index").combine_chunks()
 
     def of_part(number: int, part: PartRows) -> pa.Table:
         rows = part.nodes
@@ -98,13 +95,12 @@ def write_edges(write: Callable[[pa.Table], None], evaluation: Evaluation) -> No
 
 
 def _false_probabilities(decoder: Decoder, part: int, nodes: np.ndarray) -> pa.Array:
-    """Give those of a part's edges, in the order of their destinations among its `nodes`."""
+    """Give the chance that each edge of a part is false, in the order of their destinations among its `nodes`."""
     table = decoder.shards.read("edges", part)
     if decoder.schema.evidence is None:
         return pa.nulls(len(table), pa.float32())
-    chances = false_probabilities(
-        decoder.schema.evidence, decoder.edge_scores("edges", part, table), relations_in(table)
-    )
+    scores = decoder.edge_scores("edges", part, table)
+    chances = false_probabilities(decoder.schema.evidence, scores, relations_in(table))
     rows = pc.index_in(table["destination"], pa.array(nodes)).to_numpy()
     return pa.array(chances[rows.argsort(kind="stable")], from_pandas=True)
 
@@ -130,12 +126,11 @@ def relation_columns(schema: Schema, positions: pa.ChunkedArray) -> dict[str, pa
     }
 
 
-def _names_by_index(evaluation: Evaluation) -> pa.Table:
-    """Name every node on the leader, and none elsewhere."""
+def _read_on_the_leader(evaluation: Evaluation, table: str, columns: list[str]) -> pa.Table:
+    """Gather these columns of all parts on the leader. Other workers get no rows."""
     shards = evaluation.shards
-    columns = name_columns(evaluation.predictor.schema)
-    tables = list(_on_the_leader(lambda part, _: shards.read("nodes", part, columns), evaluation, shards.parts))
-    return pa.concat_tables(tables).sort_by("index").combine_chunks() if tables else pa.table({})
+    pieces = list(_on_the_leader(lambda part, _: shards.read(table, part, columns), evaluation, shards.parts))
+    return pa.concat_tables(pieces) if pieces else shards.read(table, None, columns)
 
 
 def _on_the_leader(

@@ -42,7 +42,7 @@ StateReader = Callable[[Model, Float[Tensor, "nodes samples width"]], Tensor]
 
 
 class LargePredictive(Predictive):
-    """One that may lie on disk, and is then worked on in chunks."""
+    """A predictive that may lie on disk, and is then worked on in chunks."""
 
     def take(self, rows: Tensor | slice) -> Predictive:
         return type(self)(*(each[rows] if isinstance(rows, slice) else on_disk.take(each, rows) for each in self))
@@ -56,7 +56,8 @@ class LargePredictive(Predictive):
         return type(self)(*(each.to(self.moments.device) for each in chunks))
 
     def of_examples(self, graph: LocalGraph) -> "LargePredictive":
-        return type(self)(*(on_disk.of_examples(each, graph) for each in self))
+        """Take each example's row. Pairs have been predicted as examples already."""
+        return self if graph.examples.are_pairs else type(self)(*(on_disk.of_examples(each, graph) for each in self))
 
 
 def lane_bytes(rows: int, edges: int, channels: int) -> int:
@@ -70,10 +71,11 @@ def lanes_that_fit(rows: int, edges: int, channels: int) -> int:
 
 def predict(network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int) -> Predictive:
     """Predict the examples with every training label fed in, as suits those that are held out."""
-    found = LargePredictive(*mean_outputs(task, evaluation_passes(network, task, graph, halo, seed, samples)))
-    return found if graph.examples.are_pairs else found.of_examples(graph)
+    passes = evaluation_passes(network, task, graph, halo, seed, samples)
+    return LargePredictive(*mean_outputs(task, passes)).of_examples(graph)
 
 
+@torch.no_grad()
 def mean_outputs(task: Task, passes: Sequence[Pass], readers: Sequence[StateReader] = ()) -> list[Tensor]:
     """Give the fields of a `Predictive`, and after them the mean of what each reader gives.
 
@@ -90,12 +92,6 @@ def mean_outputs(task: Task, passes: Sequence[Pass], readers: Sequence[StateRead
             raise BadInput(f"model.kind={member.settings.kind} has no hidden state to give. Leave out --embeddings.")
         return [of_logits, *(by_rows(partial(reader, member), found.state) for reader in readers)]
 
-    mean, *states = _means(sums, passes)
-    return [mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]), *states]
-
-
-@torch.no_grad()
-def _means(sums_of: Callable[[Model, ForwardContext], list[Tensor]], passes: Sequence[Pass]) -> list[Tensor]:
     samples = sum(each.context.num_samples for each in passes)
     totals: list[Tensor] = []
     encodings: dict[object, Tensor] = {}
@@ -103,14 +99,15 @@ def _means(sums_of: Callable[[Model, ForwardContext], list[Tensor]], passes: Seq
     for member, context in console.counting(
         "Sample", passes, lambda each: each.context.num_samples, samples, show=shows
     ):
-        found = sums_of(member, replace(context, encodings=encodings))
+        found = sums(member, replace(context, encodings=encodings))
         for total in totals:
             _add(total, found.pop(0))
         totals = totals or found
     for total in totals:
         for rows in on_disk.chunks(total):
             total[rows] /= samples
-    return totals
+    mean, *states = totals
+    return [mean[:, :-2], on_disk.loaded(mean[:, -2]), on_disk.loaded(mean[:, -1]), *states]
 
 
 def _add(total: Tensor, more: Tensor) -> None:
@@ -119,15 +116,14 @@ def _add(total: Tensor, more: Tensor) -> None:
 
 
 def evaluation_passes(
-    network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int
+    network: Model, task: Task, graph: LocalGraph, halo: Halo | None, seed: int, samples: int, fold: int | None = None
 ) -> list[Pass]:
     """Plan passes that take `samples` samples together, or as many more as give each member the same number."""
     members = network.members()
     of_each = -(-samples // len(members)) if members[0].stochastic else 1
     executor = executor_for(network, graph, halo)
-    on_device = (
-        graph if graph.edges.keys.device == network.device else replace(graph, edges=graph.edges.to(network.device))
-    )
+    if graph.edges.keys.device != network.device:
+        graph = replace(graph, edges=graph.edges.to(network.device))
     lanes = _lanes_at_once(network, graph, halo)
     if members[0].samples_in_lanes:
         at_once = largest_divisor(of_each, min(max(1, lanes // network.heads), _MOST_SAMPLES_AT_ONCE))
@@ -135,7 +131,7 @@ def evaluation_passes(
     else:
         draws = [(_EVALUATION_STEP - sample, range(1)) for sample in range(of_each)]
     wanted = graph.examples.nodes if graph.examples.are_pairs else None
-    context = partial(ForwardContext, on_device, halo, task=task, executor=executor, wanted=wanted)
+    context = partial(ForwardContext, graph, halo, task=task, executor=executor, wanted=wanted, fold=fold)
     return [
         Pass(member, context(Noise(seed, step).of_member(number), drawn))
         for number, member in enumerate(members)

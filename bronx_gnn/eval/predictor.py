@@ -19,20 +19,13 @@ from bronx_gnn.errors import BadInput
 from bronx_gnn.eval.doubt import Doubt
 from bronx_gnn.eval.edges import EdgeSummary, summarise_edges
 from bronx_gnn.eval.forest import Forest
-from bronx_gnn.eval.later import sized_for_later
-from bronx_gnn.eval.metrics import validate
 from bronx_gnn.eval.network import build_network
 from bronx_gnn.eval.novelty import Novelty
-from bronx_gnn.eval.predictive import (
-    LargePredictive,
-    Pass,
-    evaluation_passes,
-    executor_for,
-    mean_outputs,
-    predict,
-)
+from bronx_gnn.eval.predictive import LargePredictive, Pass, evaluation_passes, executor_for, mean_outputs, predict
 from bronx_gnn.eval.samples import MOST_SAMPLES, enough_samples
+from bronx_gnn.eval.validation import calibrate, validate
 from bronx_gnn.graph import on_disk
+from bronx_gnn.graph.arrow import rows_as_lists
 from bronx_gnn.graph.halo import Halo, summed_over_workers
 from bronx_gnn.graph.local import Examples, LocalGraph
 from bronx_gnn.graph.schema import Schema
@@ -44,7 +37,7 @@ from bronx_gnn.runs.folder import FITTED, RunFolder
 from bronx_gnn.runs.trained import Trained
 from bronx_gnn.storage import files
 from bronx_gnn.tasks.base import Task, task_for
-from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, validation_roles
+from bronx_gnn.tasks.calibration import Calibration, Predictive
 
 PREDICTIONS_VERSION = 1
 _SMOOTHING_TIME = 4.0
@@ -64,7 +57,7 @@ class Predictor:
     calibration: Calibration | None = None
     """A run that has not finished has none."""
     key: str = ""
-    """The run's."""
+    """The key of the run that it comes from."""
     novelty: Novelty | None = None
     """A run without features has none, and nor has one that stored none."""
     doubt: Doubt | None = None
@@ -75,7 +68,7 @@ class Predictor:
 
     @classmethod
     def load(cls, run: Trained, settings: Settings | None = None, schema: Schema | None = None, **options: Any) -> Self:
-        """The settings and the schema are the run's, unless they are given. `options` are those of `of_weights`."""
+        """Load a run, with its own settings and schema unless others are given. `options` go to `of_weights`."""
         predictor = cls.of_weights(run.weights, schema or run.schema, settings or run.settings, **options)
         novelty, doubt, trees = map(run.fitted.get, FITTED)
         return replace(
@@ -118,23 +111,17 @@ class Predictor:
 
     @property
     def samples(self) -> int:
-        asked = self.settings.eval.samples
-        return (self.calibration and self.calibration.samples) or MOST_SAMPLES if asked == "auto" else asked
+        if self.settings.eval.samples != "auto":
+            return self.settings.eval.samples
+        return (self.calibration and self.calibration.samples) or MOST_SAMPLES
 
     def predict(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
         """Predict the graph's examples."""
-        return self.outputs(graph, halo)[0]
+        return self.completed(self.of_the_network(graph, halo)[0], graph, halo)
 
     def predict_labels(self, graph: LocalGraph, halo: Halo | None = None) -> Predictive:
-        """Do the same without the work of an `ood_score`, and give the result on the host."""
-        return self.completed(self._sampled(graph, halo, lambda energy: energy)[0], graph, halo).to("cpu")
-
-    def outputs(
-        self, graph: LocalGraph, halo: Halo | None, *, with_embeddings: bool = False
-    ) -> tuple[Predictive, Tensor | None]:
-        """Give the examples' predictions, and perhaps the mean state of each one's first node."""
-        alone, embeddings = self.of_the_network(graph, halo, with_embeddings=with_embeddings)
-        return self.completed(alone, graph, halo), embeddings
+        """Predict the examples without the work of an `ood_score`, and give the result on the host."""
+        return self.completed(self._sampled(graph, halo)[0], graph, halo).to("cpu")
 
     @torch.no_grad()
     def completed(
@@ -151,16 +138,12 @@ class Predictor:
     def of_the_network(
         self, graph: LocalGraph, halo: Halo | None, *, with_embeddings: bool = False, novelty: Tensor | None = None
     ) -> tuple[Predictive, Tensor | None]:
-        """Give the `outputs` of the network alone.
+        """Give the examples' predictions by the network alone, and perhaps the mean state of each one's first node.
 
         `novelty` has the nodes' scores, where `with_novelty` has just given them.
         """
-
-        def of_energy(energy: Tensor) -> Tensor:
-            is_needed = self.novelty is None and not graph.examples.are_pairs
-            return self._smoothed(energy, graph, halo) if is_needed else energy
-
-        found, embeddings = self._sampled(graph, halo, of_energy, with_embeddings=with_embeddings)
+        smooths = self.novelty is None and not graph.examples.are_pairs
+        found, embeddings = self._sampled(graph, halo, smooths_energy=smooths, with_embeddings=with_embeddings)
         if self.novelty is not None:
             if novelty is None:
                 novelty = self.novelty.scores(self.network, graph, halo)
@@ -170,35 +153,29 @@ class Predictor:
 
     @torch.no_grad()
     def _sampled(
-        self,
-        graph: LocalGraph,
-        halo: Halo | None,
-        of_energy: Callable[[Tensor], Tensor],
-        *,
-        with_embeddings: bool = False,
+        self, graph: LocalGraph, halo: Halo | None, *, smooths_energy: bool = False, with_embeddings: bool = False
     ) -> tuple[Predictive, Tensor | None]:
         """Average over the samples of the edges, and over the last layer's posterior."""
         readers = [*([self.variance] if self.doubt else []), *([self._embedding] if with_embeddings else [])]
 
         def predicted(passes: Sequence[Pass]) -> list[Tensor]:
             moments, aleatoric, energy, *read = mean_outputs(self.task, passes, readers)
-            return [moments, aleatoric, of_energy(energy), *read]
+            return [moments, aleatoric, self._smoothed(energy, graph, halo) if smooths_energy else energy, *read]
 
         moments, aleatoric, energy, *read = self._without_own_labels(predicted, graph, halo)
-        found = LargePredictive(moments, aleatoric, energy)
-        found = found if graph.examples.are_pairs else found.of_examples(graph)
+        found = LargePredictive(moments, aleatoric, energy).of_examples(graph)
         if self.doubt is not None:
             variance = on_disk.of_examples(read[0], graph)
             found = found.changed(lambda rows, own: self.task.widened(own, variance[rows].cpu()))
         return found, on_disk.of_examples(read[-1], graph) if with_embeddings else None
 
     def variance(self, member: Model, state: Tensor) -> Tensor:
-        """Give that of each node's outputs under the last layer's posterior, summed over the samples."""
+        """Give the variance of each node's outputs under the last layer's posterior, summed over the samples."""
         assert self.doubt is not None
         return self.doubt.of_last_layer(self.network.members().index(member), member, state).sum(1)
 
     def _embedding(self, member: Model, state: Tensor) -> Tensor:
-        """The states of an ensemble's members stand side by side."""
+        """Put a member's summed states in its own columns, since an ensemble's stand side by side."""
         members = self.network.members()
         before = members.index(member)
         padding = (before * member.width, (len(members) - 1 - before) * member.width)
@@ -209,8 +186,7 @@ class Predictor:
         samples = self.samples
         if fold is not None and self._takes_labels:
             samples = min(samples, _FOLD_SAMPLES)
-        passes = evaluation_passes(self.network, self.task, graph, halo, self.settings.seed, samples)
-        return [Pass(member, replace(context, fold=fold)) for member, context in passes]
+        return evaluation_passes(self.network, self.task, graph, halo, self.settings.seed, samples, fold)
 
     @property
     def _takes_labels(self) -> bool:
@@ -252,9 +228,8 @@ class Predictor:
         """Fit the doubt about the weights to this graph's training examples."""
         if not (Doubt.suits(self.network) and world.count(graph.examples.trains)):
             return self
-        passes = evaluation_passes(self.network, self.task, graph, halo, self.settings.seed, 1)
-        held_back = [Pass(member, replace(context, fold=0)) for member, context in passes]
-        return replace(self, doubt=Doubt.fit(held_back, self.task, self.schema.features, world))
+        passes = evaluation_passes(self.network, self.task, graph, halo, self.settings.seed, 1, fold=0)
+        return replace(self, doubt=Doubt.fit(passes, self.task, self.schema.features, world))
 
     def with_samples(self, graph: LocalGraph, halo: Halo | None, world: World) -> Self:
         """Settle `eval.samples=auto` on this graph's validation examples."""
@@ -277,20 +252,9 @@ class Predictor:
 
     def calibrated_on(self, predictive: Predictive, examples: Examples, world: World) -> Self:
         """Fit a calibration to the validation examples among these."""
-        roles = validation_roles(examples, self.settings.eval.conformal_share)
-        choosing, kept = (Scored.among(predictive, examples, role).pooled(world) for role in roles)
-        calibration = self.task.with_scores(self.task.calibrate(choosing), kept)
-        if self.schema.times is not None:
-            calibration = sized_for_later(self.task, calibration, predictive, examples, world)
-        calibration = self.task.with_thresholds(calibration, Scored.join([choosing, kept]))
-        calibration = calibration.model_copy(
-            update={f"has_{name}": name in self._fitted for name in FITTED} | {"samples": self.samples}
-        )
-        energy = choosing.predictive.energy.double()
-        if len(energy) > 1 and energy.std() > 0:
-            scale = {"energy_mean": float(energy.mean()), "energy_spread": float(energy.std())}
-            calibration = calibration.model_copy(update=scale)
-        return replace(self, calibration=calibration)
+        calibration = calibrate(self.task, predictive, examples, world, timed=self.schema.times is not None)
+        facts = {f"has_{name}": name in self._fitted for name in FITTED} | {"samples": self.samples}
+        return replace(self, calibration=calibration.model_copy(update=facts))
 
     def save_calibration(self, folder: RunFolder, key: str) -> None:
         """Store what it has been given besides its weights, for the run with this key."""
@@ -323,11 +287,9 @@ class Predictor:
 
     def table(self, known: pa.Table, predictive: Predictive, embeddings: Tensor | None = None) -> pa.Table:
         """Give the predictions as users get them. `known` has the same examples, as the shards do."""
-        columns = (
-            dict(zip(known["given"].type.names, known["given"].flatten(), strict=True))
-            if "given" in known.column_names
-            else {}
-        )
+        columns = {}
+        if "given" in known.column_names:
+            columns = dict(zip(known["given"].type.names, known["given"].flatten(), strict=True))
         names = [] if len(self.schema.examples.id_columns) > 1 else ["node_id", "node_type"]
         columns |= {name: known[name] for name in (*names, "as_of", "split", "label") if name in known.column_names}
         columns |= self.columns(predictive)
@@ -336,9 +298,7 @@ class Predictor:
         columns |= {} if "given" in known.column_names else {"has_row": known["has_row"]}
         columns["run_id"] = pa.repeat(self.key, len(known))
         if embeddings is not None:
-            columns["embedding"] = pa.FixedSizeListArray.from_arrays(
-                embeddings.cpu().numpy().ravel(), embeddings.shape[1]
-            )
+            columns["embedding"] = rows_as_lists(embeddings.cpu().numpy())
         metadata = {"version": str(PREDICTIONS_VERSION), "coverage": str(self.settings.eval.coverage)}
         return pa.table(columns, metadata=metadata | self.task.metadata())
 

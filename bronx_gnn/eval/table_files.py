@@ -55,7 +55,7 @@ def check_free(path: Location, *, overwrite: bool) -> None:
 
 
 def check_drift_report_free(path: Location) -> None:
-    """One of ours is replaced unasked, since it outlives a prediction that drift has stopped."""
+    """Refuse a file that is no report on drift. An old report is replaced unasked, as it outlives a stopped job."""
     if path.exists() and _our_header(path)[:3] != ["column", "aspect", "has_drifted"]:
         raise BadInput(f"{path} is where the report on drift goes, and holds something else. Choose another --out.")
 
@@ -107,16 +107,14 @@ def finish_folder(folder: Location, pieces: int) -> None:
 
 
 def _files_in(folder: Location) -> list[str]:
-    """Ours, with the mark last."""
-    names = (entry.name for entry in files.entries(folder))
-    return sorted(
-        (name for name in names if re.fullmatch(rf"predictions-\d+\.parquet|{_FINISHED}", name)), reverse=True
-    )
+    """List our files in a folder, with the mark that it is finished last."""
+    ours = re.compile(rf"predictions-\d+\.parquet|{_FINISHED}")
+    return sorted((entry.name for entry in files.entries(folder) if ours.fullmatch(entry.name)), reverse=True)
 
 
 @contextlib.contextmanager
 def table_writer(path: Location) -> Iterator[Callable[[pa.Table], None]]:
-    """A function to call with one piece or more. The file appears when the block ends well."""
+    """Give a function to call with one piece or more. The file appears when the block ends well."""
     name = path.name.lower()
     guarded = 0
     with files.atomic_file(path) as partial, contextlib.ExitStack() as stack:

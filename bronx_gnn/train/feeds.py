@@ -43,7 +43,7 @@ class ExactFeed:
     graph: LocalGraph
     halo: HaloExchange | None
     is_whole: bool = True
-    """Otherwise it has only what some examples reach."""
+    """False where the graph has only what some examples reach."""
     steps_per_epoch: int = 1
 
     def training_graphs(self, noise: Noise) -> Iterator[tuple[LocalGraph, bool]]:
@@ -77,9 +77,8 @@ class SampledFeed:
         return self._sampled([_Wanted(part, None) for part in self._validating_parts], [])
 
     def _of_step(self, noise: Noise) -> list[_Wanted]:
-        return [
-            _Wanted(part, noise) for part in self._schedule.parts_of(noise.step, self._world.rank, self._world.size)
-        ]
+        parts = self._schedule.parts_of(noise.step, self._world.rank, self._world.size)
+        return [_Wanted(part, noise) for part in parts]
 
     @cached_property
     def _validating_parts(self) -> list[int]:

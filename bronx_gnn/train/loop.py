@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput, JobFailed
-from bronx_gnn.eval.metrics import validate
 from bronx_gnn.eval.predictive import predict
+from bronx_gnn.eval.validation import validate
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.train.trainer import Trainer, under
 

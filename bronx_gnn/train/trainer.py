@@ -93,7 +93,7 @@ class Trainer:
         return rate * left / train.cooldown if 0 < left < train.cooldown else rate
 
     def state_dict(self) -> dict[str, Tensor]:
-        """There is no generator's state to keep, since noise is addressed by the step."""
+        """Give the weights and Adam's state. No generator has one, since noise is addressed by the step."""
         tensors = {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()}
         if self.averaged is not self.network:
             tensors |= {f"averaged.{name}": tensor for name, tensor in self.averaged.state_dict().items()}

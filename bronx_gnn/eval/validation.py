@@ -1,6 +1,7 @@
-"""Conformal sets for examples that come later than the validation examples did."""
+"""What the validation examples settle: the metrics during training, and the calibration. All calls are collective."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -9,16 +10,42 @@ from bronx_gnn.distributed.world import World
 from bronx_gnn.graph.local import Examples
 from bronx_gnn.graph.split import VAL
 from bronx_gnn.tasks.base import Task
-from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored
+from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, validation_roles
 
 _STANDARD_ERRORS = 2.0
 """How far coverage has to fall over the validation period for it to count as a trend."""
 
 
-def sized_for_later(
+def validate(task: Task, pieces: Iterable[tuple[Predictive, Examples]], world: World) -> dict[str, float]:
+    """Measure predictions during training. They are calibrated, so that weights are chosen by what users will get."""
+    scored = []
+    for predictive, examples in pieces:
+        choosing, _ = validation_roles(examples, task.settings.conformal_share)
+        scored.append(Scored.among(predictive, examples, choosing))
+    joined = Scored.join(scored)
+    metrics = task.metrics(joined, task.calibrate(joined.pooled(world)), world)
+    return {f"val/{name}": value for name, value in metrics.items()}
+
+
+def calibrate(task: Task, predictive: Predictive, examples: Examples, world: World, *, timed: bool) -> Calibration:
+    """Fit the scaling, the conformal scores, the operating points and the scale of `ood_score`."""
+    roles = validation_roles(examples, task.settings.conformal_share)
+    choosing, kept = (Scored.among(predictive, examples, role).pooled(world) for role in roles)
+    calibration = task.with_scores(task.calibrate(choosing), kept)
+    if timed:
+        calibration = _sized_for_later(task, calibration, predictive, examples, world)
+    calibration = task.with_thresholds(calibration, Scored.join([choosing, kept]))
+    energy = choosing.predictive.energy.double()
+    if len(energy) > 1 and energy.std() > 0:
+        scale = {"energy_mean": float(energy.mean()), "energy_spread": float(energy.std())}
+        calibration = calibration.model_copy(update=scale)
+    return calibration
+
+
+def _sized_for_later(
     task: Task, calibration: Calibration, predictive: Predictive, examples: Examples, world: World
 ) -> Calibration:
-    """Size the sets on the latest validation examples, and widen them if coverage decays. A collective call.
+    """Size the sets on the latest validation examples, and widen them if coverage decays.
 
     The score that gives the coverage is taken to go on rising, at the pace from the first half of the validation period
     to the second, until the last example's time.
