@@ -31,8 +31,7 @@ _MOST_DOUBTFUL = 100
 class Audit(NamedTuple):
     evidence: EdgeEvidence | None = None
     false_share: float | None = None
-    """Among the relations whose false edges can be told."""
-
+    """The share of edges that look false, among the relations whose false edges can be told."""
     sample: Columns = {}  # noqa: RUF012 (a tuple's default)
     """The `source`, `destination`, `relation` and `score` of the edges that were looked at."""
 
@@ -100,10 +99,8 @@ def _sample(decoder: Decoder, surveyor: Surveyor, shares: np.ndarray) -> Columns
         return _take(found, tickets < shares[found["relation"]])
 
     found = from_all_parts(of_part, decoder.shards, surveyor.world)
-    return _take(
-        found,
-        mixed_keys(*(surveyor.keys[found[end]] for end in ("source", "destination")), found["relation"]).argsort(),
-    )
+    order = mixed_keys(surveyor.keys[found["source"]], surveyor.keys[found["destination"]], found["relation"]).argsort()
+    return _take(found, order)
 
 
 def _once_each(decoder: Decoder, table: pa.Table, keys: np.ndarray) -> Columns:
@@ -135,7 +132,7 @@ def _fit(
 
 
 def _classifier(survey: Survey, sample: Columns, measures: np.ndarray) -> Classifier | None:
-    """Each source is paired with the destinations of the next edges, so that random pairs have real edges' degrees."""
+    """Tell edges from random pairs, which join each source to the next edges' destinations so as to keep degrees."""
     sources = sample["source"]
     destinations = sample["destination"]
     own = np.arange(len(sources))
@@ -144,9 +141,8 @@ def _classifier(survey: Survey, sample: Columns, measures: np.ndarray) -> Classi
     first = sources[origins[:, 0]]
     second = destinations[origins[:, 1]]
     is_random = (first != second) & ~np.isin(first << 32 | second, sources << 32 | destinations)
-    return edges.fit_classifier(
-        measures, survey.measure(first[is_random], second[is_random]).numpy(), origins[is_random]
-    )
+    of_random = survey.measure(first[is_random], second[is_random]).numpy()
+    return edges.fit_classifier(measures, of_random, origins[is_random])
 
 
 def _fit_space(decoder: Decoder, world: World) -> Space | None:

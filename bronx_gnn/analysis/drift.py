@@ -46,9 +46,9 @@ def profile_of(sample: Mapping[str, pa.Array]) -> Profile:
 def compare(profile: Profile, sample: Mapping[str, pa.Array], among: str = ALL) -> list[Finding]:
     findings = []
     for name, before in profile.columns.items():
-        for aspect, difference, sizes, detail in (
-            _differences(before, sample[name]) if len(sample.get(name, ())) else ()
-        ):
+        if not len(sample.get(name, ())):
+            continue
+        for aspect, difference, sizes, detail in _differences(before, sample[name]):
             # The bound of Dvoretzky, Kiefer and Wolfowitz, which holds for any distribution.
             odds = 2 * len(_LARGE) * len(profile.columns) / _FALSE_ALARMS
             chance = math.sqrt(math.log(odds) / 2 * sum(1 / max(1, size) for size in sizes))

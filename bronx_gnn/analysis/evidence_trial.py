@@ -47,9 +47,8 @@ def is_worth_weighing(decoder: Decoder, world: World) -> bool:
     def error(weights: Tensor) -> float:
         neighbours = SparseRows(heard.pattern, weights)
         totals = 1 + times(neighbours, torch.ones(len(places), 1))
-        return _error_left_out(
-            (places[rows] + times(neighbours, places)) / totals, decoder.task.as_input(examples.labels)
-        )
+        means = (places[rows] + times(neighbours, places)) / totals
+        return _error_left_out(means, decoder.task.as_input(examples.labels))
 
     is_any_in_doubt = bool((scores < edges.NO_DOUBT).any())
     weights = 2 * first_offsets(scores).sigmoid()

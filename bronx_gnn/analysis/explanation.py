@@ -35,7 +35,7 @@ class ColumnEffect(NamedTuple):
     name: str
     everywhere: Effect
     own: Effect
-    """Of the node's own value alone."""
+    """The effect of the node's own value alone."""
 
 
 @dataclass(frozen=True)
@@ -84,16 +84,15 @@ class Explanation:
         return gone, _without_edges(replace(self.graph, nodes=Nodes.joined([nodes, *ends])[order]), gone)
 
     def columns(self) -> list[ColumnEffect]:
-        """The largest first. A column is taken out by making its features 0, which for an amount is its mean."""
+        """Give the columns' effects, the largest first. One is taken out by making its features 0, an amount's mean."""
         features = self.graph.nodes.features
         if features is None:
             return []
         is_own = torch.arange(len(self.graph.nodes)) == self.row
         effects = []
         for name, places in self._promising_columns(features).items():
-            everywhere, own = (
-                self._effect(_without_features(self.graph, places, rows)) for rows in (is_own | True, is_own)
-            )
+            everywhere = self._effect(_without_features(self.graph, places, torch.ones_like(is_own)))
+            own = self._effect(_without_features(self.graph, places, is_own))
             effects.append(ColumnEffect(name, everywhere, own))
         return sorted(effects, key=lambda each: -abs(each.everywhere.mean))
 
@@ -180,9 +179,8 @@ def _without_edges(graph: LocalGraph, gone: Bool[Tensor, " edges"]) -> LocalGrap
     kept = ~gone
     offsets = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[edges.adjacency.offsets]
     adjacency = Adjacency(offsets, edges.adjacency.columns[kept], edges.adjacency.num_columns)
-    return replace(
-        graph, edges=Edges(adjacency, edges.keys[kept], edges.data[kept]), num_owned_edges=adjacency.num_edges
-    )
+    left = Edges(adjacency, edges.keys[kept], edges.data[kept])
+    return replace(graph, edges=left, num_owned_edges=adjacency.num_edges)
 
 
 def _without_features(graph: LocalGraph, places: Tensor, rows: Bool[Tensor, " nodes"]) -> LocalGraph:

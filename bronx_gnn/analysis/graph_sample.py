@@ -10,6 +10,7 @@ import scipy.sparse
 import torch
 
 from bronx_gnn.distributed.world import World
+from bronx_gnn.eval.by_key import share_by_key
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.graph.arrow import array
 from bronx_gnn.graph.categories import as_text, category_codes, names_at
@@ -25,7 +26,7 @@ WEIGHTS = "(edge weight)"
 _EDGES_OF_A_NODE = 3
 _OF_LATEST_ROWS = " of the last 4"
 _MOST_NODES = 10_000
-"""Of each kind."""
+"""The most nodes of each kind in a sample."""
 _OF_PREDICTIONS = ("prediction", "confidence", "positive_probability", "std", "ood_score")
 
 Named = tuple[str, pa.Array]
@@ -33,7 +34,7 @@ Sample = dict[str, pa.Array]
 
 
 def of_inputs(shards: Shards, schema: Schema, world: World) -> Sample:
-    """The degrees, the edges' weights and the columns that `schema` takes. A collective call."""
+    """Sample the degrees, the edges' weights and the columns that `schema` takes. A collective call."""
     manifest = shards.manifest
     shares = _MOST_NODES / np.maximum(manifest.kind_sizes or [manifest.num_nodes], 1)
     groups = schema.groups if schema.times is None else _steady(schema)
@@ -43,9 +44,8 @@ def of_inputs(shards: Shards, schema: Schema, world: World) -> Sample:
         is_chosen = _hashes(array(stored.table["key"])) < shares[stored.kinds]
         degrees = array(stored.table["degree"])
         for kind in range(len(schema.kinds)) if schema.times is None else ():
-            found.append(
-                (f"{schema.title_of(Group(kind))}(degree)", _numbers(degrees[is_chosen & (stored.kinds == kind)]))
-            )
+            own = degrees[is_chosen & (stored.kinds == kind)]
+            found.append((f"{schema.title_of(Group(kind))}(degree)", _numbers(own)))
         found += _of_columns(stored, is_chosen, groups, schema)
         found += _of_weights(shards, part, stored, is_chosen, schema)
     return _gathered(found, world)
@@ -109,9 +109,7 @@ def _of_weights(
 def of_predictions(evaluation: Evaluation) -> Sample:
     """Sample the examples that were not trained on, since those are surer than any new one. A collective call."""
     examples = evaluation.examples
-    chosen = ~examples.trains & (
-        node_hash("drift", examples.keys) < _MOST_NODES / max(1, evaluation.world.count(~examples.trains))
-    )
+    chosen = share_by_key("drift", examples.keys, ~examples.trains, _MOST_NODES, evaluation.world)
     columns = evaluation.predictor.columns(evaluation.predictive.take(chosen))
     found = []
     for name, values in columns.items():
@@ -138,7 +136,7 @@ def _of_group(raw: RawFeatures, schema: FeatureSchema) -> Iterator[Named]:
 
 
 def _of_matrix(matrix: Features, name: str, names: list[str]) -> Iterator[Named]:
-    """A wide one's single entries mean little, so its rows are summed up."""
+    """Yield a matrix's columns. A wide one's single entries mean little, so its rows are summed up."""
     if scipy.sparse.issparse(matrix):
         yield f"{name} (entries)", _numbers((matrix != 0).sum(axis=1))
         yield f"{name} (sum)", _numbers(matrix.sum(axis=1))

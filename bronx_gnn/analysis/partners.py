@@ -60,7 +60,7 @@ def _as_numbers(ids: pa.Array) -> pa.Array:
 
 
 class LinkExplanation:
-    """An effect is the link's probability less what it would be without something."""
+    """What has moved one link's probability. An effect is that less what it would be without something."""
 
     def __init__(self, predictor: Predictor, graph: LinkGraph, pair: np.ndarray, time: float | None) -> None:
         self._predictor = predictor

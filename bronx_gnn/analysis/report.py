@@ -14,15 +14,17 @@ from torch import Tensor
 
 from bronx_gnn.analysis import entrants
 from bronx_gnn.analysis.audit import Audit, most_doubtful
-from bronx_gnn.analysis.layout_picture import draw_layout
+from bronx_gnn.config.layout import TableLayout
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.table_files import write_csv
 from bronx_gnn.graph.arrow import tensor
 from bronx_gnn.graph.split import SPLITS, TEST, VAL
 from bronx_gnn.runs.folder import DOUBTFUL_EDGES
 from bronx_gnn.tables.times import as_typed
+from bronx_gnn.tasks import plots
 
 _PERIODS = 4
+_LONGEST_NAME = 28
 _DEGREES = (0, 1, 2, 3, 5, 10, 30, 100, math.inf)
 
 
@@ -50,7 +52,7 @@ def make_report(evaluation: Evaluation, audit: Audit) -> Report:
         made |= _by_relation(evaluation)
     layout = evaluation.predictor.settings.tables.layout
     if layout and world.leads:
-        made["tables.png"] = draw_layout(layout)
+        made["tables.png"] = _draw_layout(layout)
     doubtful = most_doubtful(audit, evaluation.decoder, world)
     made |= {} if doubtful is None else {DOUBTFUL_EDGES: doubtful}
     scored = evaluation.scored(splits == split)
@@ -146,6 +148,41 @@ def _on_a_boundary(evaluation: Evaluation) -> Bool[Tensor, " nodes"]:
         table = shards.read("edges", part, ["destination", "source_part"])
         boundary[tensor(table["destination"])[tensor(table["source_part"]) != part]] = True
     return boundary[evaluation.graph.nodes.ids.cpu()]
+
+
+def _draw_layout(layout: Sequence[TableLayout]) -> bytes:
+    """Draw a database's tables, with an arrow to each that one refers to. Those with a time of their own are blue."""
+    import networkx as nx  # Late, since most runs have no database.
+
+    graph = nx.DiGraph()
+    graph.add_nodes_from(table.name for table in layout)
+    for table in layout:
+        for key in table.keys:
+            earlier = graph.get_edge_data(table.name, key.table, {"keys": []})["keys"]
+            graph.add_edge(table.name, key.table, keys=[*earlier, key.column[:_LONGEST_NAME]])
+    places = nx.kamada_kawai_layout(graph.to_undirected())
+    side = min(24, 4 + 1.8 * len(layout) ** 0.5)
+    figure = plots.new_figure(1.3 * side, side, layout=None)
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(-1.3, 1.3), ylim=(-1.2, 1.2))
+    axes.set_axis_off()
+    style = {"ha": "center", "va": "center", "parse_math": False}
+    boxes = {}
+    for table in layout:
+        own_keys = graph.get_edge_data(table.name, table.name, {"keys": []})["keys"]
+        lines = [table.name[:_LONGEST_NAME]]
+        if table.time:
+            lines.append(f"time: {table.time[:_LONGEST_NAME]}")
+        lines += [f"{each} → itself" for each in own_keys]
+        box = {"boxstyle": "round", "facecolor": "lightblue" if table.time else "whitesmoke"}
+        text = axes.text(*places[table.name], "\n".join(lines), fontsize=9, bbox=box, **style)
+        boxes[table.name] = text.get_bbox_patch()
+    for source, target, keys in graph.edges(data="keys"):
+        if source != target:
+            arrow = {"arrowstyle": "-|>", "color": "grey", "patchA": boxes[source], "patchB": boxes[target]}
+            axes.annotate("", places[target], places[source], arrowprops=arrow)
+            middle = np.average([places[source], places[target]], axis=0, weights=[0.55, 0.45])
+            axes.text(*middle, "\n".join(keys), fontsize=7, backgroundcolor="white", zorder=4, **style)
+    return plots.png(figure)
 
 
 def _csv(table: pa.Table) -> bytes:

@@ -10,13 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int64
+from jaxtyping import Int64
 from torch import Tensor
 
 from bronx_gnn import console
-from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.noise.addressed import node_hash
-from bronx_gnn.noise.keys import node_keys
 from bronx_gnn.tasks.base import Task
 from bronx_gnn.tasks.calibration import Calibration, Scored, Workers
 
@@ -49,16 +47,16 @@ class Estimate(NamedTuple):
 
 class Scoreboard(NamedTuple):
     metrics: dict[str, dict[str, float]]
-    """All of them, for each model."""
+    """Every metric of each model."""
     headline: str
     estimates: dict[str, Estimate]
-    """Of the headline metric. `GAIN` is positive where this model is the better."""
+    """Each model's headline metric. `GAIN` is positive where this model is the better."""
 
     @classmethod
     def of(
         cls, entrants: Mapping[str, Entrant], nodes: Int64[Tensor, " examples"], task: Task, workers: Workers
     ) -> "Scoreboard":
-        """`nodes` has a key for the node that each example is about. A collective call."""
+        """Score the entrants. `nodes` has a key for the node that each example is about. A collective call."""
         metrics = {name: task.metrics(*entrant, workers) for name, entrant in entrants.items()}
         headline = task.headline if task.headline in metrics[MODEL] else "nll"
         groups = (node_hash("scoreboard", nodes) * _GROUPS).long()
@@ -97,15 +95,6 @@ class Scoreboard(NamedTuple):
             console.warn(f"{lead} a constant's. Check the label, or train for longer.")
         elif self.estimates[GAIN].value <= 0:
             console.warn(f"{lead} that of one without edges. The graph may not help here.")
-
-
-def nodes_of(evaluation: Evaluation, among: Bool[Tensor, " examples"]) -> Int64[Tensor, " chosen"]:
-    """Key these examples by their first node's id, which is the same for all of its versions in time."""
-    keys = [np.zeros(0, np.int64)]
-    for part, rows in evaluation.own_parts().items():
-        ids = evaluation.shards.read("examples", part, ["node_id"])["node_id"]
-        keys.append(node_keys(ids.filter(among[rows.examples].cpu().numpy()).combine_chunks()))
-    return torch.from_numpy(np.concatenate(keys))
 
 
 def _sign(task: Task, metric: str) -> int:

@@ -9,11 +9,11 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from bronx_gnn.errors import BadInput
+from bronx_gnn.eval.by_key import share_by_key
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.split import NONE
-from bronx_gnn.noise.addressed import node_hash
-from bronx_gnn.tasks.calibration import Predictive
+from bronx_gnn.tasks.calibration import Predictive, concatenated
 
 _MOST_CANDIDATES = 6_000
 """Their distances from each other are held whole."""
@@ -29,7 +29,7 @@ class _Some(NamedTuple):
 
 
 def suggest(evaluation: Evaluation, count: int) -> pa.Table:
-    """Give their predictions, the most useful first. A collective call.
+    """Give the predictions of the nodes to label next, the most useful first. A collective call.
 
     They are chosen by greedy k-medoids on diffused principal components, weighted by uncertainty.
     """
@@ -37,14 +37,10 @@ def suggest(evaluation: Evaluation, count: int) -> pa.Table:
     examples = evaluation.examples
     places = evaluation.predictive.moments
     if predictor.novelty is not None:
-        places = on_disk.of_examples(
-            predictor.novelty.places(predictor.network, evaluation.graph, evaluation.halo), evaluation.graph
-        )
-    known = [evaluation.shards.read("examples", part) for part in evaluation.own_parts()]
-    is_blank = torch.from_numpy(
-        np.concatenate([np.zeros(0, bool), *(each["label"].is_null().to_numpy() for each in known)])
-    )
-    is_blank = is_blank.to(examples.ids.device)
+        of_nodes = predictor.novelty.places(predictor.network, evaluation.graph, evaluation.halo)
+        places = on_disk.of_examples(of_nodes, evaluation.graph)
+    known = evaluation.shards.read_all("examples", list(evaluation.own_parts()))
+    is_blank = torch.tensor(known["label"].is_null().to_numpy(), device=examples.ids.device)
     # A published graph has every label, and leaves most nodes out of its splits.
     is_open = is_blank if evaluation.world.count(is_blank) else examples.split == NONE
     candidates = _some(evaluation, places, is_open, _MOST_CANDIDATES)
@@ -56,8 +52,8 @@ def suggest(evaluation: Evaluation, count: int) -> pa.Table:
     weights = 0.5 + torch.searchsorted(doubt.sort().values, doubt.contiguous()) / len(doubt)
     chosen = greedy_medoids(candidates.places, weights, labelled.places, count)
     indices = candidates.indices[chosen].numpy()
-    own = [table.filter(np.isin(table["index"].to_numpy(), indices)) for table in known]
-    rows = pa.concat_tables(table for tables in evaluation.world.gather(own) for table in tables).sort_by("index")
+    own = known.filter(np.isin(known["index"].to_numpy(), indices))
+    rows = pa.concat_tables(evaluation.world.gather(own)).sort_by("index")
     rows = rows.take(np.searchsorted(rows["index"].to_numpy(), indices))
     return predictor.table(rows, candidates.predictive.take(chosen)).drop_columns(["split", "label"])
 
@@ -88,10 +84,8 @@ def greedy_medoids(
 
 def _some(evaluation: Evaluation, places: Tensor, among: Bool[Tensor, " nodes"], most: int) -> _Some:
     examples = evaluation.examples
-    world = evaluation.world
-    share = most / max(1, world.count(among))
-    rows = (among & (node_hash("suggestions", examples.keys) < share)).nonzero().squeeze(1)
+    rows = share_by_key("suggestions", examples.keys, among, most, evaluation.world).nonzero().squeeze(1)
     local = [examples.keys[rows], examples.ids[rows], on_disk.take(places, rows), *evaluation.predictive.take(rows)]
-    keys, *others = map(torch.cat, zip(*world.gather([each.cpu() for each in local]), strict=True))
+    keys, *others = concatenated(local, evaluation.world)
     indices, found, *predictive = (each[keys.argsort()] for each in others)
     return _Some(indices, found, Predictive(*predictive))
