@@ -17,7 +17,7 @@ from bronx_gnn.graph.features import Column
 from bronx_gnn.tables.cells import Cells
 from bronx_gnn.tables.ids import looks_like_id
 from bronx_gnn.tables.splits import is_mask, is_split
-from bronx_gnn.tables.table import is_text
+from bronx_gnn.tables.table import has_lists, is_text
 from bronx_gnn.tables.times import are_iso_dates
 
 MAX_CATEGORIES = 10_000
@@ -25,14 +25,14 @@ _FEWEST_SPACES_IN_TEXT = 2
 
 
 def guess_column(cells: Cells, *, categorical: bool = False, text: bool = False) -> Column:
-    """The flags say what the user has called the column."""
+    """Choose a column's type. The flags say that the user has named it as one of categories, or of text."""
     if text:
         return Column(name=cells.name, type="text", length=buckets_for(cells.text))
     if not is_list(cells) and are_tags(cells):
         return Column(name=cells.name, type="categorical", holds_tags=True)
     if is_list(cells) and not categorical:
         return Column(name=cells.name, type="list", length=read_lists(cells.without_nulls(), None).shape[1])
-    if not categorical and is_date(cells):
+    if not categorical and cells.looks_like_times() and are_iso_dates(cells):
         return Column(name=cells.name, type="date")
     if not categorical and cells.truths() is not None:
         return Column(name=cells.name, type="boolean")
@@ -45,10 +45,6 @@ def check_categories(cells: Cells, column: Column) -> None:
     count = pc.count_distinct(canonical(_categories(cells, column))).as_py()
     if count > MAX_CATEGORIES:
         raise BadInput(f"{cells.name} has {count:,} categories, and the limit is {MAX_CATEGORIES:,}. Leave it out.")
-
-
-def is_date(cells: Cells) -> bool:
-    return cells.looks_like_times() and are_iso_dates(cells)
 
 
 def _categories(cells: Cells, column: Column) -> pa.Array:
@@ -78,8 +74,8 @@ def reason_to_leave_out(cells: Cells) -> str | None:
     distinct = pc.count_distinct(cells.text).as_py()
     if not known:
         return "empty"
-    if looks_like_id(cells.name) and not _is_fractional(cells):
-        return "an id or a name"
+    if looks_like_id(cells.name) and not (cells.share_of_numbers() == 1 and has_decimals(cells)):
+        return "an id or a name"  # A price index has decimals, and is no id.
     if distinct <= 4 and is_split(cells):
         return "a split, which --split would use"
     if distinct <= 2 and is_mask(cells):
@@ -98,11 +94,6 @@ def _has_fractions(numbers: pa.Array) -> bool:
     return bool(np.any(numbers[:1000].to_numpy(False) % 1 > 0))
 
 
-def _is_fractional(cells: Cells) -> bool:
-    """A price index is no id."""
-    return cells.share_of_numbers() == 1 and has_decimals(cells)
-
-
 def has_decimals(cells: Cells) -> bool:
     return pc.any(pc.match_substring_regex(cells.text, r"[.,]\d*[1-9]")).as_py()
 
@@ -116,20 +107,13 @@ def _counts_or_is_long(cells: Cells) -> bool:
 
 def is_list(cells: Cells) -> bool:
     """Whether each cell has several numbers: as Arrow's lists, in brackets, or with commas or semicolons between."""
+    if has_lists(cells.values):
+        entries = pc.list_flatten(cells.values[:100])
+        if is_text(entries):
+            return len(entries) > 0 and Cells(cells.table, cells.name, entries).share_of_numbers() == 1
+        return not pa.types.is_nested(entries.type)
     if not is_text(cells.values):
-        entries = (
-            pc.list_flatten(cells.values[:100])
-            if hasattr(cells.values.type, "value_type") and not pa.types.is_map(cells.values.type)
-            else None
-        )
-        return (
-            entries is not None
-            and not pa.types.is_nested(entries.type)
-            and (
-                not is_text(entries)
-                or (len(entries) > 0 and Cells(cells.table, cells.name, entries).share_of_numbers() == 1)
-            )
-        )
+        return False
     sample = cells.text[:100].drop_null().to_pylist()
     if not sample or all(re.fullmatch(r"[\[{][-+\d.eE,\s]*[\]}]", cell) for cell in sample):
         return bool(sample)

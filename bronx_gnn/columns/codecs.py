@@ -168,12 +168,9 @@ def read_lists(cells: Cells, length: int | None) -> np.ndarray:
         raise BadInput(f"{cells.table.name}: {cells.name} should hold lists of numbers. Leave it out.") from None
     lengths = pc.list_value_length(values).fill_null(0)
     length = length or pc.max(lengths).as_py() or 1
-    cells.require(
-        pc.equal(lengths, length), f"is not a list of {length} numbers. For indices, use --feature-file x.json."
-    )
+    problem = f"is not a list of {length} numbers. For indices, use --feature-file x.json."
+    cells.require(pc.equal(lengths, length), problem)
     numbers = flat.to_numpy(False, True).reshape(len(values), length)
-    cells.require(
-        ~(np.abs(numbers) > np.finfo(np.float32).max).any(axis=1),
-        "holds a number that is infinite or too large. Correct it.",
-    )
+    too_large = np.abs(numbers) > np.finfo(np.float32).max
+    cells.require(~too_large.any(axis=1), "holds a number that is infinite or too large. Correct it.")
     return numbers

@@ -11,7 +11,7 @@ from bronx_gnn.kernels.sparse import sparse_linear
 
 _MOST_NODES = 20_000
 _MOST_ENTRIES = 5_000_000
-"""Of the sample that gives the components, which every worker holds."""
+"""These bound the sample that gives the components, which every worker holds."""
 _ITERATIONS = 8
 _LARGEST = 1e19
 """Its square fits float32."""

@@ -15,7 +15,7 @@ NORMS = {"row": 1, "unit": 2}
 def measure_scaling(
     blocks: Callable[[], Iterator[Features]], shape: tuple[int, ...], centred: np.ndarray | bool
 ) -> Scaling:
-    """`blocks` goes through the values. A later graph's may leave the range of these by as much again."""
+    """Measure the values that `blocks` yields. A later graph's may leave the range of these by as much again."""
     rows, width = shape
     if not rows:  # A kind may have no nodes yet.
         return Scaling(shift=[0.0] * width, scale=[1.0] * width)
@@ -40,7 +40,7 @@ def measure_scaling(
 
 
 def _squared_distances(block: Features, mean: np.ndarray) -> np.ndarray:
-    """Sum them for each column."""
+    """Sum the squared distances from the mean, for each column."""
     if isinstance(block, np.ndarray):
         return np.square(block - mean).sum(axis=0)
     stored = np.bincount(block.indices, np.square(block.data - mean[block.indices]), len(mean))

@@ -16,9 +16,7 @@ _CELLS_TO_LOOK_AT = 20_000
 def are_tags(cells: Cells) -> bool:
     """Whether the cells are lists of text, or text whose pieces come up again in other combinations."""
     if hasattr(cells.values.type, "value_type"):
-        return pa.types.is_string(cells.values.type.value_type) or pa.types.is_large_string(
-            cells.values.type.value_type
-        )
+        return cells.values.type.value_type in (pa.string(), pa.large_string())
     if not is_text(cells.values):
         return False
     sample = Cells(cells.table, cells.name, cells.values.drop_null()[:_CELLS_TO_LOOK_AT])

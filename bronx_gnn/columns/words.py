@@ -17,14 +17,14 @@ _BUCKETS_FOR_A_WORD = 4
 
 
 def buckets_for(text: pa.Array) -> int:
-    """A power of two at which few words share a bucket."""
+    """Choose a number of buckets: a power of two at which few words share one."""
     _, pieces = _pieces(text)
     wanted = _BUCKETS_FOR_A_WORD * pc.count_distinct(pc.list_flatten(_words(pieces))).as_py()
     return min(_MOST_BUCKETS, max(_FEWEST_BUCKETS, 1 << wanted.bit_length()))
 
 
 def hashed_words(text: pa.Array, buckets: int) -> csr_array:
-    """The log of one more than each count, in rows of length 1. A blank is a row of zeros."""
+    """Give log(1 + count) of each cell's hashed words, in rows of length 1. A blank is a row of zeros."""
     import pandas as pd
 
     of_cells, pieces = _pieces(text)

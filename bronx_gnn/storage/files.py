@@ -58,7 +58,7 @@ def write(target: Location, content: bytes | str) -> None:
 
 
 def copy(source: Location, target: Location) -> None:
-    """Within one disk or one store. On a disk that has hard links, it takes no room."""
+    """Copy a file within one disk or one store. On a disk that has hard links, the copy takes no room."""
     if isinstance(source, S3Path):
         source.copy_to(cast(S3Path, target))
         return
@@ -90,7 +90,7 @@ def remove(target: Location) -> None:
 
 
 def entries(folder: Location) -> list[Location]:
-    """A folder that does not exist has no entries, which S3 says in the same request."""
+    """List a folder. One that does not exist has no entries, which S3 says in the same request."""
     return list(folder.iterdir()) if isinstance(folder, S3Path) or folder.is_dir() else []
 
 

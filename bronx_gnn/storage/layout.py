@@ -95,7 +95,7 @@ class Layout:
             raise BadInput(f"{folder} holds other work ({', '.join(sorted(found)[:3])}). Choose another --out.")
 
     def files_in(self, folder: Location) -> list[str]:
-        """Ours, relative to the folder."""
+        """List the files that belong to this layout, relative to the folder."""
         places = {posixpath.dirname(pattern) for pattern in self.entries} | {""}
         names = (posixpath.join(place, entry.name) for place in places for entry in files.entries(folder / place))
         return [name for name in names if any(fnmatchcase(name, pattern) for pattern in (self.marker, *self.entries))]

@@ -27,7 +27,7 @@ _WINDOW_BYTES = 256 << 20
 """Scattered reads go through this much of a file at a time. The system maps many pages around each one."""
 
 _maps: weakref.WeakKeyDictionary[mmap.mmap, range] = weakref.WeakKeyDictionary()
-"""Each with its addresses."""
+"""Every open map, with the range of its addresses."""
 
 
 def holds(address: int) -> bool:
@@ -53,12 +53,10 @@ def blocks(values: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def windows(positions: np.ndarray, row_bytes: int) -> Iterator[slice]:
-    """Chunks of rising positions that lie close together in their file. At least one."""
+    """Divide rising positions into one chunk or more, each of rows that lie close together in their file."""
     step = max(1, _WINDOW_BYTES // row_bytes)
-    inner = (
-        np.searchsorted(positions, np.arange(positions[0] + step, positions[-1] + 1, step)) if len(positions) else ()
-    )
-    for start, stop in itertools.pairwise([0, *inner, len(positions)]):
+    limits = np.arange(positions[0] + step, positions[-1] + 1, step) if len(positions) else positions
+    for start, stop in itertools.pairwise([0, *np.searchsorted(positions, limits), len(positions)]):
         yield slice(start, stop)
         release()
 
@@ -118,7 +116,7 @@ class SpillFile:
 
 
 def hold(tables: Iterable[pa.Table]) -> pa.Table:
-    """One table or more with the same columns, as one."""
+    """Concatenate one table or more in a mapped file."""
     with scratch.reporting_full(), tempfile.NamedTemporaryFile() as file:
         save_table(Path(file.name), tables)
         return open_table(Path(file.name))
@@ -128,9 +126,8 @@ def save_table(path: Path, tables: Iterable[pa.Table]) -> None:
     with contextlib.ExitStack() as stack:
         writer = None
         for table in tables:
-            writer = writer or stack.enter_context(
-                pa.ipc.new_stream(stack.enter_context(path.open("wb")), table.schema)
-            )
+            if writer is None:
+                writer = stack.enter_context(pa.ipc.new_stream(stack.enter_context(path.open("wb")), table.schema))
             writer.write_table(table)
 
 
@@ -154,7 +151,7 @@ def save_array(path: Path, values: np.ndarray) -> None:
 
 
 def open_array(path: Path) -> np.ndarray:
-    """An `.npy` file, read-only."""
+    """Map an `.npy` file, read-only."""
     values = np.load(path, mmap_mode="r", allow_pickle=False)
     if not isinstance(values, np.memmap):
         raise ValueError("it is not an .npy file")
@@ -163,7 +160,7 @@ def open_array(path: Path) -> np.ndarray:
 
 
 def copy_of_array(stream: IO[bytes]) -> np.ndarray:
-    """An `.npy` file that cannot be mapped where it is, as inside an archive."""
+    """Map a copy of an `.npy` file that cannot be mapped where it is, as inside an archive."""
     with scratch.reporting_full(), tempfile.NamedTemporaryFile() as file:
         shutil.copyfileobj(stream, file, CHUNK_BYTES)
         file.flush()
