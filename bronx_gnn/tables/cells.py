@@ -17,8 +17,6 @@ from bronx_gnn.tables.table import Table, is_text
 DECIMAL_MARKS: dict[str, DecimalMark | None] = {"auto": None, "point": ".", "comma": ","}
 _TRUTHS = dict.fromkeys(("true", "yes", "t", "y"), 1.0) | dict.fromkeys(("false", "no", "f", "n"), 0.0)
 _matches = pc.match_substring_regex
-
-
 _DECORATION = r"\s*([$€£¥%]|([-−+()]))\s*|[\s'’](\d{3}\b)"
 """Signs of units, spaces beside signs, and marks before thousands. Any other space parts two numbers."""
 _NUMBER = r"(?i)^[+-]?((\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -53,7 +51,7 @@ class Cells:
     is_settled: bool = False
     """Whether that mark is a run's, which a few odd cells cannot overturn."""
     first_row: int = 0
-    """Of `values`, in the table."""
+    """The row of the table at which `values` start."""
 
     def require(self, sound: pa.Array | np.ndarray, problem: str) -> None:
         """Refuse the first cell that is not `sound`, with its place and its value."""
@@ -98,7 +96,7 @@ class Cells:
 
     @cached_property
     def _plain_numbers(self) -> np.ndarray | None:
-        """The quick way, for the columns that need nothing more."""
+        """The numbers, where a plain cast reads them, which is much quicker than the patterns."""
         kind = self.values.type
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
         if not numeric and not (is_text(self.values) and self.decimal != ","):
@@ -133,7 +131,7 @@ class Cells:
         return "." if is_text(self.values) and pc.any(pc.match_substring(self.text, ".")).as_py() else self.decimal
 
     def numbers(self, cure: str) -> np.ndarray:
-        """float64, with NaN for a blank."""
+        """Give the cells as float64, with NaN for a blank. `cure` ends the message about one that is no number."""
         numbers = self._plain_numbers if self._plain_numbers is not None else self._local_numbers(cure)
         numbers[np.isin(numbers, NAN_AS_INTEGER)] = np.nan
         too_large = np.abs(numbers) > np.finfo(np.float32).max
@@ -152,7 +150,7 @@ class Cells:
         return pc.replace_substring(ungrouped, ",", ".").cast(pa.float64()).to_numpy(False, True)
 
     def truths(self, *, or_digits: bool = False) -> np.ndarray | None:
-        """1, 0 or NaN, if the column holds nothing else."""
+        """Give 1 for true, 0 for false and NaN for a blank, or None if the column holds anything else."""
         if not (is_text(self.values) or pa.types.is_boolean(self.values.type) or or_digits):
             return None
         meanings = _TRUTHS | ({"1": 1.0, "0": 0.0} if or_digits else {})
@@ -165,7 +163,7 @@ class Cells:
 
     @cached_property
     def are_compact_dates(self) -> bool:
-        """Whether they are days such as 20250131."""
+        """Whether the cells are days such as 20250131."""
         if not (is_text(self.values) or pa.types.is_integer(self.values.type)):
             return False
         first = replace(self, values=self.values.drop_null()[:1000])

@@ -48,7 +48,7 @@ class Top(NamedTuple):
 class Start(NamedTuple):
     header: Row | None
     first_row: int
-    """Of the data, among the top rows."""
+    """The position of the first row of data among the top rows."""
 
 
 class _Chunk(NamedTuple):
@@ -97,7 +97,7 @@ class DelimitedTable(Table):
 
     @property
     def remarks(self) -> list[str]:
-        """Once the table has been read, they count every row that was not data."""
+        """The dialect and, once the table has been read, the counts of rows that were not plain data."""
         return self._dialect + [f"{console.count(count, 'row')} {fate}" for fate, count in self._oddities.items()]
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:

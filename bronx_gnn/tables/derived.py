@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 1 << 17
 
 
 class Stacked(Table):
-    """One after another. They have the same columns, in any order."""
+    """Several tables, one after another. They have the same columns, in any order."""
 
     def __init__(self, tables: Sequence[Table], name: str | None = None) -> None:
         first = tables[0]
@@ -59,29 +59,19 @@ class Stacked(Table):
         """Find each column's first cell that is not null, if there is one."""
         found: list[pa.Array] = []
         for batch in self._batches_of(table, columns):
-            found = [
-                old if len(old) else new.drop_null()[:1]
-                for old, new in zip(found or map(_no_cells, batch), batch, strict=True)
-            ]
+            found = found or [cells[:0] for cells in batch]
+            found = [old if len(old) else new.drop_null()[:1] for old, new in zip(found, batch, strict=True)]
             if all(map(len, found)):
                 break
         return found
 
 
-def _no_cells(cells: pa.Array) -> pa.Array:
-    return cells[:0]
-
-
 class Held(Table):
-    """Rows that are at hand, in memory or in a mapped file. `origin` is the table that they stand for, row by row."""
+    """Rows that have been read, and lie in memory or in a mapped file."""
 
     def __init__(self, name: str, content: pa.Table, origin: Table | None = None) -> None:
-        super().__init__(name, content.column_names)
+        super().__init__(name, content.column_names, origin)
         self.content = content
-        self._origin = origin
-        if origin is not None:
-            self.is_text = origin.is_text
-            self.index_columns = origin.index_columns
 
     @classmethod
     def of(cls, table: Table) -> "Held":
@@ -99,16 +89,9 @@ class Held(Table):
     def cells(self, column: str, rows: slice = slice(0, None)) -> Cells:
         return Cells(self, column, decoded(self.content[column][rows]), first_row=rows.start)
 
-    @property
-    def remarks(self) -> list[str]:
-        return self._origin.remarks if self._origin else []
-
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         chosen = self.content.select(list(columns))
         return (chosen[rows] for rows in mapped.chunks(len(chosen), _ROWS_AT_ONCE))
-
-    def where(self, row: int) -> str:
-        return self._origin.where(row) if self._origin else super().where(row)
 
 
 class Subset(Held):
@@ -124,21 +107,15 @@ class Subset(Held):
 
 
 class Amended(Table):
-    """A table with one column more, which is worked out from each batch and its first row, in place of some others."""
+    """A table with a new column in place of the `replaced` ones. `make` gets each batch and its first row's number."""
 
     def __init__(
         self, table: Table, name: str, make: Callable[[pa.Table, int], pa.Array], replaced: Sequence[str] = ()
     ) -> None:
-        super().__init__(table.name, [*(column for column in table.columns if column not in replaced), name])
+        super().__init__(table.name, [*(column for column in table.columns if column not in replaced), name], table)
         self._table = table
         self._make = make
         self._replaced = replaced
-        self.is_text = table.is_text
-        self.index_columns = table.index_columns
-
-    @property
-    def remarks(self) -> list[str]:
-        return self._table.remarks
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         name = self.columns[-1]
@@ -148,9 +125,6 @@ class Amended(Table):
         for batch in self._table.batches(list(needed)):
             yield batch.append_column(name, self._make(batch, first_row)).select(list(columns))
             first_row += len(batch)
-
-    def where(self, row: int) -> str:
-        return self._table.where(row)
 
 
 def joined_cells(pieces: Sequence[pa.Array]) -> pa.Array:

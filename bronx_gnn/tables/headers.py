@@ -17,11 +17,8 @@ USUAL_ENDS = [pair.split(",") for pair in _USUAL_ENDS.split()]
 def start_of_nodes(options: Tables, id_column: str | None, top: Top) -> Start | None:
     """The header is the first of the rows that hold most of the names that the user has given."""
     labels = options.label.split(",") if options.label else []
-    asked = {
-        plain(name)
-        for name in (*labels, id_column, options.split, *(options.time or "").split(","), options.node_type)
-        if name
-    }
+    given = (*labels, id_column, options.split, *(options.time or "").split(","), options.node_type)
+    asked = {plain(name) for name in given if name}
     first = next(at for at, row in enumerate(top.rows) if len(row) == top.width)
     if asked and top.width > 1 and asked <= set(_numbers(1, top.width)) and not _names_by_number(top, first, asked):
         return Start(None, first)

@@ -32,7 +32,7 @@ _WHOLE = r"^(0|-?[1-9]\d{0,18})$"
 
 
 def read_ids(cells: Cells) -> pa.Array:
-    """Text stays text, but for a text file's column of plain whole numbers, which print the same either way."""
+    """Read distinct ids. Text stays text, but for a text file's plain whole numbers, which print the same anyway."""
     ids = as_ids(cells)
     if cells.table.is_text and not _whole_numbers(ids).null_count:
         ids = _whole_numbers(ids)
@@ -45,7 +45,7 @@ def read_ids(cells: Cells) -> pa.Array:
 
 
 def as_ids(cells: Cells, is_absent: np.ndarray | None = None) -> pa.Array:
-    """The cells that `is_absent` marks come as nulls, and no other may be blank."""
+    """Give cells as ids. Those that `is_absent` marks come as nulls, and no other may be blank."""
     if is_absent is not None and is_absent.any():
         kept = as_ids(replace(cells, values=cells.values.filter(~is_absent)))
         return kept.take(pa.array((~is_absent).cumsum() - 1, mask=is_absent))
@@ -72,12 +72,8 @@ class Lookup:
     @cached_property
     def _index(self) -> pd.Index:
         ids = self._comparable(self.ids).to_numpy(False)
-        if (
-            ids.dtype == np.int64
-            and len(ids)
-            and int(ids[-1]) - int(ids[0]) == len(ids) - 1
-            and (np.diff(ids) == 1).all()
-        ):
+        is_gapless = ids.dtype == np.int64 and len(ids) and int(ids[-1]) - int(ids[0]) == len(ids) - 1
+        if is_gapless and (np.diff(ids) == 1).all():
             return pd.RangeIndex(int(ids[0]), int(ids[-1]) + 1)  # It subtracts, where any other would search.
         return pd.Index(ids, copy=False)
 
@@ -113,7 +109,7 @@ class Lookup:
 
 
 def joined(ids: pa.Array, more: pa.Array) -> pa.Array:
-    """`ids` and then the text `more`, as numbers if all of them are."""
+    """Append the text `more` to `ids`. The result is numbers if all of them are."""
     numbers = _whole_numbers(more)
     if _fits_int64(ids) and not numbers.null_count:
         return pa.concat_arrays([ids.cast(pa.int64()), numbers])
@@ -121,7 +117,7 @@ def joined(ids: pa.Array, more: pa.Array) -> pa.Array:
 
 
 def without_point(text: pa.Array) -> pa.Array:
-    """`2.0` as `2`, since one blank makes pandas save a column of ids that way."""
+    """Turn `2.0` into `2`, since one blank makes pandas save a column of ids that way."""
     return pc.replace_substring_regex(text, r"\.0+$", "") if pc.any(pc.ends_with(text, ".0")).as_py() else text
 
 
@@ -130,7 +126,7 @@ def _fits_int64(ids: pa.Array) -> bool:
 
 
 def guess_id_column(table: Table, free: list[str]) -> str:
-    """Among the columns that have no other role."""
+    """Choose the column of ids among the `free` ones, which have no other role."""
     guess = _likeliest_id_column(table, free)
     rival = _rival_of_row_numbers(table, guess, [name for name in free if name != guess])
     if rival is not None:
@@ -197,7 +193,7 @@ def looks_like_id(column: str) -> bool:
 
 
 def _whole_numbers(text: pa.Array) -> pa.Array:
-    """Null for any text that is not exactly how an int64 prints."""
+    """Parse text as int64, with null for any that is not exactly how one prints."""
     with contextlib.suppress(pa.ArrowInvalid):
         numbers = text.cast(pa.int64())
         if numbers.cast(text.type).equals(text):

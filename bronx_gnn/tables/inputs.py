@@ -16,8 +16,7 @@ from bronx_gnn.storage.location import Downloads, Location, locate
 from bronx_gnn.storage.text import TextFile
 from bronx_gnn.tables.delimited import DelimitedTable, Start, Top
 from bronx_gnn.tables.derived import Amended, Held, Stacked
-from bronx_gnn.tables.folders import hive_keys, text_parts
-from bronx_gnn.tables.lakehouse import is_delta, read_delta, refuse_lakehouse
+from bronx_gnn.tables.folders import hive_keys, is_delta, read_delta, refuse_lakehouse, text_parts
 from bronx_gnn.tables.splits import with_split_of_masks
 from bronx_gnn.tables.table import Table, TypedTable
 
@@ -51,7 +50,7 @@ class TableInputs:
         return grouped
 
     def feature_file(self, kind: str | None) -> Any:
-        """A path, an object or None."""
+        """Give the path or the object that has a kind's features, if there is one."""
         first, *others = self.by_name("feature_file").get(kind, [None])
         if others:
             raise BadInput("--feature-file takes one file for each kind of node, as KIND=FILE. Join the others to it.")
@@ -61,10 +60,8 @@ class TableInputs:
     def names_relations(self) -> bool:
         """Whether the user has named a kind, a relation, or anything that an edge carries besides its weight."""
         options = self.options
-        has_names = any(name for role in ("nodes", "edges", "feature_file") for name in self.by_name(role))
-        return has_names or any(
-            (options.node_type, options.edge_type, options.edge_features, options.outcomes, options.edge_time)
-        )
+        columns = (options.node_type, options.edge_type, options.edge_features, options.outcomes, options.edge_time)
+        return any(name for role in ("nodes", "edges", "feature_file") for name in self.by_name(role)) or any(columns)
 
     def open(self, role: str, name: str | None, find_start: FindStart) -> Table:
         """Open all the files that are given under this name, as one table."""
@@ -102,9 +99,8 @@ class TableInputs:
             return content
         if not isinstance(content, str):
             return TypedTable.of_frame(content, f"the {role[:-1]} table" if name is None else f"the table of {name}")
-        has_header = (
-            None if options.header == "auto" else options.header in (True, "nodes" if role == "examples" else role)
-        )
+        header_role = "nodes" if role == "examples" else role
+        has_header = None if options.header == "auto" else options.header in (True, header_role)
         return self.open_file(locate(content), find_start, has_header=has_header)
 
 
@@ -117,10 +113,10 @@ def _with_range_index(table: TypedTable) -> Table:
     index = table.range_index
     if index is None:
         return table
-    amended = Amended(
-        table,
-        str(index["name"]),
-        lambda batch, first: pa.array(index["start"] + index["step"] * (first + np.arange(len(batch)))),
-    )
+
+    def values(batch: pa.Table, first_row: int) -> pa.Array:
+        return pa.array(index["start"] + index["step"] * (first_row + np.arange(len(batch))))
+
+    amended = Amended(table, str(index["name"]), values)
     amended.index_columns = amended.columns[-1:]
     return amended

@@ -34,15 +34,20 @@ class Table(abc.ABC):
     starts_with_id = True
     """Whether its first column names nodes. Its reader says so once it knows."""
     index_columns: Sequence[str] = ()
-    """Those that were a data frame's index."""
+    """The columns that were a data frame's index."""
     known_roles: Mapping[str, str] | None = None
     """The columns of `id` and `time`, or of `source` and `destination`, where they are settled beforehand."""
     categories: Sequence[str] = ()
     """Columns that are categories, whatever they look like."""
 
-    def __init__(self, name: str, columns: list[str]) -> None:
+    def __init__(self, name: str, columns: list[str], origin: "Table | None" = None) -> None:
+        """`origin` is a table that this one stands for, row by row."""
         self.name = name
         self.columns = columns
+        self._origin = origin
+        if origin is not None:
+            self.is_text = origin.is_text
+            self.index_columns = origin.index_columns
         if len(columns) > MAX_COLUMNS:
             raise BadInput(f"{name} has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}.")
         repeated = [column for column, count in Counter(columns).items() if count > 1]
@@ -51,8 +56,8 @@ class Table(abc.ABC):
 
     @property
     def remarks(self) -> list[str]:
-        """What was made of the file, where it was not plain."""
-        return []
+        """How the file was understood, where it was not plain."""
+        return self._origin.remarks if self._origin else []
 
     @property
     def title(self) -> str:
@@ -60,7 +65,7 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """The rows, in one piece or more."""
+        """Yield the rows of these columns, in one batch or more."""
 
     def sample(self, columns: Sequence[str]) -> list[pa.Array]:
         """The first batch of each column."""
@@ -69,13 +74,17 @@ class Table(abc.ABC):
 
     def where(self, row: int) -> str:
         """The place of a row, for a message. `row` counts the data from 0."""
-        return f"{self.name}, row {row + 1}"
+        return self._origin.where(row) if self._origin else f"{self.name}, row {row + 1}"
 
-    def find(self, name: str) -> str | None:
-        if name in self.columns:
-            return name
-        alike = [column for column in self.columns if plain(column) == plain(name)]
-        return alike[0] if len(alike) == 1 else None
+    def find(self, *names: str) -> str | None:
+        """Give the column that matches the first of these names to match any, exactly or in its `plain` form."""
+        for name in names:
+            if name in self.columns:
+                return name
+            alike = [column for column in self.columns if plain(column) == plain(name)]
+            if len(alike) == 1:
+                return alike[0]
+        return None
 
     def need(self, name: str, option: str) -> str:
         found = self.find(name)
@@ -142,21 +151,11 @@ def _batches_of_file(fragment: Any, schema: pa.Schema) -> Iterator[pa.Table]:
     keys = pyarrow.dataset.get_partition_keys(fragment.partition_expression)
     with pq.ParquetFile(fragment.path, buffer_size=1 << 18, pre_buffer=False, **_PARQUET_OPTIONS) as file:
         stored = [name for name in schema.names if name in file.schema_arrow.names]
+        others = {each.name: pa.scalar(keys.get(each.name), each.type) for each in schema if each.name not in stored}
         rows = _BATCH_BYTES * file.metadata.num_rows // Path(fragment.path).stat().st_size
         for batch in file.iter_batches(max(1, min(rows, _BATCH_ROWS)), columns=stored, use_threads=False):
-            columns = (
-                batch[each.name]
-                if each.name in stored
-                else pa.repeat(pa.scalar(keys.get(each.name), each.type), len(batch))
-                for each in schema
-            )
-            yield pa.table(list(columns), schema.names).cast(schema)
-
-
-def is_parquet(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"PAR1"
-    return path.is_dir()
+            columns = [batch[name] if name in stored else pa.repeat(others[name], len(batch)) for name in schema.names]
+            yield pa.table(columns, schema.names).cast(schema)
 
 
 @contextlib.contextmanager
@@ -170,7 +169,7 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _dense_vectors(vectors: pa.StructArray) -> pa.Array:
-    """A vector is dense, or else has a size and the indices of its values."""
+    """Turn Spark's vectors into lists. A sparse one has a size and the indices of its values."""
     _, sizes, indices, values = vectors.flatten()
     counts = pc.list_value_length(values).fill_null(0)
     offsets = np.pad(pc.coalesce(sizes, counts).to_numpy().cumsum(), (1, 0))
@@ -184,6 +183,10 @@ def _dense_vectors(vectors: pa.StructArray) -> pa.Array:
 
 def is_text(values: pa.Array) -> bool:
     return pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+
+
+def has_lists(values: pa.Array) -> bool:
+    return hasattr(values.type, "value_type") and not pa.types.is_map(values.type)
 
 
 def decoded(column: pa.ChunkedArray) -> pa.Array:

@@ -20,8 +20,6 @@ _NO_DATE = r"^(0000|0001|9999)-"
 _YEAR_2 = -62_104_060_800
 _YEAR_9999 = 253_370_764_800
 _ZONE = r":\d\d(?:\.\d+)? ?(?P<zone>Z|[+-]\d\d(?::?\d\d)?)$"
-
-
 _HAS_ZONE = r":\d\d(?:\.\d+)? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _NAMED_ZONE = r"^(?P<time>.*\dZ?) ?\[?(?P<zone>[A-Za-z]{3,4}|[A-Za-z]+/[\w/+-]+)\]?$"
 _WITH_MONTHS_NAME = rf"(?i){DAY_AND_MONTH}\d{{4}}(,? [\d:.]+ ?([ap]m)?( ?[+-][\d:]+)?)?"
@@ -93,7 +91,7 @@ def as_typed(moment: float, *, is_date: bool) -> str:
 
 
 def as_arrow(times: np.ndarray, *, is_date: bool) -> pa.Array:
-    """A time that is not finite is null."""
+    """Give times as timestamps or as numbers, with null for one that is not finite."""
     blank = ~np.isfinite(times)
     if not is_date:
         return pa.array(times, mask=blank)
