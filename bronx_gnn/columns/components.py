@@ -47,7 +47,7 @@ def rarity_in(sample: SparseRows) -> Float[Tensor, " features"]:
 
 
 def tamed(features: Tensor | SparseRows, rarity: Tensor | None) -> Tensor | SparseRows:
-    """TF-IDF rows of length 1, or else numbers whose tails are drawn in, so that no one cell decides."""
+    """Give TF-IDF rows of length 1, or else numbers whose tails are drawn in, so that no one cell decides."""
     if not isinstance(features, SparseRows):
         numbers = _asinh(features.float())
         return numbers if rarity is None else nn.functional.normalize(numbers * rarity.to(numbers.device))

@@ -15,14 +15,14 @@ from bronx_gnn.database.rows import Reading, RowTable, find_roles, find_time, so
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Relation
 from bronx_gnn.tables.headers import USUAL_ENDS, again, start_of_edges
-from bronx_gnn.tables.ids import IsNode, could_be_ids
+from bronx_gnn.tables.ids import could_be_ids
 from bronx_gnn.tables.table import Table
 
 
 @dataclass(frozen=True, eq=False)
 class EdgeTable:
     rows: RowTable
-    """Without the ends."""
+    """The columns other than the ends."""
     end_columns: list[str]
     ends: np.ndarray
     """`[rows, 2]` indices of nodes."""
@@ -39,7 +39,7 @@ class Spelt(NamedTuple):
 
     @classmethod
     def parse(cls, name: "str | Spelt | None", of_run: Sequence[Relation]) -> "Spelt":
-        """Names may have colons of their own, as `rdf:type` has. Those of a run's relations are known whole."""
+        """Parse a name, which may have colons of its own, as `rdf:type` has. A run's relations are known whole."""
         if isinstance(name, Spelt):
             return name
         for relation in of_run:
@@ -55,13 +55,10 @@ class Spelt(NamedTuple):
 
 def open_edges(reading: Reading, finder: EndFinder, relations: Names, *, may_have_labels: bool) -> list[EdgeTable]:
     options = reading.options
-    spelt = {
-        name: Spelt.parse(name, reading.run.relations if reading.run else [])
-        for name in reading.inputs.by_name("edges")
-    }
-    opened = {
-        name: reading.inputs.open("edges", name, partial(start_of_edges, options, finder.is_node)) for name in spelt
-    }
+    of_run = reading.run.relations if reading.run else []
+    spelt = {name: Spelt.parse(name, of_run) for name in reading.inputs.by_name("edges")}
+    find_start = partial(start_of_edges, options, finder.is_node)
+    opened = {name: reading.inputs.open("edges", name, find_start) for name in spelt}
     first = next(iter(opened.values()))
     named: dict[str, Sequence[str | None]] = {
         "edge-weight": [options.edge_weight],
@@ -72,8 +69,9 @@ def open_edges(reading: Reading, finder: EndFinder, relations: Names, *, may_hav
         for column in (each for each in columns if each and each not in reading.optional):
             if not any(table.find(column) for table in opened.values()):
                 first.need(column, f"--{option}")
-    if options.edge_columns and not any(all(map(table.find, options.edge_columns)) for table in opened.values()):
-        end_columns(first, finder.is_node, options.edge_columns, [], [])
+    if not any(all(map(table.find, options.edge_columns)) for table in opened.values()):
+        for column in options.edge_columns:
+            first.need(column, "--edge-columns")
     if options.edge_type and None not in opened and reading.run is None:
         raise BadInput("--edge-type and --edges RELATION=FILE each give the relations. Leave one out.")
     return [_read(table, spelt[name], reading, finder, relations, may_have_labels) for name, table in opened.items()]
@@ -83,7 +81,7 @@ def _read(
     table: Table, spelt: Spelt, reading: Reading, finder: EndFinder, relations: Names, may_have_labels: bool
 ) -> EdgeTable:
     options = reading.options
-    roles = find_roles(table, options, needs_label=False, needs_split=False) if may_have_labels else {}
+    roles = find_roles(table, reading, must_have=False) if may_have_labels else {}
     if options.edge_type and not spelt.relation:
         roles["type"] = table.need(options.edge_type, "--edge-type")
     weight = table.find(options.edge_weight or "")
@@ -109,9 +107,9 @@ def _read(
     else:
         batches = console.counting(f"Reading {table.name}, row", table.batches(ends), len)
     pairs = finder.find(table, ends, kinds, batches)
-    rows = RowTable(
-        table, content.select(others) if others else pa.table([pa.nulls(len(pairs))], ["_"]).select([]), roles, reading
-    )
+    if not others:  # Only the number of rows is kept.
+        content = pa.table([pa.nulls(len(pairs))], ["_"])
+    rows = RowTable(table, content.select(others), roles, reading)
     if "type" in roles:
         chunks = workspace.chunks(len(pairs))
         names = workspace.join(relations.of_cells(rows.plain_cells(roles["type"], some), "relation") for some in chunks)
@@ -129,7 +127,7 @@ def _time_column(table: Table, spelt: Spelt, taken: list[str], reading: Reading)
     if reading.run is not None:
         of_run = [each for each in reading.run.relations if spelt.relation in (None, each.name) and each.time_column]
         names = [each.time_column or "" for each in of_run]
-        found = next(filter(None, map(table.find, names)), None)
+        found = table.find(*names)
         return found or (table.need(names[0], "the time of its edges") if names and not options.edge_type else None)
     dropped = set(map(table.find, options.drop_columns))
     free = [name for name in table.columns if name not in taken and name not in dropped]
@@ -137,26 +135,20 @@ def _time_column(table: Table, spelt: Spelt, taken: list[str], reading: Reading)
 
 
 def _end_columns(table: Table, spelt: Spelt, others: list[str], reading: Reading, finder: EndFinder) -> list[str]:
+    """Find the columns of the source and the destination. The `others` have another role."""
     if table.known_roles is not None:
         return [table.known_roles["source"], table.known_roles["destination"]]
-    of_run = sorted(reading.run.relations if reading.run else [], key=lambda relation: relation.name != spelt.relation)
-    kinds = [kind for kind in (spelt.source_kind, spelt.destination_kind) if kind]
-    # A database's link table names its ends after their kinds.
-    usual = [*(relation.end_columns for relation in of_run), kinds, [f"{kind} id" for kind in kinds]]
-    pair = next((pair for pair in usual if len({table.find(name) for name in pair} - {None}) == 2), [])
     named = reading.options.edge_columns
-    return end_columns(table, finder.is_node, named if all(map(table.find, named)) else [], others, pair)
-
-
-def end_columns(
-    table: Table, is_node: IsNode, named: list[str], others: Sequence[str], usual: Sequence[str]
-) -> list[str]:
-    """Find the source's and the destination's. `others` have another role, and `usual` is the pair to try first."""
-    if named:
+    if named and all(map(table.find, named)):
         ends = [table.need(name, "--edge-columns") for name in named]
         if len(ends) != 2 or len(set(ends) - set(others)) != 2:
             raise BadInput("--edge-columns takes two different columns, as in from,to, and neither has another role.")
         return ends
+    of_run = sorted(reading.run.relations if reading.run else [], key=lambda relation: relation.name != spelt.relation)
+    kinds = [kind for kind in (spelt.source_kind, spelt.destination_kind) if kind]
+    # A database's link table names its ends after their kinds.
+    likely = [*(relation.end_columns for relation in of_run), kinds, [f"{kind} id" for kind in kinds]]
+    usual = next((pair for pair in likely if len({table.find(name) for name in pair} - {None}) == 2), [])
     repeated = [(name, again(name)) for name in table.columns if again(name) in table.columns]
     for pair in (usual, *USUAL_ENDS, *(repeated if len(repeated) == 1 else ())):
         ends = [found for found in map(table.find, pair) if found and found not in others]
@@ -167,7 +159,7 @@ def end_columns(
         free = [name for name in free if not name.startswith("Unnamed: ")]
     if len(free) > 2 and table.columns[0] != "1":
         sample = zip(free, table.sample(free), strict=True)
-        free = [name for name, ids in sample if could_be_ids(ids) and np.sum(is_node(ids)) > len(ids) / 2]
+        free = [name for name, ids in sample if could_be_ids(ids) and np.sum(finder.is_node(ids)) > len(ids) / 2]
         if len(free) != 2:
             known = console.listing(table.columns)
             raise BadInput(f"{table.name}: which of {known} are the ends? Give --edge-columns.")

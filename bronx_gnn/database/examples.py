@@ -37,11 +37,9 @@ class Joined(Table):
 
     def cells(self, role: str, known_mark: DecimalMark | None = None) -> Cells:
         first, *others = (each.cells(each.roles[role], known_mark) for each in self.tables)
-        return (
-            replace(first, table=self, values=joined_cells([each.values for each in (first, *others)]))
-            if others
-            else first
-        )
+        if not others:
+            return first
+        return replace(first, table=self, values=joined_cells([each.values for each in (first, *others)]))
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         yield pa.table({role: self.cells(role).values for role in columns})
@@ -64,7 +62,6 @@ class ExampleRows:
     """Each example's row there, or `UNKNOWN` for a node that only the edges name."""
     id_columns: list[str]
     """The user's names for the ends, unless the examples are the nodes."""
-
     links: Sequence[str] = ()
     """The names of the relations whose rows these are, where those are links."""
 
@@ -90,9 +87,8 @@ def find_examples(reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTable]
     if source == "nodes":
         wanted = [kind.name for kind in run.kinds if kind.has_labels]
         if not nodes.tables.keys() & set(wanted):
-            raise BadInput(
-                f"The run predicts for {console.listing(wanted)}. Give those nodes, as in --nodes {wanted[0]}=FILE."
-            )
+            cure = f"Give those nodes, as in --nodes {wanted[0]}=FILE."
+            raise BadInput(f"The run predicts for {console.listing(wanted)}. {cure}")
         return _of_nodes(nodes, wanted)
     if len(run.examples.id_columns) > 1 or run.examples.features:
         raise BadInput("The run predicts the rows of a table of examples. Give one with --examples.")
@@ -105,7 +101,7 @@ def _of_nodes(nodes: NodeIndex, kinds: list[str]) -> ExampleRows:
     indices = np.concatenate([np.empty(0, int), *(table.indices for table in tables)])
     row_of[indices] = np.arange(len(indices))
     chosen = np.flatnonzero(np.isin(nodes.kinds, list(map(nodes.names.position, kinds)))).astype(np.int32)
-    return ExampleRows("nodes", chosen[:, None], Joined([table.rows for table in tables]), row_of[chosen], [])
+    return ExampleRows("nodes", chosen[:, None], Joined(tables), row_of[chosen], [])
 
 
 def _of_edges(reading: Reading, edges: Sequence[EdgeTable], relations: Names) -> ExampleRows:
@@ -138,10 +134,8 @@ def _of_links(reading: Reading, edges: Sequence[EdgeTable], relations: Names) ->
     ends = np.concatenate([each.ends for each in tables])
     is_link = np.concatenate([np.isin(each.names, positions) for each in tables])
     rows = np.flatnonzero(is_link & (ends >= 0).all(axis=1) & (ends[:, 0] != ends[:, 1]))
-    joined = Joined([each.rows for each in tables])
-    return ExampleRows(
-        "edges", ends[rows], joined, rows, tables[0].end_columns, [relations.spelling(name) for name in names]
-    )
+    links = [relations.spelling(name) for name in names]
+    return ExampleRows("edges", ends[rows], Joined([each.rows for each in tables]), rows, tables[0].end_columns, links)
 
 
 def _of_their_table(reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTable]) -> ExampleRows:
@@ -149,8 +143,7 @@ def _of_their_table(reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTabl
     if list(reading.inputs.by_name("examples")) != [None]:
         raise BadInput("--examples takes a file without a name. Name the kinds of its ids with --example-ids.")
     table = reading.inputs.open("examples", None, partial(start_of_nodes, options, None))
-    needs_label, needs_split = (name not in reading.optional for name in (options.label, options.split))
-    roles = find_roles(table, options, needs_label=needs_label, needs_split=needs_split)
+    roles = find_roles(table, reading, must_have=True)
     time = _time_column(table, list(roles.values()), reading)
     roles |= {"time": time} if time else {}
     lookups = {kind: Lookup(ids) for kind, ids in nodes.ids_by_kind.items() if len(ids)}
@@ -169,10 +162,8 @@ def _of_their_table(reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTabl
         places = lookups[kind].rows(ids)
         if reading.settings.data.unknown_nodes != "drop" and places.min() < 0:
             hint = lookups[kind].hint(str(ids[places.argmin()]))
-            cure = "Add the node, or set data.unknown_nodes=drop."
-            cells.require(
-                places >= 0, f"is no {kind} ({console.count(int(np.sum(places < 0)), 'such row')}).{hint} {cure}"
-            )
+            count = console.count(int(np.sum(places < 0)), "such row")
+            cells.require(places >= 0, f"is no {kind} ({count}).{hint} Add the node, or set data.unknown_nodes=drop.")
         ends.append(np.where(places < 0, UNKNOWN, nodes.members(kind)[places]).astype(np.int32))
     known = np.flatnonzero(np.min(ends, axis=0) >= 0)
     if len(known) < len(rows):
@@ -188,16 +179,10 @@ def _time_column(table: Table, taken: list[str], reading: Reading) -> str | None
     if found or not options.are_timed:
         return found
     features = reading.run.examples.features if reading.run else None
-    taken = [
-        *taken,
-        *options.feature_columns,
-        *options.categorical,
-        *options.drop_columns,
-        *(each.name for each in (features.columns if features else ())),
-    ]
-    return table.find("as_of") or sole_date_column(
-        table, [name for name in table.columns if name not in taken], "--time"
-    )
+    of_features = [each.name for each in features.columns] if features else []
+    named = {*taken, *options.feature_columns, *options.categorical, *options.drop_columns, *of_features}
+    free = [name for name in table.columns if name not in named]
+    return table.find("as_of") or sole_date_column(table, free, "--time")
 
 
 def _id_columns(
@@ -212,7 +197,7 @@ def _id_columns(
 
     kinds_by_name: dict[str, set[str]] = {}
     for kind in nodes.ids_by_kind:
-        own = nodes.tables[kind].rows.roles["id"] if kind in nodes.tables else kind
+        own = nodes.tables[kind].roles["id"] if kind in nodes.tables else kind
         for name in (own, kind, f"{kind} id"):
             kinds_by_name.setdefault(plain(name), set()).add(kind)
     for each in (each for each in edges if len(each.ends) and each.ends[0].min() >= 0):

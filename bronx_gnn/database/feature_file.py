@@ -23,7 +23,7 @@ from bronx_gnn.graph.features import FeatureSchema
 from bronx_gnn.graph.raw import Features, RawFeatures, in_enough_precision, padded
 from bronx_gnn.graph.workspace import Workspace
 from bronx_gnn.storage import mapped
-from bronx_gnn.storage.location import locate
+from bronx_gnn.storage.location import Location, locate
 from bronx_gnn.storage.text import TextFile
 from bronx_gnn.tables.cells import Cells
 from bronx_gnn.tables.delimited import Start, Top
@@ -44,7 +44,7 @@ def read_matrices(reading: Reading, nodes: NodeIndex) -> dict[str, RawFeatures]:
     for name in given:
         kind = nodes.names.spelling(name or next(iter(nodes.tables)))
         if kind in nodes.tables:
-            matrices[kind] = _read_matrix(reading, name, Lookup(nodes.ids_by_kind[kind]), len(nodes.tables[kind].rows))
+            matrices[kind] = _read_matrix(reading, name, Lookup(nodes.ids_by_kind[kind]), len(nodes.tables[kind]))
         elif reading.run is None:
             known = console.listing(list(nodes.tables))
             raise BadInput(f"--feature-file names {kind}, which has no node table. These have one: {known}.")
@@ -52,6 +52,7 @@ def read_matrices(reading: Reading, nodes: NodeIndex) -> dict[str, RawFeatures]:
 
 
 def _read_matrix(reading: Reading, kind: str | None, lookup: Lookup, rows: int) -> RawFeatures:
+    """Give a row for each of `lookup`'s ids, of which the first `rows` are the node table's."""
     inputs = reading.inputs
     given = inputs.feature_file(kind)
     if isinstance(given, pd.DataFrame) and given.index.name is not None:
@@ -60,15 +61,12 @@ def _read_matrix(reading: Reading, kind: str | None, lookup: Lookup, rows: int) 
         values = given.to_numpy(float) if isinstance(given, pd.DataFrame) else given
         title = "the feature matrix" if kind is None else f"the feature matrix of {kind}"
         names = list(map(str, getattr(given, "columns", ())))
-        return RawFeatures((), as_features(values, title, rows, len(lookup.ids), inputs.workspace), names)
+        return RawFeatures((), _as_features(values, title, rows, len(lookup.ids), inputs.workspace), names)
     elif is_matrix_file(Path(given)):
-        path = inputs.downloads.local(locate(given))
-        return RawFeatures(
-            (), read_feature_file(path, locate(given).name, lookup, rows, reading.notes, inputs.workspace)
-        )
+        return RawFeatures((), _from_file(locate(given), lookup, rows, reading))
     else:
-        table = inputs.open("feature_file", kind, partial(start_of_features, lookup))
-    return RawFeatures((), *features_by_id(table, lookup, rows, reading.notes, inputs.workspace))
+        table = inputs.open("feature_file", kind, partial(_start_of_features, lookup))
+    return _from_table(table, lookup, rows, reading.notes, inputs.workspace)
 
 
 def like_the_schemas(found: RawFeatures, wanted: FeatureSchema | None, reading: Reading) -> RawFeatures:
@@ -98,28 +96,25 @@ def like_the_schemas(found: RawFeatures, wanted: FeatureSchema | None, reading: 
     return RawFeatures((), matrix)
 
 
-def read_feature_file(
-    path: Path, name: str, lookup: Lookup, rows: int, notes: list[str], workspace: Workspace
-) -> Features:
-    """A row for each of `lookup`'s ids, of which the first `rows` are the node table's."""
+def _from_file(file: Location, lookup: Lookup, rows: int, reading: Reading) -> Features:
+    path = reading.inputs.downloads.local(file)
     try:
         if path.suffix.lower() == ".npy":
             matrix = mapped.open_array(path)
         elif path.suffix.lower() == ".npz":
             matrix = scipy.sparse.load_npz(path)
         else:
-            return _from_json(TextFile(path, name), lookup, rows, notes)
-        return as_features(matrix, name, rows, len(lookup.ids), workspace)
+            return _from_json(TextFile(path, file.name), lookup, rows, reading.notes)
+        return _as_features(matrix, file.name, rows, len(lookup.ids), reading.inputs.workspace)
     except BadInput:
         raise
     except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         reason = getattr(error, "strerror", None) or str(error).partition(". ")[0]
-        raise BadInput(
-            f"{name} cannot be read: {reason}. Save numbers with numpy.save or scipy.sparse.save_npz."
-        ) from None
+        cure = "Save numbers with numpy.save or scipy.sparse.save_npz."
+        raise BadInput(f"{file.name} cannot be read: {reason}. {cure}") from None
 
 
-def as_features(matrix: Any, name: str, rows: int, nodes: int, workspace: Workspace) -> Features:
+def _as_features(matrix: Any, name: str, rows: int, nodes: int, workspace: Workspace) -> Features:
     matrix = matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix
     if matrix.ndim != 2 or matrix.dtype.kind not in "biuf" or matrix.shape[0] != rows or not matrix.shape[1]:
         raise BadInput(
@@ -158,9 +153,8 @@ def _from_json(file: TextFile, lookup: Lookup, rows: int, notes: list[str]) -> c
     unknown = places < 0
     if unknown.any():
         key = keys[unknown.argmax()]
-        raise BadInput(
-            f'{file.name}: "{key}" is not a node ({unknown.sum():,} such ids).{lookup.hint(key)} Check --id.'
-        )
+        count = f"{unknown.sum():,} such ids"
+        raise BadInput(f'{file.name}: "{key}" is not a node ({count}).{lookup.hint(key)} Check --id.')
     counts = np.bincount(places, minlength=len(lookup.ids))
     if counts.max() > 1:
         raise BadInput(f'{file.name}: "{lookup.ids[counts.argmax()]}" appears twice. Give each node one list.')
@@ -183,10 +177,8 @@ def _whole_if_it_is(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
-def features_by_id(
-    table: Table, lookup: Lookup, rows: int, notes: list[str], workspace: Workspace
-) -> tuple[np.ndarray, list[str]]:
-    """A table's numbers in the order of the nodes, and their columns' names."""
+def _from_table(table: Table, lookup: Lookup, rows: int, notes: list[str], workspace: Workspace) -> RawFeatures:
+    """Put a table's numbers in the order of the nodes."""
     content = workspace.hold(table.batches(table.columns), table.name)
     if table.remarks:
         notes.append(f"features from {table.title}")
@@ -218,27 +210,23 @@ def features_by_id(
         np.column_stack([np.empty((some.stop - some.start, 0)), *(column[some] for column in found.values())])
         for some in workspace.chunks(nodes, len(found))
     )
-    return as_features(matrix, table.name, nodes, nodes, workspace), list(found)
+    return RawFeatures((), _as_features(matrix, table.name, nodes, nodes, workspace), list(found))
 
 
 def _id_column(table: Table, cells_of: Callable[[str], Cells], lookup: Lookup) -> str:
-    """A data frame's index, or else a column that names nodes: one that is called like an id, or the first."""
+    """Choose a data frame's index, or else a column that names nodes: one called like an id, or the first."""
     index = [name for name in table.index_columns if name in table.columns]
     # pandas' row numbers come first, and may look like nodes too.
-    in_turn = map(
-        cells_of, sorted(table.columns, key=lambda name: name.startswith("Unnamed: ") or not looks_like_id(name))
-    )
-    naming = (cells.name for cells in in_turn if are_ids(cells.values) and (lookup.rows(cells.values) >= 0).any())
+    names = sorted(table.columns, key=lambda name: name.startswith("Unnamed: ") or not looks_like_id(name))
+    naming = (cells.name for cells in map(cells_of, names) if are_ids(cells.values) and lookup.has(cells.values).any())
     return next(itertools.chain(index, naming), table.columns[0])
 
 
-def start_of_features(lookup: Lookup, top: Top) -> Start | None:
+def _start_of_features(lookup: Lookup, top: Top) -> Start | None:
     """The data starts at the first row that names a node, and any full row above it is the header."""
     full = [at for at, row in enumerate(top.rows) if len(row) == top.width > 1]
     by_column = (pa.array([top.rows[at][column] for at in full], pa.string()) for column in range(top.width))
-    known = next(
-        (each for each in (lookup.rows(cells) >= 0 for cells in by_column) if each.sum() > len(full) / 2), None
-    )
+    known = next((each for each in map(lookup.has, by_column) if each.sum() > len(full) / 2), None)
     if known is None:
         return None
     first = int(known.argmax())

@@ -28,13 +28,8 @@ class Detail(NamedTuple):
     has_extremes: bool
 
 
-OF_EXAMPLES = Detail((1, 4, 16), (7, 30, 120, 365), has_extremes=True)
-OF_VERSIONS = Detail((4,), (), has_extremes=False)
-"""There are many versions to an example, and more detail in them predicts no better."""
-
-
 class Moments(NamedTuple):
-    """Some nodes, each at a time."""
+    """Some nodes, each with a time of its own."""
 
     nodes: np.ndarray
     times: np.ndarray
@@ -97,10 +92,8 @@ class History:
         places = {"the first": starts, "the last": stops - 1}
         places |= {f"the {window}th last": stops - window for window in detail.windows if window > 1}
         for name, rows in places.items():
-            yield (
-                f"age of {name}",
-                np.log1p(age(moments.times, _at(times, rows, (starts <= rows) & (rows < stops)), unit)),
-            )
+            then = _at(times, rows, (starts <= rows) & (rows < stops))
+            yield f"age of {name}", np.log1p(age(moments.times, then, unit))
 
         recent = {
             f"in {days} days": _bisect(starts, stops, partial(_is_before, times, moments.times - days * unit))
@@ -153,8 +146,7 @@ def sort_rows(records: Records, workspace: Workspace, of_pairs: list[int] | None
     last, and the rest is settled by a hash of their content, in which outcomes have the last say.
     """
     nodes = records.nodes
-    assert nodes.times is not None
-    is_outcome = [each.is_outcome for each in records.schema.attributes for _ in each.number_names]
+    is_outcome = np.array([each.is_outcome for each in records.schema.attributes for _ in each.number_names], bool)
 
     def blocks() -> Iterator[Columns]:
         for rows in records.edges_both_ways():
@@ -163,19 +155,15 @@ def sort_rows(records: Records, workspace: Workspace, of_pairs: list[int] | None
             assert rows.times is not None
             born = nodes.times[rows.sources]
             times = np.maximum(rows.times, np.maximum(born, nodes.times[rows.destinations]))
-            numbers = np.nan_to_num(rows.attributes, nan=np.inf, posinf=np.inf).astype(np.float64).T
+            numbers = np.nan_to_num(rows.attributes, nan=np.inf, posinf=np.inf).astype(np.float64).T[~is_outcome]
             weights = [] if rows.weights is None else [rows.weights.astype(np.float64)]
-            luck = mixed_keys(
-                nodes.keys[rows.sources], nodes.keys[rows.destinations], *weights, *numbers[~np.array(is_outcome, bool)]
-            )
+            key = rows.destinations if of_pairs is None else pair_key(rows.destinations, rows.sources)
             block = {
                 "relation": rows.relations.astype(np.int16),
-                "key": rows.destinations.astype(np.int64)
-                if of_pairs is None
-                else pair_key(rows.destinations, rows.sources),
+                "key": key.astype(np.int64, copy=False),
                 "time": times,
                 "is_new": born == times,
-                "luck": luck,
+                "luck": mixed_keys(nodes.keys[rows.sources], nodes.keys[rows.destinations], *weights, *numbers),
                 "source": rows.sources.astype(np.int32),
             }
             block |= {f"a{at}": values.astype(np.float32) for at, values in enumerate(rows.attributes.T)}

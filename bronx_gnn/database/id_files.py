@@ -9,8 +9,9 @@ import pyarrow as pa
 from bronx_gnn import console
 from bronx_gnn.config.schema import Settings, Tables
 from bronx_gnn.database.examples import Joined
-from bronx_gnn.database.labels import read_labels
-from bronx_gnn.database.rows import NodeTable, Reading, find_roles, label_names
+from bronx_gnn.database.kinds import NodeTable
+from bronx_gnn.database.rows import Reading, find_roles, label_names
+from bronx_gnn.database.targets import read_labels
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.storage.location import Downloads, Location
@@ -27,14 +28,14 @@ class LateLabels(NamedTuple):
     ids: pa.Array
     kinds: pa.Array | None
     labels: pa.Array
-    """As shards have them."""
+    """In the form in which shards store labels."""
 
 
 def read_wanted(file: Location, schema: Schema, is_node: IsNode) -> Cells:
-    """A list of ids, or a table with a column of them."""
+    """Read a list of ids, or a table with a column of them."""
     names = [*_id_columns(schema), "node_id"]
     table = _inputs(file, Tables()).open("nodes", None, partial(_start_of_ids, names, is_node))
-    column = next(filter(None, map(table.find, names)), None) or guess_id_column(table, table.columns)
+    column = table.find(*names) or guess_id_column(table, table.columns)
     cells = Cells(table, column, decoded(pa.concat_tables(table.batches([column]))[column]))
     console.say(f"{table.title}: {console.count(len(cells.values), 'id')}")
     return Cells(table, column, as_ids(cells))
@@ -68,11 +69,12 @@ def read_late_labels(file: Location, settings: Settings, schema: Schema) -> Late
     if table.find("label") and not all(map(table.find, label_names(options, table))):
         options = options.model_copy(update={"label": "label"})
     reading = Reading(settings.model_copy(update={"tables": options}), inputs, schema.of_tables)
-    roles = find_roles(table, options, needs_label=True, needs_split=False)
+    roles = find_roles(table, reading, must_have=True)
     free = [name for name in table.columns if name not in roles.values()]
     if not free:
         raise BadInput(f"{table.name} needs a column of ids beside the labels.")
-    nodes = NodeTable(table, roles | {"id": table.find(usual or "") or guess_id_column(table, free)}, reading)
+    roles["id"] = table.find(usual or "") or guess_id_column(table, free)
+    nodes = NodeTable(table.name, table, roles, reading, has_labels=True)
     values, labels = read_labels(Joined([nodes]), reading, schema.labels, reading.notes)
     for note in reading.notes:
         console.warn(f"{table.name}: {note}.")
@@ -86,9 +88,8 @@ def read_late_labels(file: Location, settings: Settings, schema: Schema) -> Late
 
 def _id_columns(schema: Schema) -> list[str]:
     tables = schema.of_tables
-    return tables.examples.id_columns[:1] or [
-        kind.id_column for kind in tables.kinds if kind.has_labels and kind.id_column
-    ]
+    of_kinds = [kind.id_column for kind in tables.kinds if kind.has_labels and kind.id_column]
+    return tables.examples.id_columns[:1] or of_kinds
 
 
 def _inputs(file: Location, options: Tables) -> TableInputs:

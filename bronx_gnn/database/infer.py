@@ -42,7 +42,7 @@ def infer_schema(database: Database, targets: Targets) -> Schema:
         relations=relations,
         attributes=attributes,
         labels=targets.schema,
-        split_cuts=targets.split.cuts,
+        split_cuts=targets.cuts,
         examples=_examples(database, targets),
         times=None if timeline is None else "dates" if timeline.is_date else "numbers",
     )
@@ -72,22 +72,20 @@ def _kind(database: Database, targets: Targets, name: str) -> NodeKind:
     table = database.nodes.tables.get(name)
     if table is None:
         return kind
-    is_timed = database.timeline is not None and "time" in table.rows.roles
+    is_timed = database.timeline is not None and "time" in table.roles
     early = database.timeline.nodes[table.indices] < targets.horizon if database.timeline and is_timed else None
     apart = database.matrices.get(name, RawFeatures())
     is_past = is_timed and database.examples.source == "examples" and not _has_examples(database, name)
-    columns = list(
-        _features(database, targets, table.rows, early, only_named=apart.matrix is not None, is_past=is_past)
-    )
+    columns = list(_features(database, targets, table, early, only_named=apart.matrix is not None, is_past=is_past))
     if database.timeline is not None and not is_timed and not _has_examples(database, name):
         _refuse_later_dates(database, targets, name, columns)
     features = _feature_schema(columns, apart)
     found = {
-        "id_column": table.rows.roles["id"],
-        "time_column": table.rows.roles.get("time"),
+        "id_column": table.roles["id"],
+        "time_column": table.roles.get("time"),
         "has_labels": table.has_labels,
         "groups": {"features": features} if features else {},
-        "summarised": list(_summarised(table.rows, columns, early))[:_SUMMARISED_COLUMNS] if is_timed else [],
+        "summarised": list(_summarised(table, columns, early))[:_SUMMARISED_COLUMNS] if is_timed else [],
     }
     return kind.model_copy(update=found)
 
@@ -98,7 +96,7 @@ def _has_examples(database: Database, kind: str) -> bool:
 
 def _refuse_later_dates(database: Database, targets: Targets, kind: str, columns: list[Column]) -> None:
     """Refuse what may be a table of events whose time was not named. Every example would see all of its rows."""
-    rows = database.nodes.tables[kind].rows
+    rows = database.nodes.tables[kind]
     position = database.nodes.names.position(kind)
     untimed = (each.ends[:_EDGE_ROWS_TO_LOOK_AT] for each in database.edges if "time" not in each.rows.roles)
     if not any(np.any(database.nodes.kinds[ends] == position) for ends in untimed):
@@ -122,13 +120,7 @@ def _feature_schema(columns: list[Column], apart: RawFeatures) -> FeatureSchema 
 
 
 def _features(
-    database: Database,
-    targets: Targets,
-    rows: RowTable,
-    early: np.ndarray | None,
-    *,
-    only_named: bool,
-    is_past: bool = False,
+    database: Database, targets: Targets, rows: RowTable, early: np.ndarray | None, *, only_named: bool, is_past: bool
 ) -> Iterator[Column]:
     """Choose among a table's columns by the rows that are `early`, or by all.
 
@@ -152,7 +144,8 @@ def _features(
     taken = {*rows.roles.values(), *(database.examples.id_columns if "id" not in rows.roles else ())}
     if labels is None and database.examples.source == "examples":
         taken -= set(rows.label_columns)
-    has_labels = labels is not None and reading.format.labelled(labels).sum() >= _FEWEST_LABELS_TO_COMPARE
+    if labels is not None and reading.format.labelled(labels).sum() < _FEWEST_LABELS_TO_COMPARE:
+        labels = None
     left_out = defaultdict(list)
     for name in (name for name in rows.columns if name in asked_for or name not in taken):
         cells = rows.head(name)
@@ -166,12 +159,7 @@ def _features(
             reason = "not among --feature-columns"
         else:
             reason = reason_to_leave_out(cells)
-            if (
-                not reason
-                and labels is not None
-                and has_labels
-                and not (holds_lists or pa.types.is_nested(cells.values.type))
-            ):
+            if not reason and labels is not None and not (holds_lists or pa.types.is_nested(cells.values.type)):
                 reason = "the label again" if reading.format.is_copy(cells, labels) else None
         if reason:
             left_out[reason].append(name)
@@ -180,9 +168,8 @@ def _features(
         if column.is_categorical:
             check_categories(cells, column)
         yield column
-    where = (
-        f" of {rows.table.name}" if len(database.nodes.tables) + (database.examples.source == "examples") > 1 else ""
-    )
+    is_one_of_several = len(database.nodes.tables) + (database.examples.source == "examples") > 1
+    where = f" of {rows.table.name}" if is_one_of_several else ""
     reading.notes.extend(f"left out{where} ({reason}): {console.listing(names)}" for reason, names in left_out.items())
 
 
@@ -214,9 +201,8 @@ def _relations(database: Database, targets: Targets, attributes: list[Column]) -
     for chunk in database.edge_chunks():
         codes, relations = database.relations_in(chunk)
         has = [each.name for each in attributes if chunk.table.rows.table.find(each.name)] if database.timeline else []
-        for relation in filter(
-            None, (relations[code] for code in np.unique(codes[_is_early(database, targets, chunk)]))
-        ):
+        early_codes = np.unique(codes[_is_early(database, targets, chunk)])
+        for relation in filter(None, (relations[code] for code in early_codes)):
             found.setdefault(relation.key, relation.model_copy(update={"weight": weight, "attributes": has}))
     if not found:
         when = f" before --val-from {options.val_from}" if options.val_from else ""
@@ -269,9 +255,8 @@ def _examples(database: Database, targets: Targets) -> ExampleSchema:
         ends = [[name] for name, table in database.nodes.tables.items() if table.has_labels]
         return ExampleSchema(ends=sorted(ends))
     combinations = np.unique(database.nodes.kinds[examples.nodes[slice(None) if early is None else early]], axis=0)
-    relations: list[str] = []
+    relations = sorted(examples.links)
     if examples.links:
-        relations = sorted(examples.links)
         columns = []
     elif examples.source == "edges":
         tables = [each for each in database.edges if each.rows in examples.joined.tables]
@@ -282,7 +267,7 @@ def _examples(database: Database, targets: Targets) -> ExampleSchema:
         [rows] = examples.joined.tables
         is_early = np.zeros(len(rows), bool)
         is_early[examples.rows] = True if early is None else early
-        columns = list(_features(database, targets, rows, is_early, only_named=False))
+        columns = list(_features(database, targets, rows, is_early, only_named=False, is_past=False))
     return ExampleSchema(
         source=examples.source,
         ends=sorted([names[kind] for kind in each] for each in combinations),

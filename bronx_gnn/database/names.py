@@ -32,7 +32,7 @@ class Names:
         return self.spellings[self.position(name)]
 
     def of_cells(self, cells: Cells, noun: str) -> np.ndarray:
-        """The position of each cell's name."""
+        """Give the position of each cell's name."""
         cells.require(cells.text.is_valid(), f"is blank. Give the row a {noun}, or remove it.")
         encoded = cells.text.dictionary_encode()
         names = encoded.dictionary.to_pylist()

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bronx_gnn import console
-from bronx_gnn.database.kinds import KindTable
+from bronx_gnn.database.kinds import NodeTable
 from bronx_gnn.database.names import Names
 from bronx_gnn.database.rows import Reading
 from bronx_gnn.errors import BadInput
@@ -26,14 +26,14 @@ _NAME_THE_ENDS = "Name the kinds of the ends, as in --edges SOURCE_KIND:RELATION
 @dataclass(frozen=True)
 class NodeIndex:
     names: Names
-    tables: dict[str, KindTable]
+    tables: dict[str, NodeTable]
     kinds: np.ndarray
     """Each node's position among the names."""
     ids_by_kind: dict[str, pa.Array]
 
     @property
     def with_rows(self) -> int:
-        return sum(len(table.rows) for table in self.tables.values())
+        return sum(map(len, self.tables.values()))
 
     def members(self, kind: str) -> np.ndarray:
         return np.flatnonzero(self.kinds == self.names.position(kind))
@@ -58,7 +58,7 @@ class NodeIndex:
 class EndFinder:
     """Finds the nodes at the ends of edges. Those without a row get their indices once all tables have been seen."""
 
-    def __init__(self, tables: Sequence[KindTable], names: Names, reading: Reading) -> None:
+    def __init__(self, tables: Sequence[NodeTable], names: Names, reading: Reading) -> None:
         self._tables = tables
         self._names = names
         self._reading = reading
@@ -69,7 +69,7 @@ class EndFinder:
     def is_node(self, ids: pa.Array) -> np.ndarray:
         if not self._tables:
             return np.zeros(len(ids), bool)
-        return np.any([kind.rows.lookup.has(ids) for kind in self._tables], axis=0)
+        return np.any([kind.lookup.has(ids) for kind in self._tables], axis=0)
 
     def find(
         self, table: Table, columns: Sequence[str], kinds: Sequence[str | None], batches: Iterator[pa.Table]
@@ -98,9 +98,8 @@ class EndFinder:
         unknown = self._workspace.hold(strays())
         pairs = found.finish()
         if sum(blanks):
-            self._reading.notes.append(
-                f"{table.name}: {console.count(sum(blanks), 'row')} with a blank end, and so no edge"
-            )
+            rows = console.count(sum(blanks), "row")
+            self._reading.notes.append(f"{table.name}: {rows} with a blank end, and so no edge")
         policy = self._reading.settings.data.unknown_nodes
         may_add = [not own or (policy == "add" and len(own) == 1) for own in candidates]
         refused = [side for side in range(2) if not may_add[side] and unknown[side + 1].null_count < len(unknown)]
@@ -114,12 +113,12 @@ class EndFinder:
     def finish(self) -> NodeIndex:
         """Add the nodes that only edges name, and fill in their indices."""
         tables = {table.name: table for table in self._tables}
-        kinds = np.empty(sum(len(table.rows) for table in self._tables), np.int16)
+        kinds = np.empty(sum(map(len, self._tables)), np.int16)
         for table in self._tables:
             kinds[table.indices] = self._names.position(table.name)
         ids_by_kind = {}
         for position, name in enumerate(self._names.spellings):
-            ids = tables[name].rows.lookup.ids if name in tables else pa.array([], pa.int64())
+            ids = tables[name].lookup.ids if name in tables else pa.array([], pa.int64())
             own = [(ends, new) for ends, kind, new in self._new if kind == position]
             added = pa.chunked_array([chunk for _, new in own for chunk in new["id"].chunks], pa.large_string())
             added = added.unique().drop_null()
@@ -137,12 +136,12 @@ class EndFinder:
             return np.zeros(len(cells.values), bool)
         return (cells.values if is_uuid(cells.values) else cells.text).is_null().to_numpy(False)
 
-    def _look_up(self, cells: Cells, ids: pa.Array, candidates: Sequence[KindTable]) -> np.ndarray:
+    def _look_up(self, cells: Cells, ids: pa.Array, candidates: Sequence[NodeTable]) -> np.ndarray:
         if len(self._tables) == len(candidates) == 1:
-            return candidates[0].rows.lookup.rows(ids)
+            return candidates[0].lookup.rows(ids)
         indices = np.full(len(ids), UNKNOWN, np.int32)
         for table in candidates:
-            rows = table.rows.lookup.rows(ids)
+            rows = table.lookup.rows(ids)
             shared = (rows >= 0) & (indices >= 0)
             if shared.any():
                 other = next(each for each in candidates if indices[shared.argmax()] in each.indices)
@@ -151,7 +150,7 @@ class EndFinder:
         return indices
 
     def _unknown(
-        self, table: Table, columns: Sequence[str], strays: pa.Table, sides: list[int], tables: list[list[KindTable]]
+        self, table: Table, columns: Sequence[str], strays: pa.Table, sides: list[int], tables: list[list[NodeTable]]
     ) -> BadInput:
         is_stray = np.stack([strays[side + 1].is_valid().to_numpy() for side in sides], axis=1)
         first = int(is_stray.any(axis=1).argmax())
@@ -162,24 +161,23 @@ class EndFinder:
         start = f'{table.where(strays["row"][first].as_py())}: node "{name}"'
         start += f" in {columns[side]}" if len(self._names.spellings) > 1 else ""
         count = console.count(is_stray.any(axis=1).sum(), "such edge")
-        other = next((each for each in self._tables if each.rows.lookup.has(ids[:1])[0]), None)
+        other = next((each for each in self._tables if each.lookup.has(ids[:1])[0]), None)
         if other is not None:
             return BadInput(
                 f"{start} is of the kind {other.name}, and should be of {own[0].name} ({count}). Correct the row or "
                 "the relation's kinds, or swap the ends with --edge-columns."
             )
-        hint = "".join(each.rows.lookup.hint(name) for each in own)
-        likely = own if len(own) == 1 else [each for each in own if each.rows.other_column_with(ids[:1])]
+        hint = "".join(each.lookup.hint(name) for each in own)
+        likely = own if len(own) == 1 else [each for each in own if each.other_column_with(ids[:1])]
         if likely:
-            problem = likely[0].rows.explain_unknown(ids if len(own) == 1 else ids[:1])
-            return BadInput(
-                f"{start} {problem} ({count}).{hint} Add the nodes, or set data.unknown_nodes to drop or add."
-            )
+            problem = likely[0].explain_unknown(ids if len(own) == 1 else ids[:1])
+            cure = "Add the nodes, or set data.unknown_nodes to drop or add."
+            return BadInput(f"{start} {problem} ({count}).{hint} {cure}")
         return BadInput(
             f"{start} is in no node table ({count}).{hint} Add the nodes, or set data.unknown_nodes=drop. If they are "
             f"of a kind without a table: {_NAME_THE_ENDS}"
         )
 
 
-def _spelt_alike(ids: pa.Array, tables: Sequence[KindTable]) -> pa.Array:
-    return tables[0].rows.lookup.spelt_alike(ids) if tables else without_point(as_text(ids))
+def _spelt_alike(ids: pa.Array, tables: Sequence[NodeTable]) -> pa.Array:
+    return tables[0].lookup.spelt_alike(ids) if tables else without_point(as_text(ids))

@@ -26,7 +26,7 @@ class EdgeChunk(NamedTuple):
     table: EdgeTable
     rows: slice
     times: np.ndarray | None
-    """As the table gives them."""
+    """The rows' times, as the table gives them."""
 
     @property
     def ends(self) -> np.ndarray:
@@ -59,10 +59,11 @@ class Database:
         else:
             of_ends = self._kinds_and_none[chunk.ends]
             codes, distinct = pd.factorize(np.ravel_multi_index((chunk.table.names[chunk.rows], *of_ends.T), shape))
-        return codes, [
-            None
-            if len(kinds) in (source, destination)
-            else Relation(
+
+        def relation(name: int, source: int, destination: int) -> Relation | None:
+            if len(kinds) in (source, destination):
+                return None
+            return Relation(
                 name=self.relation_names.spellings[name],
                 source_kind=kinds[source],
                 destination_kind=kinds[destination],
@@ -70,8 +71,8 @@ class Database:
                 end_columns=chunk.table.end_columns,
                 time_column=chunk.table.rows.roles.get("time"),
             )
-            for name, source, destination in zip(*np.unravel_index(distinct, shape), strict=True)
-        ]
+
+        return codes, list(map(relation, *np.unravel_index(distinct, shape)))
 
     @cached_property
     def _kinds_and_none(self) -> np.ndarray:
@@ -87,7 +88,7 @@ def open_database(reading: Reading) -> Database:
     relation_names = Names([relation.name for relation in run.relations] if run else ())
     kinds = open_kinds(reading, kind_names)
     if options.label is None and options.links is None and run is None:
-        columns = f" {kinds[0].rows.table.name} has: {console.listing(kinds[0].rows.columns, 20)}." if kinds else ""
+        columns = f" {kinds[0].table.name} has: {console.listing(kinds[0].columns, 20)}." if kinds else ""
         raise BadInput(f"Name the column to predict with --label, or give --links.{columns}")
     finder = EndFinder(kinds, kind_names, reading)
     has_labels = reading.inputs.by_name("examples") or any(kind.has_labels for kind in kinds)
@@ -95,13 +96,13 @@ def open_database(reading: Reading) -> Database:
     nodes = finder.finish()
     examples = find_examples(reading, nodes, edges, relation_names)
     for kind in kinds:
-        kind.rows.lookup.release()
+        kind.lookup.release()
 
-    marks = {kind.rows.decimal_mark for kind in kinds} - {None}
+    marks = {kind.decimal_mark for kind in kinds} - {None}
     for table in (each.rows for each in edges if len(marks) == 1):
         table.usual_mark = min(filter(None, marks))
     own = examples.joined.tables if examples.source == "examples" else []
-    _check_names(reading, [*(kind.rows for kind in kinds), *own], [each.rows for each in edges])
+    _check_names(reading, [*kinds, *own], [each.rows for each in edges])
     if run is None and not (examples.joined.label_roles or options.links):
         raise BadInput(f"{options.label} is blank in every node table. Label some nodes.")
     timeline = read_timeline(reading, nodes, edges, examples)
@@ -111,22 +112,17 @@ def open_database(reading: Reading) -> Database:
 def _check_names(reading: Reading, of_nodes: list[RowTable], of_edges: list[RowTable]) -> None:
     """Refuse a column's name that no table has."""
     options = reading.options
-    named: dict[str, Sequence[str | None]] = {
-        "--id": [options.id],
-        "--label": [options.label],
-        "--split": [options.split],
-    }
+    named: dict[str, Sequence[str | None]]
+    named = {"--id": [options.id], "--label": [options.label], "--split": [options.split]}
     if reading.run is None and not options.layout:
-        named |= {
-            f"--{name.replace('_', '-')}": getattr(options, name)
-            for name in ("feature_columns", "drop_columns", "categorical", "text")
-        }
+        for name in ("feature_columns", "drop_columns", "categorical", "text"):
+            named[f"--{name.replace('_', '-')}"] = getattr(options, name)
         named |= {"--time": time_names(options.time), "--edge-time": time_names(options.edge_time)}
     tables = [each.table for each in (*of_nodes, *of_edges)]
     for option, names in named.items():
         for name in (name for name in names if name and name not in reading.optional):
             spellings = (name, name.partition(",")[0], name.partition(".")[2])
-            if any(table.find(each) for table in tables for each in spellings):
+            if any(table.find(*spellings) for table in tables):
                 continue
             likely = tables[len(of_nodes) :] if option == "--edge-time" or not of_nodes else tables[: len(of_nodes)]
             if len(likely) == 1:

@@ -30,19 +30,18 @@ _ALIKE = 0.6
 
 
 def read(database: Database, schema: Schema, targets: Targets, name: str) -> Records:
-    """Kinds and relations that the schema lacks are left out, and counted."""
+    """Read the nodes, edges and examples. Kinds and relations that the schema lacks are left out, and counted."""
     options = database.reading.options
     named = sorted({*options.edge_features, *options.outcomes} - {*(() if schema.times else options.outcomes)})
     attributes = schema.attributes[: len(named)]  # Any others are worked out later.
-    if [each.name for each in attributes] != named or (
-        len(attributes) < len(schema.attributes) and not options.edge_time
-    ):
+    lacks_times = len(attributes) < len(schema.attributes) and not options.edge_time
+    if [each.name for each in attributes] != named or lacks_times:
         raise BadInput("--edge-features names other columns than the run had. Leave it out.")
     nodes, index_of = _nodes(database, schema)
     examples, features, kept = _examples(database, schema, targets, nodes, index_of)
     return Records(
         name=name,
-        schema=schema.model_copy(update={"labels": targets.schema, "split_cuts": targets.split.cuts}),
+        schema=schema.model_copy(update={"labels": targets.schema, "split_cuts": targets.cuts}),
         nodes=nodes,
         edges=partial(_edges, database, schema, attributes, index_of),
         examples=examples,
@@ -62,9 +61,7 @@ def _nodes(database: Database, schema: Schema) -> tuple[GraphNodes, np.ndarray |
         raise BadInput(f"The run has features of each {absent.name}. Give those nodes, as in --nodes {option}.")
     for kind, table in index.tables.items():
         if kind not in schema.kind_names:
-            database.reading.notes.append(
-                f"nodes: {len(table.rows):,} left out, since the run never saw the kind {kind}"
-            )
+            database.reading.notes.append(f"nodes: {len(table):,} left out, since the run never saw the kind {kind}")
     positions = [schema.kind_names.index(kind) if kind in schema.kind_names else -1 for kind in index.names.spellings]
     kinds = np.array(positions, np.int16)[index.kinds]
     ids = index.ids
@@ -80,15 +77,14 @@ def _nodes(database: Database, schema: Schema) -> tuple[GraphNodes, np.ndarray |
     if any(kind.is_marked for kind in schema.kinds):
         keys = keys_within_kinds(keys, kinds, schema.kind_names)
     groups = {Group(at): _features(database, kind) for at, kind in enumerate(schema.kinds) if kind.name in index.tables}
-    return GraphNodes(
-        kinds, ids, keys, {group: raw for group, raw in groups.items() if not raw.is_empty}, times
-    ), index_of
+    groups = {group: raw for group, raw in groups.items() if not raw.is_empty}
+    return GraphNodes(kinds, ids, keys, groups, times), index_of
 
 
 def _features(database: Database, kind: NodeKind) -> RawFeatures:
     reading = database.reading
     apart = like_the_schemas(database.matrices.get(kind.name, RawFeatures()), kind.features, reading)
-    rows = database.nodes.tables[kind.name].rows
+    rows = database.nodes.tables[kind.name]
     count = len(database.nodes.ids_by_kind[kind.name])
     columns = [rows.read(column, count) for column in (kind.features.columns if kind.features else ())]
     for column, values in (raw for raw in columns if raw.column.categories or raw.column.pools_others):
@@ -121,10 +117,8 @@ def _examples(
     ends = found if index_of is None else index_of[found]
 
     ids = [index.ids_of(end, [kinds[at] for kinds in combinations]) for at, end in enumerate(found.T)]
-    columns = {
-        "index": pa.array(ends[:, 0] if rows.source == "nodes" else rows.rows[kept], pa.int64()),
-        "node_id": ids[0],
-    }
+    positions = ends[:, 0] if rows.source == "nodes" else rows.rows[kept]
+    columns = {"index": pa.array(positions, pa.int64()), "node_id": ids[0]}
     if len(schema.kinds) > 1 and len(ids) == 1:
         columns["node_type"] = names_at(nodes.kinds[ends[:, 0]], schema.kind_names)
     columns["has_row"] = pa.array(found[:, 0] < index.with_rows)
@@ -146,7 +140,7 @@ def _examples(
             columns["as_of"] = as_arrow(targets.as_of[kept], is_date=timeline.is_date)
     if given:
         columns["given"] = pa.StructArray.from_arrays(list(given.values()), list(given))
-    examples = GraphExamples(ends, keys, targets.labels[kept], targets.split.splits[kept], pa.table(columns))
+    examples = GraphExamples(ends, keys, targets.labels[kept], targets.splits[kept], pa.table(columns))
     own_columns = schema.examples.features.columns if schema.examples.features else []
     return examples, RawFeatures([_of_examples(database, each) for each in own_columns]).take(rows.rows[kept]), kept
 
@@ -165,19 +159,19 @@ def _edges(
         sources, destinations = (chunk.ends if index_of is None else index_of[chunk.ends]).T
         is_kept = np.minimum(*chunk.ends.T) >= 0
         dropped["edges: {:,} to unknown nodes dropped"] += np.sum(~is_kept)
-        relations = _relations(database, schema, chunk, met, dropped)
+        codes, found = database.relations_in(chunk)
+        met |= {relation.key: relation for relation in found if relation}
+        relations = _positions_in(schema, found, codes, dropped)
         is_kept &= relations != _UNSEEN
         weights = _weights(chunk, schema.relations[0].weight)
         reasons = {"self-loops dropped, since every node gets one": sources == destinations}
-        for reason, applies in (
-            reasons if weights is None else reasons | {"of weight 0 dropped": weights == 0}
-        ).items():
+        if weights is not None:
+            reasons["of weight 0 dropped"] = weights == 0
+        for reason, applies in reasons.items():
             dropped[f"edges: {{:,}} {reason}"] += np.sum(is_kept & applies)
             is_kept &= ~applies
-        numbers = [_attribute(chunk, column, dropped) for column in attributes]
-        rows = EdgeRows(
-            sources, destinations, relations, np.hstack([np.empty((len(sources), 0)), *numbers]), weights, chunk.times
-        )
+        numbers = np.hstack([np.empty((len(sources), 0)), *(_attribute(chunk, each, dropped) for each in attributes)])
+        rows = EdgeRows(sources, destinations, relations, numbers, weights, chunk.times)
         yield rows if is_kept.all() else rows.take(is_kept)
     if database.reading.run is not None and not database.reading.options.edge_type:
         _refuse_misspelt(list(met.values()), schema.relations)
@@ -187,21 +181,13 @@ def _edges(
     database.reading.notes.extend(note.replace("{:,}", f"{count:,}", 1) for note, count in (+dropped).items())
 
 
-def _relations(
-    database: Database,
-    schema: Schema,
-    chunk: EdgeChunk,
-    met: dict[tuple[str, str, str, bool], Relation],
-    dropped: Counter[str],
-) -> np.ndarray:
+def _positions_in(schema: Schema, found: list[Relation | None], codes: np.ndarray, dropped: Counter[str]) -> np.ndarray:
+    """Give the position of each row's relation, and count the rows of those that the schema lacks."""
     position_of = {relation.key: position for position, relation in enumerate(schema.relations)}
-    codes, relations = database.relations_in(chunk)
-    for code, relation in enumerate(relations):
-        if relation is not None:
-            met[relation.key] = relation
-            if relation.key not in position_of:
-                dropped[f"edges: {{:,}} dropped, since training never saw {relation}"] += np.sum(codes == code)
-    return np.array([position_of.get(each.key, _UNSEEN) if each else _UNSEEN for each in relations], np.int16)[codes]
+    for code, relation in enumerate(found):
+        if relation is not None and relation.key not in position_of:
+            dropped[f"edges: {{:,}} dropped, since training never saw {relation}"] += np.sum(codes == code)
+    return np.array([position_of.get(each.key, _UNSEEN) if each else _UNSEEN for each in found], np.int16)[codes]
 
 
 def _refuse_misspelt(found: list[Relation], of_run: list[Relation]) -> None:
@@ -218,7 +204,7 @@ def _refuse_misspelt(found: list[Relation], of_run: list[Relation]) -> None:
 
 
 def _weights(chunk: EdgeChunk, column: Column | None) -> np.ndarray | None:
-    """The rows of a table without the column weigh 1."""
+    """Read the weights. The rows of a table without the column weigh 1."""
     rows = chunk.table.rows
     name = rows.roles.get("weight")
     if name is None:
@@ -237,7 +223,6 @@ def _attribute(chunk: EdgeChunk, column: Column, notes: Counter[str]) -> np.ndar
     codec = codec_of(column)
     numbers = codec.as_numbers(codec.read(rows.cells(name, column.decimal, chunk.rows), column), column)
     if column.is_categorical:
-        notes[f"{{:,}} values of {column.name} are rare or new categories, read as one"] += np.sum(
-            numbers.sum(axis=1) == 0
-        )
+        unseen = np.sum(numbers.sum(axis=1) == 0)
+        notes[f"{{:,}} values of {column.name} are rare or new categories, read as one"] += unseen
     return numbers

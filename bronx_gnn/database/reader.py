@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +11,16 @@ from bronx_gnn import console
 from bronx_gnn.config import dotted
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.database import understood
-from bronx_gnn.database.example_nodes import with_example_nodes
 from bronx_gnn.database.infer import infer_schema
-from bronx_gnn.database.labels import labels_of_links, read_labels, with_classes_of
 from bronx_gnn.database.open import Database, open_database
 from bronx_gnn.database.read import read
 from bronx_gnn.database.rows import Reading
-from bronx_gnn.database.static import bare_graph, summarised_graph
-from bronx_gnn.database.targets import Targets, find_targets, labels_of_examples
+from bronx_gnn.database.static import bare_graph, summarised_graph, with_example_nodes
+from bronx_gnn.database.targets import Targets, find_targets, labels_of_examples, read_labels, with_classes_of
 from bronx_gnn.database.unroll import Unroller
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.records import Records
-from bronx_gnn.graph.schema import Schema
+from bronx_gnn.graph.schema import LabelSchema, Schema
 from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.graph.split import NONE, TRAIN, VAL
 from bronx_gnn.graph.whole import Graph
@@ -57,19 +56,11 @@ class AskedLinks(NamedTuple):
     """With times, the one that `--as-of` gives, or else just after the last row."""
 
 
-class _Read(NamedTuple):
-    database: Database
-    targets: Targets
-    records: Records
-    settled: Flat
-    labelled_until: float | None
-
-
 def read_tables(name: str, reading: Reading, run: Schema | None, start: Start | None, *, in_sections: bool) -> Graphs:
     """Read by the schema of a run, or else by one that is inferred, and say what was understood."""
     database = open_database(reading)
     _check_as_of(database, run if start is None else None)
-    database, targets, records, settled, until = _read(name, database, start)
+    records, targets, settled, until = _read(name, database, start)
     lines: list[understood.Line] = []
     sections = _graphs_of(records, database.reading, run, lines, in_sections=in_sections)
     understood.say(database, records, targets, sections, lines)
@@ -82,7 +73,7 @@ def read_links(name: str, reading: Reading) -> AskedLinks:
     assert reading.run is not None
     if reading.run.times is None:
         _check_as_of(database, reading.run)
-    records = _read(name, database, None).records
+    records, *_ = _read(name, database, None)
     graph = LinkGraph.of(records, is_new=False)
     understood.say_notes(database)
     as_of = reading.options.as_of
@@ -91,14 +82,17 @@ def read_links(name: str, reading: Reading) -> AskedLinks:
     return AskedLinks(graph, records.examples.nodes, records.as_of, moment)
 
 
-def _read(name: str, database: Database, start: Start | None) -> _Read:
+def _read(name: str, database: Database, start: Start | None) -> tuple[Records, Targets, Flat, float | None]:
+    """Give the records, their targets, and `settled` and `labelled_until` as `Graphs` has them."""
     reading = database.reading
     schema = reading.run
     is_scored = schema is not None and start is None
     joined = database.examples.joined
     if reading.options.links:
         _check_links(database)
-        of_rows, labels = labels_of_links(joined, are_links=bool(database.examples.links))
+        # Every row of a predicted relation is a true link. A table of pairs to score has no labels.
+        of_rows = np.full(len(joined), 1 if database.examples.links else NONE)
+        labels = LabelSchema(classes=[False, True])
     else:
         schema = with_classes_of(joined, reading, schema) if schema and start else schema
         of_rows, labels = read_labels(joined, reading, schema.labels if schema else None, reading.notes)
@@ -115,15 +109,13 @@ def _read(name: str, database: Database, start: Start | None) -> _Read:
     targets = find_targets(database, of_rows, labels, schema.split_cuts if schema else {}, may_cut_again=may_cut_again)
     if schema is None and not reading.options.links:
         targets = _without_later_classes(database, targets)
-        labels = targets.schema
-        reading.notes.extend(
-            reading.format.remarks_on_split(targets.labels[targets.split.splits != NONE], labels.classes)
-        )
+        in_a_split = targets.labels[targets.splits != NONE]
+        reading.notes.extend(reading.format.remarks_on_split(in_a_split, targets.schema.classes))
 
     records = read(database, schema or infer_schema(database, targets), targets, name)
-    if start is not None and start.seen is not None and targets.split.cuts:
+    if start is not None and start.seen is not None and targets.cuts:
         records = _with_places_kept(records, start.seen)
-    return _Read(database, targets, records, settled, until)
+    return records, targets, settled, until
 
 
 def _check_links(database: Database) -> None:
@@ -146,11 +138,8 @@ def _check_as_of(database: Database, scoring: Schema | None) -> None:
     if options.as_of and not is_timed:
         why = "This run has no times" if scoring else "Training predicts each example at its own time"
         raise BadInput(f"{why}, so --as-of has no meaning. Leave it out.")
-    if (
-        is_timed
-        and not options.as_of
-        and (database.examples.source == "nodes" or "time" not in database.examples.joined.roles)
-    ):
+    has_own_times = database.examples.source != "nodes" and "time" in database.examples.joined.roles
+    if is_timed and not options.as_of and not has_own_times:
         raise BadInput(
             "The run predicts from what was known at a time. Give --as-of, which is a time, now, last for just after "
             "the last row, or own for the rule of training. Or give --examples with a time for each."
@@ -160,7 +149,7 @@ def _check_as_of(database: Database, scoring: Schema | None) -> None:
 
 
 def _cut_offs(database: Database, is_labelled: np.ndarray, until: float, start: Start | None) -> Flat:
-    """Choose those that the user has not given. A later run's move on by as much as the labels have."""
+    """Choose the cut-offs that the user has not given. A later run's move on by as much as the labels have."""
     timeline = database.timeline
     assert timeline is not None
     given = timeline.cut_offs(database.reading.options)
@@ -187,9 +176,8 @@ def _without_later_classes(database: Database, targets: Targets) -> Targets:
     if all(counts) or not any(counts):
         return targets
     known = targets.schema.model_copy(update={"classes": list(itertools.compress(classes, counts))})
-    return find_targets(
-        database, *read_labels(database.examples.joined, reading, known, reading.notes), {}, may_cut_again=False
-    )
+    of_rows, labels = read_labels(database.examples.joined, reading, known, reading.notes)
+    return find_targets(database, of_rows, labels, {}, may_cut_again=False)
 
 
 def _with_places_kept(records: Records, seen: SeenNodes) -> Records:
@@ -215,16 +203,14 @@ def _graphs_of(
         unroller = Unroller(records, reading.options.neighbours, reading.options.hops, workspace)
         lines.append(_describe_history(unroller.rows_seen(sections[0]), reading, is_trained=run is None))
         return [unroller.graph(rows, with_features=has_features) for rows in sections]
+    summarised = partial(summarised_graph, run=run, workspace=workspace, with_summaries=has_features)
     if has_snapshots(schema, reading.options.edge_time):
-        return [
-            summarised_graph(each, each.edges_both_ways(), run, workspace, with_summaries=has_features)
-            for each in snapshots_of(records)
-        ]
+        return [summarised(each, each.edges_both_ways()) for each in snapshots_of(records)]
     records = replace(records, nodes=records.nodes._replace(times=None))
     if records.examples.nodes.shape[1] > 1 or not records.example_features.is_empty:
-        return [summarised_graph(*with_example_nodes(records), run, workspace, with_summaries=has_features)]
+        return [summarised(*with_example_nodes(records))]
     if schema.edge_width:
-        return [summarised_graph(records, records.edges_both_ways(), run, workspace, with_summaries=has_features)]
+        return [summarised(records, records.edges_both_ways())]
     return [bare_graph(records, workspace, reading.notes)]
 
 
@@ -237,7 +223,5 @@ def _describe_history(rows: np.ndarray, reading: Reading, *, is_trained: bool) -
     if not rows.any():
         return "history", "no example sees any edge"
     typical = console.count(int(np.median(rows[rows > 0])), "row")
-    return (
-        "history",
-        f"{np.mean(rows > 0):.0%} of the {'training ' * is_trained}examples see earlier edges, typically {typical}",
-    )
+    examples = "training examples" if is_trained else "examples"
+    return "history", f"{np.mean(rows > 0):.0%} of the {examples} see earlier edges, typically {typical}"

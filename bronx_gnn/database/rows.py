@@ -20,8 +20,7 @@ from bronx_gnn.graph.raw import RawColumn, in_enough_precision, padded
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.storage import mapped
 from bronx_gnn.tables.cells import DECIMAL_MARKS, Cells, elect_mark
-from bronx_gnn.tables.derived import Subset
-from bronx_gnn.tables.ids import Lookup, are_ids, could_be_ids, is_named_like_a_key, read_ids
+from bronx_gnn.tables.ids import is_named_like_a_key
 from bronx_gnn.tables.inputs import TableInputs
 from bronx_gnn.tables.table import Table, decoded, plain
 from bronx_gnn.tasks.base import LabelFormat, task_class
@@ -32,13 +31,12 @@ _CLOCKS = [(32_874, 51_136), *((6.3e8 * ticks, 2.2e9 * ticks) for ticks in (1, 1
 _FEWEST_TIMES = 20
 _SHARE_OF_DATES = 0.9
 """A few slips must not hide a table's time, since all of its rows would then be seen from the start."""
-_TOTALS = ("total", "totals", "grandtotal", "sum")
 _ALL = slice(0, None)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What every step of reading some tables goes by."""
+    """The settings and inputs of one reading of some tables, and the notes that it makes for the user."""
 
     settings: Settings
     inputs: TableInputs
@@ -106,9 +104,8 @@ class RowTable:
             text = pa.concat_arrays([text, pa.nulls(count - len(self), text.type)])
             return RawColumn(column, workspace.hold([pa.table([text], ["text"])])["text"].chunk(0) if count else text)
         if column.type == "list":  # It may be all of the features.
-            lists = (
-                codec.read(self.plain_cells(name, rows), column) for rows in workspace.chunks(len(self), column.length)
-            )
+            chunks = workspace.chunks(len(self), column.length)
+            lists = (codec.read(self.plain_cells(name, rows), column) for rows in chunks)
             values = in_enough_precision(workspace.join(lists), workspace)
         else:
             values = workspace.join([codec.read(self.cells(name, column.decimal), column)])
@@ -116,7 +113,7 @@ class RowTable:
 
     @cached_property
     def decimal_mark(self) -> DecimalMark | None:
-        """The one that all columns agree on."""
+        """The decimal mark that all columns agree on."""
         marks = {elect_mark(votes, None) for votes in self._decimal_votes.values()} - {None}
         return marks.pop() if len(marks) == 1 else None
 
@@ -126,38 +123,6 @@ class RowTable:
         return {name: self.plain_cells(name, slice(0, 2000)).decimal_votes() for name in others[:200]}
 
 
-class NodeTable(RowTable):
-    def __init__(self, table: Table, roles: dict[str, str], reading: Reading) -> None:
-        table.starts_with_id = roles["id"] == table.columns[0]
-        super().__init__(table, reading.inputs.workspace.hold(table.batches(table.columns), table.name), roles, reading)
-        self._drop_total(reading.notes)
-        may_be_empty = isinstance(table, Subset) or (reading.run is not None and len(reading.run.kinds) > 1)
-        if not len(self) and not may_be_empty:
-            raise BadInput(f"{table.name} has a header and no rows.")
-        self.lookup = Lookup(read_ids(self.plain_cells(roles["id"])))
-
-    def _drop_total(self, notes: list[str]) -> None:
-        """Leave out a spreadsheet's last row of sums, which would throw the scaling of every column."""
-        for last in self._content[-1:].to_pylist() if self.table.is_text else ():
-            first_cell = next(filter(None, last.values()), "")
-            if plain(first_cell).rstrip(":") in _TOTALS and not last.get(self.roles.get("label"), "").isalpha():
-                self._content = self._content[:-1]
-                notes.append(f'the last row of {self.table.name}, "{first_cell}", is left out')
-
-    def explain_unknown(self, ids: pa.Array) -> str:
-        """Say what is wrong with ids that edges use and this table lacks."""
-        said = f"is not in the column {self.roles['id']} of {self.table.name}"
-        other = self.other_column_with(ids)
-        return said if other is None else f"{said}, but it is in {other}: try --id {other}"
-
-    def other_column_with(self, ids: pa.Array) -> str | None:
-        for name in (name for name in self.table.columns[:200] if name not in self.roles.values()):
-            values = self.plain_cells(name).values if could_be_ids(self.head(name).values) else None
-            if values is not None and are_ids(values) and (Lookup(values).rows(ids) >= 0).all():
-                return name
-        return None
-
-
 def label_names(options: Tables, table: Table) -> list[str]:
     """`--label` is one column's name, or else several with commas between."""
     if options.label is None:
@@ -165,8 +130,10 @@ def label_names(options: Tables, table: Table) -> list[str]:
     return [options.label] if table.find(options.label) else [name.strip() for name in options.label.split(",")]
 
 
-def find_roles(table: Table, options: Tables, *, needs_label: bool, needs_split: bool) -> dict[str, str]:
-    """Find the columns of the labels and of the split."""
+def find_roles(table: Table, reading: Reading, *, must_have: bool) -> dict[str, str]:
+    """Find the columns of the labels and of the split. With `must_have`, only the optional ones may be absent."""
+    options = reading.options
+    needs_label, needs_split = (must_have and name not in reading.optional for name in (options.label, options.split))
     labels = {f"label {at}" if at else "label": name for at, name in enumerate(label_names(options, table))}
     if not needs_label and not any(map(table.find, labels.values())):
         labels = {}
@@ -192,15 +159,12 @@ def find_time(table: Table, titles: Sequence[str | None], names: Sequence[str]) 
 
 def date_columns(table: Table, among: Sequence[str]) -> list[str]:
     """Find the columns that start with dates."""
-    samples = [
-        Cells(table, name, values) for name, values in zip(among, table.sample(among) if among else (), strict=True)
-    ]
-    return [
-        cells.name
-        for cells in samples
-        if not (pa.types.is_time(cells.values.type) or pa.types.is_duration(cells.values.type))
-        and cells.looks_like_times(_SHARE_OF_DATES)
-    ]
+    dates = []
+    for name, values in zip(among, table.sample(among) if among else (), strict=True):
+        has_no_day = pa.types.is_time(values.type) or pa.types.is_duration(values.type)
+        if not has_no_day and Cells(table, name, values).looks_like_times(_SHARE_OF_DATES):
+            dates.append(name)
+    return dates
 
 
 def may_be_a_time(table: Table, column: str) -> bool:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from bronx_gnn.database.feature_file import is_matrix_file
@@ -13,7 +12,7 @@ from bronx_gnn.storage.text import TextFile
 from bronx_gnn.tables.derived import Held
 from bronx_gnn.tables.folders import text_parts
 from bronx_gnn.tables.inputs import TableInputs
-from bronx_gnn.tables.table import Table
+from bronx_gnn.tables.table import Table, has_lists
 
 
 class _Extent(NamedTuple):
@@ -23,7 +22,7 @@ class _Extent(NamedTuple):
 
 
 def size_of_tables(inputs: TableInputs) -> Size:
-    """Every column is taken for a feature, and every row of edges for two, unless they are one-way."""
+    """Estimate a size. Every column counts as a feature, and every row of edges as two, unless they are one-way."""
     nodes, examples, edges, matrices = (
         [_extent(content, inputs) for contents in inputs.by_name(role).values() for content in contents]
         for role in ("nodes", "examples", "edges", "feature_file")
@@ -56,9 +55,6 @@ def _extent(content: Any, inputs: TableInputs) -> _Extent:
 
 
 def _of_typed(table: Table, rows: int) -> _Extent:
-    return _Extent(rows, rows * sum(map(_values_in_a_cell, table.sample(table.columns))))
-
-
-def _values_in_a_cell(sample: pa.Array) -> int:
-    is_list = hasattr(sample.type, "value_type") and not pa.types.is_map(sample.type)
-    return 3 * (pc.max(pc.list_value_length(sample)).as_py() or 1 if is_list else 1)
+    columns = table.sample(table.columns)
+    lengths = (pc.max(pc.list_value_length(each)).as_py() if has_lists(each) else 1 for each in columns)
+    return _Extent(rows, 3 * rows * sum(length or 1 for length in lengths))

@@ -1,18 +1,24 @@
-"""From rows of edges to a graph without times: repeats are merged, and each node gets summaries of its edges."""
+"""From rows of edges to a graph without times: repeats are merged, and each node gets summaries of its edges.
+
+An example that is a pair or has features becomes a node of its own, to which its ends send.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.features import SUMMARIES, Column, Group
 from bronx_gnn.graph.raw import RawColumn, RawFeatures, SparseColumn
 from bronx_gnn.graph.records import EdgeRows, Records
 from bronx_gnn.graph.rows import EdgeList, Incoming, RowsBuilder, merge_edges
-from bronx_gnn.graph.schema import Schema
-from bronx_gnn.graph.whole import Graph, GraphExamples
+from bronx_gnn.graph.schema import ROLES_OF_ENDS, Relation, Schema
+from bronx_gnn.graph.whole import Graph, GraphExamples, GraphNodes
 from bronx_gnn.graph.workspace import Columns, Workspace
+from bronx_gnn.noise.keys import mixed_keys
 from bronx_gnn.storage import mapped
 
 _MOST_FILLED_SHARE_OF_SPARSE = 0.25
@@ -47,7 +53,7 @@ def bare_graph(records: Records, workspace: Workspace, notes: list[str]) -> Grap
 def summarised_graph(
     records: Records, rows: Iterable[EdgeRows], run: Schema | None, workspace: Workspace, *, with_summaries: bool
 ) -> Graph:
-    """The summaries are the run's, or else all that say something."""
+    """Merge edges, and give the nodes summaries of them: the run's, or else all that say something."""
     schema = records.schema
     nodes = records.nodes
     merged = merge_rows(rows, len(schema.attribute_names), workspace, with_extremes=with_summaries)
@@ -55,6 +61,43 @@ def summarised_graph(
         nodes = nodes._replace(groups={**nodes.groups, **_summaries(records, merged, run, workspace)})
     incoming, values = as_incoming(merged, len(nodes.kinds), len(schema.attribute_names), workspace)
     return Graph(records.name, schema, nodes, incoming, in_node_order(records.examples), values)
+
+
+def with_example_nodes(records: Records) -> tuple[Records, Iterator[EdgeRows]]:
+    """Add a node for each example, and give all edges. None leaves an example, so examples stay independent."""
+    tables = records.schema
+    schema = tables.with_example_kinds(is_directed=records.is_directed)
+    named = replace(records, schema=schema)
+    roles = ROLES_OF_ENDS[records.examples.nodes.shape[1]]
+    weight = schema.relations[0].weight
+    added = [
+        Relation(name=role, source_kind=kind, destination_kind=example.name, is_bare=False, weight=weight)
+        for example, ends in zip(schema.kinds[len(tables.kinds) :], tables.examples.ends, strict=True)
+        for role, kind in zip(roles, ends, strict=True)
+    ]
+    nodes = records.nodes
+    examples = records.examples
+    positions = records.example_kinds()
+    indices = len(nodes.kinds) + np.arange(len(positions), dtype=np.int32)
+    groups = dict(nodes.groups)
+    for position in range(len(tables.examples.ends)) if not records.example_features.is_empty else ():
+        own = np.flatnonzero(positions == position)
+        groups[Group(len(tables.kinds) + position)] = records.example_features.take(own)
+    all_nodes = GraphNodes(
+        kinds=np.concatenate([nodes.kinds, len(tables.kinds) + positions]),
+        ids=pa.concat_arrays([nodes.ids, nodes.ids.take(examples.nodes[:, 0])]),
+        keys=np.concatenate([nodes.keys, mixed_keys(examples.keys, examples.keys)]),
+        groups=groups,
+    )
+    blanks = np.full((len(indices), len(schema.attribute_names)), np.nan)
+    weights = None if weight is None else np.ones(len(indices), np.float32)
+    to_examples = (
+        EdgeRows(end, indices, len(schema.relations) + len(roles) * positions + at, blanks, weights)
+        for at, end in enumerate(examples.nodes.T)
+    )
+    grown = schema.with_relations(schema.relations + added)
+    whole = replace(records, schema=grown, nodes=all_nodes, examples=examples._replace(nodes=indices[:, None]))
+    return whole, itertools.chain(named.edges_both_ways(), to_examples)
 
 
 def in_node_order(examples: GraphExamples) -> GraphExamples:
@@ -67,10 +110,8 @@ def merge_rows(rows: Iterable[EdgeRows], numbers: int, workspace: Workspace, *, 
 
     def blocks() -> Iterator[Columns]:
         for chunk in rows:
-            block = {"destination": chunk.destinations, "source": chunk.sources, "relation": chunk.relations}
-            block = {
-                name: values.astype(np.int16 if name == "relation" else np.int32) for name, values in block.items()
-            }
+            block = {"destination": chunk.destinations.astype(np.int32), "source": chunk.sources.astype(np.int32)}
+            block["relation"] = chunk.relations.astype(np.int16)
             block |= {f"a{at}": values.astype(np.float64) for at, values in enumerate(chunk.attributes.T)}
             yield block if chunk.weights is None else block | {"weight": chunk.weights}
 
@@ -80,9 +121,8 @@ def merge_rows(rows: Iterable[EdgeRows], numbers: int, workspace: Workspace, *, 
     measures = ["count(*)::INTEGER AS count", *(["fsum(weight) AS weight"] if "weight" in first else [])]
     for at in range(numbers):
         measures.append(f"favg(a{at}) AS mean{at}")
-        measures += (
-            [f"count(a{at})::INTEGER AS known{at}", f"max(a{at})::FLOAT AS maximum{at}"] if with_extremes else []
-        )
+        if with_extremes:
+            measures += [f"count(a{at})::INTEGER AS known{at}", f"max(a{at})::FLOAT AS maximum{at}"]
     ends = "destination, source, relation"
     query = f"SELECT {ends}, {', '.join(measures)} FROM rows GROUP BY {ends} ORDER BY {ends}"
     return workspace.join_columns(workspace.query(query, itertools.chain([first], stream), "destination"))
@@ -96,9 +136,8 @@ def as_incoming(merged: Columns, nodes: int, numbers: int, workspace: Workspace)
         weights = merged["weight"][rows] if "weight" in merged else None
         if weights is not None and np.any(weights > np.finfo(np.float32).max):
             raise BadInput(_OVERFLOW)
-        builder.append(
-            merged["source"][rows], merged["destination"][rows], None if weights is None else weights.astype(np.float32)
-        )
+        weights = None if weights is None else weights.astype(np.float32)
+        builder.append(merged["source"][rows], merged["destination"][rows], weights)
         means = (merged[f"mean{at}"][rows] for at in range(numbers))
         attributes.append(np.column_stack([np.empty((rows.stop - rows.start, 0)), *means]).astype(np.float32))
     values = {"relation": merged["relation"], "count": merged["count"]}
@@ -119,9 +158,8 @@ def _summaries(records: Records, merged: Columns, run: Schema | None, workspace:
             measures[f"maximum {name}"] = f"max(maximum{at})"
     listed = ", ".join(f"({measure})::FLOAT AS m{at}" for at, measure in enumerate(measures.values()))
     query = f"SELECT relation, destination, {listed} FROM rows GROUP BY ALL ORDER BY relation, destination"
-    blocks = (
-        {name: values[rows] for name, values in merged.items()} for rows in workspace.chunks(len(merged["source"]))
-    )
+    chunks = workspace.chunks(len(merged["source"]))
+    blocks = ({name: values[rows] for name, values in merged.items()} for rows in chunks)
     found = workspace.join_columns(workspace.query(query, blocks))
 
     places = records.nodes.places_in_kinds()

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bronx_gnn import console
 from bronx_gnn.config.schema import Tables
 from bronx_gnn.database.edges import EdgeTable
 from bronx_gnn.database.examples import ExampleRows
 from bronx_gnn.database.nodes import NodeIndex
 from bronx_gnn.database.rows import Reading, RowTable
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.split import NONE, TEST, TRAIN, VAL
+from bronx_gnn.graph.split import TEST, VAL
 from bronx_gnn.storage import mapped
 from bronx_gnn.tables.cells import Cells
 from bronx_gnn.tables.times import are_dates, as_typed, read_dates, read_duration, read_moment
@@ -25,12 +24,12 @@ _CURE_OF_EDGES = "Give the edge one, or move it to a table without that column."
 
 @dataclass(frozen=True)
 class Timeline:
-    """Dates are in seconds. A node or an edge without a time has −∞, and an example NaN."""
+    """The times of all rows. Dates are in seconds. A node or an edge without a time has −∞, and an example NaN."""
 
     is_date: bool
     nodes: np.ndarray
     edges: list[np.ndarray]
-    """For each edge table, as it gives them."""
+    """The times of each edge table's rows, as it gives them."""
     examples: np.ndarray
     sample: Cells | None
     """The column in whose zone the times that the user types are."""
@@ -68,9 +67,6 @@ class Timeline:
         texts = (as_typed(each, is_date=self.is_date) for each in cut_offs)
         return dict(zip(("tables.val_from", "tables.test_from"), texts, strict=True))
 
-    def split(self, cut_offs: np.ndarray) -> np.ndarray:
-        return np.where(np.isnan(self.examples), NONE, np.searchsorted(cut_offs, self.examples, side="right"))
-
     def delay(self, options: Tables) -> float:
         return 0.0 if options.observe == "all" else read_duration(options.observe, is_date=self.is_date)
 
@@ -98,19 +94,12 @@ class Timeline:
         return read_moment(given, "--as-of", is_date=self.is_date, like=self.sample)
 
 
-def without_late_training(splits: np.ndarray, as_of: np.ndarray, val_from: float, notes: list[str]) -> np.ndarray:
-    is_late = (splits == TRAIN) & (as_of > val_from)
-    if is_late.any():
-        notes.append(f"{console.count(is_late.sum(), 'training example')} left out, since --observe passes --val-from")
-    return np.where(is_late, NONE, splits).astype(np.int8)
-
-
 def read_timeline(
     reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTable], examples: ExampleRows
 ) -> Timeline | None:
     if not reading.options.are_timed:
         return None
-    tables = [*(each.rows for each in edges), *(each.rows for each in nodes.tables.values()), *examples.joined.tables]
+    tables = [*(each.rows for each in edges), *nodes.tables.values(), *examples.joined.tables]
     samples = [each.cells(each.roles["time"], rows=slice(0, 1 << 16)) for each in tables if "time" in each.roles]
     samples = [cells for cells in samples if cells.known.null_count < len(cells.values)]
     if reading.run is not None and reading.run.times is not None:
@@ -122,8 +111,8 @@ def read_timeline(
         is_date = not (reading.options.val_from or "").replace(".", "").lstrip("-").isdecimal()
 
     of_nodes = np.full(len(nodes.kinds), -np.inf)
-    for kind in (each for each in nodes.tables.values() if "time" in each.rows.roles):
-        of_nodes[kind.indices] = np.nan_to_num(_read(kind.rows, is_date, None), nan=-np.inf)
+    for kind in (each for each in nodes.tables.values() if "time" in each.roles):
+        of_nodes[kind.indices] = np.nan_to_num(_read(kind, is_date, None), nan=-np.inf)
     of_edges = [_read(each.rows, is_date, _CURE_OF_EDGES) for each in edges]
     if examples.source == "nodes":
         own = of_nodes[examples.nodes[:, 0]]

@@ -24,12 +24,8 @@ Line = tuple[str, str]
 
 
 def say(database: Database, records: Records, targets: Targets, sections: Sequence[Graph], more: list[Line]) -> None:
-    lines = [
-        *_of_nodes(database, records),
-        *_of_edges(database, records),
-        *_of_examples(database, records, targets),
-        *more,
-    ]
+    lines = [*_of_nodes(database, records), *_of_edges(database, records), *_of_examples(database, records, targets)]
+    lines += more
     if not any(graph.nodes.groups for graph in sections):
         lines.append(("features", "none, so it learns from the training labels alone"))
     console.say("\n".join(f"{title:9}{text}" for title, text in lines))
@@ -49,16 +45,14 @@ def _of_nodes(database: Database, records: Records) -> Iterator[Line]:
         if table is None:
             yield "nodes", f"{kind.name}: {count:,} named by the edges, with no table"
             continue
-        rows = console.count(len(table.rows), "row")
-        title = table.rows.table.title
+        rows = console.count(len(table), "row")
+        title = table.table.title
         text = f"{kind.name}: {rows} of {title}" if kind.is_marked else f"{title}: {rows}"
-        text += f", named by {table.rows.roles['id']}" + _timed_by(table.rows.roles)
-        added = count - len(table.rows)
+        text += f", named by {table.roles['id']}" + _timed_by(table.roles)
+        added = count - len(table)
         yield "nodes", text + (f", and {console.count(added, 'node')} added from the edges" if added else "")
         file = locate(files).name if isinstance(files, str) and not kind.is_marked else "the matrix"
-        yield from (
-            ("features", line) for line in _of_features(records.nodes.groups.get(Group(position), RawFeatures()), file)
-        )
+        yield from _of_features(records.nodes.groups.get(Group(position), RawFeatures()), file)
 
 
 def _of_edges(database: Database, records: Records) -> Iterator[Line]:
@@ -95,11 +89,9 @@ def _of_examples(database: Database, records: Records, targets: Targets) -> Iter
     if rows.source != "nodes":
         titles = console.listing([each.table.title for each in rows.joined.tables], 3)
         named = " and ".join(rows.id_columns)
-        yield (
-            "examples",
-            f"{titles}: {console.count(len(examples.keys), 'row')}, named by {named}{_timed_by(rows.joined.roles)}",
-        )
-        yield from (("features", line) for line in _of_features(records.example_features, ""))
+        count = console.count(len(examples.keys), "row")
+        yield "examples", f"{titles}: {count}, named by {named}{_timed_by(rows.joined.roles)}"
+        yield from _of_features(records.example_features, "")
     known = examples.labels[label_format.labelled(examples.labels)]
     summary = "all blank"
     if len(known):
@@ -111,12 +103,11 @@ def _of_examples(database: Database, records: Records, targets: Targets) -> Iter
     else:
         yield "label", f"{console.listing(names)}: {summary}" if names else "none"
     sizes = ", ".join(f"{np.sum(examples.split == code):,} {name}" for code, name in enumerate(SPLITS))
-    yield "split", f"{sizes} ({targets.split.how})"
-    if targets.split.cuts and database.reading.run is None:
+    yield "split", f"{sizes} ({targets.how})"
+    if targets.cuts and database.reading.run is None:
         for table in rows.joined.tables:
-            dates = date_columns(
-                table.table, [name for name in table.table.columns[:200] if name != table.roles.get("time")]
-            )
+            others = [name for name in table.table.columns[:200] if name != table.roles.get("time")]
+            dates = date_columns(table.table, others)
             if dates:
                 yield "note", f"a random split lets the future in. To test on later rows, give --time {dates[0]}"
 
@@ -125,17 +116,17 @@ def _timed_by(roles: dict[str, str]) -> str:
     return f", timed by {roles['time']}" if "time" in roles else ""
 
 
-def _of_features(features: RawFeatures, file: str) -> list[str]:
+def _of_features(features: RawFeatures, file: str) -> Iterator[Line]:
     by_type = defaultdict(list)
     for column, values in features.columns:
-        size = (
-            pc.count_distinct(canonical(categories_in(values, column))).as_py()
-            if column.is_categorical
-            else column.length
-        )
-        if column.holds_text or column.type == "list":
-            by_type[column.type].append(f"{column.name} ({size:,})")
+        if column.is_categorical:
+            remark = f" ({pc.count_distinct(canonical(categories_in(values, column))).as_py():,})"
+        elif column.type in ("text", "list"):
+            remark = f" ({column.length:,})"
         else:
-            by_type[column.type].append(column.name + " (blanks filled)" * bool(np.isnan(values).any()))
-    lines = [f"{name}: {console.listing(columns)}" for name, columns in by_type.items()]
-    return lines if features.matrix is None else [*lines, f"{features.matrix.shape[1]:,} from {file}"]
+            remark = " (blanks filled)" if np.isnan(values).any() else ""
+        by_type[column.type].append(column.name + remark)
+    for name, columns in by_type.items():
+        yield "features", f"{name}: {console.listing(columns)}"
+    if features.matrix is not None:
+        yield "features", f"{features.matrix.shape[1]:,} from {file}"

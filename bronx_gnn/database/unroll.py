@@ -12,17 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bronx_gnn.columns.codecs import codec_of
-from bronx_gnn.database.history import (
-    OF_EXAMPLES,
-    OF_VERSIONS,
-    Detail,
-    History,
-    Moments,
-    Number,
-    age,
-    pair_key,
-    sort_rows,
-)
+from bronx_gnn.database.history import Detail, History, Moments, Number, age, pair_key, sort_rows
 from bronx_gnn.database.static import as_incoming, in_node_order, merge_rows
 from bronx_gnn.graph.features import SUMMARIES, Column, Group
 from bronx_gnn.graph.raw import RawColumn, RawFeatures
@@ -34,6 +24,9 @@ from bronx_gnn.graph.workspace import Columns, Workspace
 from bronx_gnn.noise.keys import mixed_keys
 
 _AGES = [Column(name="(age)", type="numeric"), Column(name="(age of the source's version)", type="numeric")]
+_OF_EXAMPLES = Detail((1, 4, 16), (7, 30, 120, 365), has_extremes=True)
+_OF_VERSIONS = Detail((4,), (), has_extremes=False)
+"""There are many versions to an example, and more detail in them predicts no better."""
 _WIDTH_OF_A_NODE = 64
 """A guess at the numbers that a node and its edges take, by which chunks are sized."""
 
@@ -63,9 +56,8 @@ class Unroller:
         self._rows = sort_rows(self._records, workspace)
         self._histories = self._split(self._rows, with_sources=True)
         between = {position for ends in self._tables.examples.ends for position, _ in self._between(ends)}
-        self._of_pairs = (
-            self._split(sort_rows(self._records, workspace, sorted(between)), with_sources=False) if between else []
-        )
+        pairs = sort_rows(self._records, workspace, sorted(between)) if between else None
+        self._of_pairs = self._split(pairs, with_sources=False) if pairs else []
 
         relations = list(named.relations)
         self._heard: dict[tuple[int, int], dict[int, int]] = {}
@@ -80,11 +72,7 @@ class Unroller:
         """Build all that these examples reach. Nodes are in the order of their keys, which no other row changes."""
         records = replace(self._records, schema=self._tables).with_examples(rows)
         assert records.as_of is not None
-        keys = mixed_keys(
-            self._nodes.keys[records.examples.nodes[:, 0]],
-            *self._nodes.keys[records.examples.nodes[:, 1:]].T,
-            records.as_of,
-        )
+        keys = mixed_keys(*self._nodes.keys[records.examples.nodes].T, records.as_of)
         order = keys.argsort(kind="stable")
         records = records.with_examples(order)
         assert records.as_of is not None
@@ -165,9 +153,9 @@ class Unroller:
         histories = []
         for relation, start, stop in zip(self._relations, bounds, bounds[1:], strict=False):
             own = {name: values[start:stop] for name, values in rows.items()}
-            numbers = list(self._own_numbers(relation, own)) + (
-                list(self._source_numbers(relation, own)) if with_sources else []
-            )
+            numbers = list(self._own_numbers(relation, own))
+            if with_sources:
+                numbers += self._source_numbers(relation, own)
             histories.append(History(own, int(start), numbers, self._records.delay, self._workspace))
         return histories
 
@@ -194,13 +182,12 @@ class Unroller:
         for indices, moments, relations in all_hearers:
             for some in self._workspace.chunks(len(indices), _WIDTH_OF_A_NODE):
                 for position, relation in relations.items():
-                    starts, stops = self._histories[position].seen(moments.nodes[some], moments.take(some))
+                    history = self._histories[position]
+                    starts, stops = history.seen(moments.nodes[some], moments.take(some))
                     counts = np.minimum(stops - starts, self._neighbours)
                     asked = some.start + np.repeat(np.arange(len(counts)), counts)
                     rows = spans(stops - counts, counts)
-                    yield self._heard_rows(
-                        self._histories[position], relation, rows, indices[asked], moments.take(asked)
-                    )
+                    yield self._heard_rows(history, relation, rows, indices[asked], moments.take(asked))
 
     def _heard_rows(
         self, history: History, relation: int, rows: np.ndarray, hearers: np.ndarray, moments: Moments
@@ -257,30 +244,29 @@ class Unroller:
         yield EdgeRows(nothing, nothing, nothing, np.empty((0, len(self._schema.attribute_names))), weights)
         for heard, versions, indices in edges:
             for rows in self._workspace.chunks(len(heard["hearer"])):
-                sources = indices[np.searchsorted(versions, heard["version"][rows])]
-                weights = heard["weight"][rows] if "weight" in heard else None
-                yield EdgeRows(
-                    sources, heard["hearer"][rows], heard["relation"][rows], heard["attributes"][rows], weights
-                )
+                some = {name: values[rows] for name, values in heard.items()}
+                sources = indices[np.searchsorted(versions, some["version"])]
+                yield EdgeRows(sources, some["hearer"], some["relation"], some["attributes"], some.get("weight"))
 
     def _of_versions(self, kind: int, moments: Moments) -> dict[Group, RawFeatures]:
         chunks = self._workspace.chunks(len(moments.nodes), _WIDTH_OF_A_NODE)
-        summaries = (dict(self._summaries(kind, moments.take(some), "", OF_VERSIONS)) for some in chunks)
+        summaries = (dict(self._summaries(kind, moments.take(some), "", _OF_VERSIONS)) for some in chunks)
         return {Group(kind): self._columns_of(kind, moments), Group(kind, SUMMARIES): self._joined(summaries)}
 
     def _of_examples(self, number: int, own: RawFeatures, ends: list[Moments]) -> dict[Group, RawFeatures]:
         names = self._tables.examples.ends[number]
         kinds = list(map(self._tables.kind_names.index, names))
         roles = ROLES_OF_ENDS[len(names)]
+        unit = self._records.time_unit
 
         def summaries(some: slice) -> Iterator[tuple[str, np.ndarray]]:
             for role, kind, moments in zip(roles, kinds, ends, strict=True):
-                yield from self._summaries(kind, moments.take(some), f"{role}: " if len(roles) > 1 else "", OF_EXAMPLES)
+                prefix = f"{role}: " if len(roles) > 1 else ""
+                yield from self._summaries(kind, moments.take(some), prefix, _OF_EXAMPLES)
             for position, side in self._between(names):
                 keys = pair_key(ends[side].nodes[some], ends[1 - side].nodes[some])
-                for name, values in self._of_pairs[position].summaries(
-                    keys, ends[side].take(some), self._records.time_unit, OF_EXAMPLES
-                ):
+                history = self._of_pairs[position]
+                for name, values in history.summaries(keys, ends[side].take(some), unit, _OF_EXAMPLES):
                     yield f"between them, to the {roles[side]}: {self._relations[position].summary_title(name)}", values
 
         example = len(self._tables.kinds) + number
@@ -314,9 +300,8 @@ class Unroller:
         ]
         matrix = raw.matrix
         if isinstance(matrix, np.ndarray):
-            matrix = self._workspace.join(
-                matrix[rows[some]] for some in self._workspace.chunks(len(rows), matrix.shape[1])
-            )
+            chunks = self._workspace.chunks(len(rows), matrix.shape[1])
+            matrix = self._workspace.join(matrix[rows[some]] for some in chunks)
         elif matrix is not None:
             matrix = matrix[rows]
         return RawFeatures(columns, matrix, raw.names)

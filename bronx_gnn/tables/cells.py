@@ -35,7 +35,7 @@ def _written_with(mark: str) -> str:
 
 
 def elect_mark(votes: Counter[str | None], settled: DecimalMark | None) -> DecimalMark | None:
-    """The mark that most numbers speak for. Those that could be read either way speak for the `settled` one."""
+    """Choose the decimal mark with most votes. Numbers that could be read either way vote for the `settled` one."""
     point = votes["."] + votes[None] * (settled == ".")
     comma = votes[","] + votes[None] * (settled == ",")
     return None if not point + comma else "." if point >= comma else ","

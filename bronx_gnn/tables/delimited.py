@@ -241,7 +241,7 @@ def _rows_of_several_lines(table: pa.Table) -> int:
 
 
 def _tops(file: TextFile, delimiter: str) -> list[Top]:
-    """The top under each delimiter that is worth trying. Those that split most rows alike come first."""
+    """Split the first lines by each delimiter that is worth trying. Those that split most rows alike come first."""
     lines = list(itertools.islice((line for block in file.blocks() for line in io.StringIO(block)), _TOP_LINES))
     if not "".join(lines).strip():
         raise BadInput(f"{file.name} is empty.")

@@ -120,7 +120,7 @@ class TypedTable(Table):
 
     @classmethod
     def of_frame(cls, frame: Any, name: str) -> "TypedTable":
-        """pandas, or anything that Arrow can take. An index is a column, unless it only counts the rows."""
+        """Wrap a pandas frame, or anything that Arrow takes. An index is a column, unless it only counts the rows."""
         with _reading(name):
             index = []
             if hasattr(frame, "reset_index"):
@@ -147,7 +147,7 @@ class TypedTable(Table):
 
 
 def _batches_of_file(fragment: Any, schema: pa.Schema) -> Iterator[pa.Table]:
-    """A data set's own scanner would read ahead without bound while its reader is busy."""
+    """Read one Parquet file. A data set's own scanner would read ahead without bound while its reader is busy."""
     keys = pyarrow.dataset.get_partition_keys(fragment.partition_expression)
     with pq.ParquetFile(fragment.path, buffer_size=1 << 18, pre_buffer=False, **_PARQUET_OPTIONS) as file:
         stored = [name for name in schema.names if name in file.schema_arrow.names]

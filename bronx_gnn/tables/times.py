@@ -23,21 +23,8 @@ _ZONE = r":\d\d(?:\.\d+)? ?(?P<zone>Z|[+-]\d\d(?::?\d\d)?)$"
 _HAS_ZONE = r":\d\d(?:\.\d+)? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _NAMED_ZONE = r"^(?P<time>.*\dZ?) ?\[?(?P<zone>[A-Za-z]{3,4}|[A-Za-z]+/[\w/+-]+)\]?$"
 _WITH_MONTHS_NAME = rf"(?i){DAY_AND_MONTH}\d{{4}}(,? [\d:.]+ ?([ap]m)?( ?[+-][\d:]+)?)?"
-_ABBREVIATIONS = {
-    "UTC": 0,
-    "GMT": 0,
-    "CET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "EEST": 3,
-    "JST": 9,
-    "EDT": -4,
-    "EST": -5,
-    "MDT": -6,
-    "MST": -7,
-    "PDT": -7,
-    "PST": -8,
-}
+_ZONES_OF_EURASIA = {"UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
+_ABBREVIATIONS = _ZONES_OF_EURASIA | {"EDT": -4, "EST": -5, "MDT": -6, "MST": -7, "PDT": -7, "PST": -8}
 """In hours east of Greenwich. Those that stand for several zones, such as CST and IST, are not read."""
 
 

@@ -30,9 +30,8 @@ def open_duckdb(path: Path, name: str) -> Iterator[Catalogue]:
             connection.execute("SET enable_progress_bar = false; BEGIN")
             tables = connection.sql(f"SELECT table_name FROM duckdb_tables() WHERE {_HERE}").fetchall()
             views = connection.sql(f"SELECT view_name FROM duckdb_views() WHERE {_HERE} AND NOT internal").fetchall()
-            yield Catalogue(
-                {table: _entry(connection, table) for (table,) in tables}, [f"{view} (a view)" for (view,) in views]
-            )
+            entries = {table: _entry(connection, table) for (table,) in tables}
+            yield Catalogue(entries, [f"{view} (a view)" for (view,) in views])
     except duckdb.Error as error:
         if "Could not set lock" in str(error):
             raise JobFailed(f"{name} is open for writing in another program. Close it there.") from None

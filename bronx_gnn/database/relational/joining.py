@@ -10,7 +10,7 @@ import pyarrow as pa
 from bronx_gnn import console
 from bronx_gnn.config.layout import Key, TableLayout
 from bronx_gnn.database.edges import Spelt
-from bronx_gnn.database.relational.references import ROWS_AT_ONCE, Followed, References, read_times
+from bronx_gnn.database.relational.keys import ROWS_AT_ONCE, Followed, References, read_times
 from bronx_gnn.errors import BadInput
 from bronx_gnn.noise.keys import mixed_keys, node_keys
 from bronx_gnn.storage import mapped
@@ -31,43 +31,15 @@ class JoinedTables(NamedTuple):
     """What was understood, as titles and texts."""
 
 
-class _Times(NamedTuple):
-    of_tables: dict[str, np.ndarray]
-    """With NaN for a row that has none."""
-    is_date: bool
-    moved: dict[str, int]
-    """The rows that refer to later ones."""
-
-
 def join(tables: Mapping[str, Held], layout: Sequence[TableLayout]) -> JoinedTables:
     layout = [_as_spelt(own, tables) for own in layout]
-    by_name = {own.name: own for own in layout}
-    references = References(tables)
-    followed = {}
-    for own in layout:
-        for key in own.keys:
-            target = by_name.get(key.table)
-            to = target and (key.to or target.id)
-            if not to:
-                raise BadInput(
-                    f"{own.name}.{key.column} refers to {key.table}, which has no id in tables.layout. Add it."
-                )
-            followed[own.name, key] = references.follow(
-                own.name, key.column, key.table, tables[key.table].need(to, "tables.layout")
-            )
-    times = _times(tables, layout, followed)
-
-    nodes = ByName(
-        {
-            own.name: _nodes(tables[own.name], own, times, _made_ids(own, by_name, references, followed, times))
-            for own in layout
-        }
-    )
+    joiner = _Joiner(tables, layout)
+    nodes = ByName({own.name: joiner.nodes(own) for own in layout})
     edges: dict[Any, Held] = {
         Spelt(name, key.column, key.table): _edges(nodes[name], key, nodes[key.table], found.rows)
-        for (name, key), found in followed.items()
+        for (name, key), found in joiner.followed.items()
     }
-    lines = [line for own in layout for line in _describe(tables[own.name], own, times, followed)]
+    lines = [line for own in layout for line in joiner.describe(own)]
     return JoinedTables(layout, {"nodes": nodes, "edges": ByName(edges)}, lines)
 
 
@@ -88,49 +60,95 @@ def _as_spelt(own: TableLayout, tables: Mapping[str, Held]) -> TableLayout:
     )
 
 
-def _times(
-    tables: Mapping[str, Held], layout: Sequence[TableLayout], followed: Mapping[tuple[str, Key], Followed]
-) -> _Times:
-    """Give each row the latest of its own time and those of the rows that it refers to, through any chain of keys."""
-    read = {own.name: read_times(tables[own.name], own.time) for own in layout if own.time}
-    forms = {is_date: name for name, (times, is_date) in read.items() if not np.isnan(times).all()}
-    if len(forms) > 1:
-        raise BadInput(f"The times of {forms[True]} are dates, and those of {forms[False]} numbers. Save them alike.")
-    times = {name: own.copy() for name, (own, _) in read.items()}
-    for _ in range(_MOST_ROUNDS):
-        has_changed = False
-        for (name, key), (rows, _) in followed.items():
-            if key.table in times:
-                theirs = np.append(times[key.table], np.nan)[rows]
-                has_changed |= name not in times
-                own = times.setdefault(name, np.full(len(rows), np.nan))
-                is_later = ~np.isnan(theirs) & ~(own >= theirs)
-                own[is_later] = theirs[is_later]
-                has_changed |= bool(is_later.any())
-        if not has_changed:
-            break
-    moved = {name: int(np.sum(times[name] > own)) for name, (own, _) in read.items()}
-    return _Times(times, next(iter(forms), True), moved)
+class _Joiner:
+    """Follows every key, and gives every row its time."""
 
+    def __init__(self, tables: Mapping[str, Held], layout: Sequence[TableLayout]) -> None:
+        self._tables = tables
+        self._ids = {own.name: own.id for own in layout}
+        self._references = References(tables)
+        self.followed = {(own.name, key): self._follow(own.name, key) for own in layout for key in own.keys}
 
-def _made_ids(
-    own: TableLayout,
-    layout: Mapping[str, TableLayout],
-    references: References,
-    followed: Mapping[tuple[str, Key], Followed],
-    times: _Times,
-) -> pa.Array | None:
-    """Name rows without an id by their keys and their time, so that neither their order nor other rows matter."""
-    if own.id is not None:
-        return None
-    parts = [times.of_tables[own.name]] if own.name in times.of_tables else []
-    for key in own.keys:
-        ids = references.lookup(key.table, key.to or layout[key.table].id or "").ids
-        parts.append(np.append(node_keys(ids), -1)[followed[own.name, key].rows])
-    if not parts:
-        return pa.array(np.arange(references.count_rows(own.name)))
-    keys = mixed_keys(np.zeros(len(parts[0]), np.int64), *parts)
-    return pa.array(mixed_keys(keys, _repeats_before(keys)))
+        read = {own.name: read_times(tables[own.name], own.time) for own in layout if own.time}
+        forms = {is_date: name for name, (times, is_date) in read.items() if not np.isnan(times).all()}
+        if len(forms) > 1:
+            raise BadInput(
+                f"The times of {forms[True]} are dates, and those of {forms[False]} numbers. Save them alike."
+            )
+        self._is_date = next(iter(forms), True)
+        self._times = {name: own.copy() for name, (own, _) in read.items()}
+        """With NaN for a row that has none."""
+        self._hold_back()
+        self._moved = {name: int(np.sum(self._times[name] > own)) for name, (own, _) in read.items()}
+        """The number of rows that refer to later ones."""
+
+    def _follow(self, name: str, key: Key) -> Followed:
+        to = key.table in self._ids and (key.to or self._ids[key.table])
+        if not to:
+            raise BadInput(f"{name}.{key.column} refers to {key.table}, which has no id in tables.layout. Add it.")
+        return self._references.follow(name, key.column, key.table, self._tables[key.table].need(to, "tables.layout"))
+
+    def _hold_back(self) -> None:
+        """Give each row the latest of its own time and those of the rows that it refers to, through any chain."""
+        for _ in range(_MOST_ROUNDS):
+            has_changed = False
+            for (name, key), (rows, _) in self.followed.items():
+                if key.table in self._times:
+                    theirs = np.append(self._times[key.table], np.nan)[rows]
+                    has_changed |= name not in self._times
+                    own = self._times.setdefault(name, np.full(len(rows), np.nan))
+                    is_later = ~np.isnan(theirs) & ~(own >= theirs)
+                    own[is_later] = theirs[is_later]
+                    has_changed |= bool(is_later.any())
+            if not has_changed:
+                break
+
+    def _made_ids(self, own: TableLayout) -> pa.Array:
+        """Name rows without an id by their keys and their time, so that neither their order nor other rows matter."""
+        parts = [self._times[own.name]] if own.name in self._times else []
+        for key in own.keys:
+            ids = self._references.lookup(key.table, key.to or self._ids[key.table] or "").ids
+            parts.append(np.append(node_keys(ids), -1)[self.followed[own.name, key].rows])
+        if not parts:
+            return pa.array(np.arange(self._tables[own.name].count_rows()))
+        keys = mixed_keys(np.zeros(len(parts[0]), np.int64), *parts)
+        return pa.array(mixed_keys(keys, _repeats_before(keys)))
+
+    def nodes(self, own: TableLayout) -> Held:
+        """Make a table's nodes. A key is no feature, unless it is a category too."""
+        table = self._tables[own.name]
+        hidden = {*own.left_out, *(key.column for key in own.keys)} - {own.id, own.time, *own.categories}
+        roles = {"id": own.id or _MADE_ID}
+        made = {_MADE_ID: self._made_ids(own)} if own.id is None else {}
+        if own.name in self._times:
+            roles["time"] = own.time or _MADE_TIME
+            # The user's own column stays where it can, since it has the zone in which typed times are meant.
+            if own.time is None or self._moved[own.name] or np.isnan(read_times(table, own.time)[0]).any():
+                made[roles["time"]] = as_arrow(self._times[own.name], is_date=self._is_date)
+        content = table.content.drop_columns([name for name in table.columns if name in hidden or name in made])
+        for name, values in made.items():
+            content = content.append_column(name, mapped.hold([pa.table([values], [name])])[name])
+        nodes = Held(table.name, content, table)
+        nodes.known_roles = roles
+        nodes.categories = own.categories
+        return nodes
+
+    def describe(self, own: TableLayout) -> Iterator[tuple[str, str]]:
+        rows = console.count(self._tables[own.name].count_rows(), "row")
+        named = f"named by {own.id}" if own.id else "with no id"
+        if own.time:
+            moved = self._moved[own.name]
+            timed = f"timed by {own.time}" + (f" ({moved:,} held back until a row that they refer to)" if moved else "")
+        else:
+            timed = "timed by the rows that it refers to" if own.name in self._times else "with no time"
+        yield "table", f"{own.name}: {rows}, {named}, {timed}"
+        for key in own.keys:
+            found = self.followed[own.name, key]
+            counts = {"blank": found.blank, "dangling": found.dangling}
+            remarks = [f"{count:,} {what}" for what, count in counts.items() if count]
+            if key.column in own.categories:
+                remarks.append("also a category")
+            yield "", f"  {key.column} → {key.table}" + (f" ({', '.join(remarks)})" if remarks else "")
 
 
 def _repeats_before(keys: np.ndarray) -> np.ndarray:
@@ -142,29 +160,8 @@ def _repeats_before(keys: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _nodes(table: Held, own: TableLayout, times: _Times, made_ids: pa.Array | None) -> Held:
-    """A key is no feature, unless it is a category too."""
-    hidden = {*own.left_out, *(key.column for key in own.keys)} - {own.id, own.time, *own.categories}
-    content = table.content.drop_columns([column for column in table.columns if column in hidden])
-    roles = {"id": own.id or _MADE_ID}
-    made = {} if made_ids is None else {_MADE_ID: made_ids}
-    if own.name in times.of_tables:
-        roles["time"] = own.time or _MADE_TIME
-        # The user's own column stays where it can, since it has the zone in which typed times are meant.
-        if own.time is None or times.moved[own.name] or np.isnan(read_times(table, own.time)[0]).any():
-            made[roles["time"]] = as_arrow(times.of_tables[own.name], is_date=times.is_date)
-    for name, values in made.items():
-        content = content.drop_columns([name] if name in content.column_names else []).append_column(
-            name, mapped.hold([pa.table([values], [name])])[name]
-        )
-    nodes = Held(table.name, content, table)
-    nodes.known_roles = roles
-    nodes.categories = own.categories
-    return nodes
-
-
 def _edges(sources: Held, key: Key, destinations: Held, rows: np.ndarray) -> Held:
-    """The ends are named as the user's columns are, so that a table of examples can name its nodes alike."""
+    """Make a key's edges. The ends are named as the user's columns are, so that examples can name them alike."""
     own, theirs = ((each.known_roles or {})["id"] for each in (sources, destinations))
     names = [own if own != key.column else _MADE_ID, key.column]
     ids = destinations.cells(theirs).values
@@ -177,24 +174,3 @@ def _edges(sources: Held, key: Key, destinations: Held, rows: np.ndarray) -> Hel
     edges = Held(f"{sources.name}, {key.column}", mapped.hold(batches()))
     edges.known_roles = dict(zip(("source", "destination"), names, strict=True))
     return edges
-
-
-def _describe(
-    table: Held, own: TableLayout, times: _Times, followed: Mapping[tuple[str, Key], Followed]
-) -> Iterator[tuple[str, str]]:
-    text = (
-        f"{own.name}: {console.count(table.count_rows(), 'row')}, {f'named by {own.id}' if own.id else 'with no id'}, "
-    )
-    if own.time:
-        moved = times.moved[own.name]
-        text += f"timed by {own.time}" + (f" ({moved:,} held back until a row that they refer to)" if moved else "")
-    else:
-        text += "timed by the rows that it refers to" if own.name in times.of_tables else "with no time"
-    yield "table", text
-    for key in own.keys:
-        found = followed[own.name, key]
-        counts = {"blank": found.blank, "dangling": found.dangling}
-        remarks = [f"{count:,} {what}" for what, count in counts.items() if count] + ["also a category"] * (
-            key.column in own.categories
-        )
-        yield "", f"  {key.column} → {key.table}" + (f" ({', '.join(remarks)})" if remarks else "")

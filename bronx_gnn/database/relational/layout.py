@@ -1,7 +1,7 @@
 """Working out a database's layout: the ids, keys, times and categories of its tables, and what is left out."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,8 +14,7 @@ from bronx_gnn.config.layout import Key, TableLayout
 from bronx_gnn.config.schema import Tables
 from bronx_gnn.database.names import Names
 from bronx_gnn.database.relational.catalogue import Entry
-from bronx_gnn.database.relational.keys import find_id, find_keys
-from bronx_gnn.database.relational.references import References, read_times
+from bronx_gnn.database.relational.keys import References, find_id, find_keys, read_times
 from bronx_gnn.database.rows import date_columns, find_time, label_names, may_be_a_time, time_names
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.records import SECONDS_IN_A_DAY
@@ -62,13 +61,11 @@ def _check_count(keys: int) -> None:
 def infer_layout(
     tables: Mapping[str, Held], declared: Mapping[str, Entry], inputs: TableInputs, left_out: list[str]
 ) -> list[TableLayout]:
-    """What is left out is added to that list, with the reason."""
+    """Work out each table's layout. What is left out is added to that list, with the reason."""
     options = inputs.options
-    examples = (
-        {"examples": inputs.open("examples", None, partial(start_of_nodes, options, None))}
-        if None in inputs.by_name("examples")
-        else {}
-    )
+    examples = {}
+    if None in inputs.by_name("examples"):
+        examples["examples"] = inputs.open("examples", None, partial(start_of_nodes, options, None))
     _check_names({**examples, **tables}, options)
     reasons = {name: _reason_to_leave_out(table, inputs) for name, table in tables.items()}
     left_out += [f"{name} ({reason})" for name, reason in reasons.items() if reason]
@@ -79,16 +76,26 @@ def infer_layout(
     times = {name: _time(name, table, ids[name], options) for name, table in tables.items()}
     keys = {}
     for name, table in tables.items():
-        found = list(_declared_keys(name, tables, declared, ids)) or list(
-            find_keys(name, tables, named, references, left_out)
-        )
-        dropped = _dropped(name, table, options)
-        keys[name] = [key for key in found if key.column not in dropped]
+        found = _declared_keys(name, tables, declared, ids) or find_keys(name, tables, named, references, left_out)
+        keys[name] = [key for key in found if key.column not in _dropped(name, table, options)]
     _check_count(sum(map(len, keys.values())))
+
+    def refers_ahead(name: str, key: Key) -> bool:
+        """Whether a key is such as a customer's last order. It would hold the customer back until then."""
+        own = times[name]
+        theirs = times[key.table]
+        if own is None or theirs is None:
+            return False
+        rows = references.follow(name, key.column, key.table, key.to or ids[key.table] or "").rows
+        first, is_date = read_times(tables[name], own)
+        second, _ = read_times(tables[key.table], theirs)
+        # A day's grace, since one table may have dates where the other has times of day.
+        is_later = second[rows[rows >= 0]] > first[rows >= 0] + SECONDS_IN_A_DAY * is_date
+        return is_later.sum() > _SHARE_OF_LATER_ROWS * len(is_later)
 
     later: dict[str, list[str]] = {}
     for name in tables:
-        later[name] = [key.column for key in keys[name] if _refers_ahead(name, key, tables, ids, times, references)]
+        later[name] = [key.column for key in keys[name] if refers_ahead(name, key)]
         left_out += [f"{name}.{column} (it refers to later rows, so it was filled in later)" for column in later[name]]
         keys[name] = [key for key in keys[name] if key.column not in later[name]]
 
@@ -98,31 +105,21 @@ def infer_layout(
             "No key joins two tables. Declare the keys, name them like user_id, or list them in tables.layout."
         )
     left_out += [f"{name} (no key leads to it or from it)" for name in tables if name not in joined]
+    small = {name for name, table in tables.items() if table.count_rows() <= _SMALL_TABLE and not times[name]}
     layout = []
     for name in (name for name in tables if name in joined):
         table = tables[name]
-        are_small = [
-            key.column for key in keys[name] if tables[key.table].count_rows() <= _SMALL_TABLE and not times[key.table]
-        ]
         out = [*_dropped(name, table, options), *later[name]]
         taken = {ids[name], times[name], *out, *(key.column for key in keys[name])}
         taken |= {table.find(each) for each in (*label_names(options, table), *options.text, *options.categorical)}
-        kinds = {
-            column: _kind_of_codes(table.cells(column, _SAMPLE)) for column in table.columns if column not in taken
-        }
+        kinds = {each: _kind_of_codes(table.cells(each, _SAMPLE)) for each in table.columns if each not in taken}
         mixed = [column for column, kind in kinds.items() if kind == "mixed"]
+        out += mixed
         left_out += [f"{name}.{column} (numbers mixed with text)" for column in mixed]
-        codes = [column for column, kind in kinds.items() if kind == "codes"]
-        layout.append(
-            TableLayout(
-                name=name,
-                id=ids[name],
-                time=times[name],
-                keys=keys[name],
-                categories=[each for each in (*are_small, *codes) if each != ids[name]],
-                left_out=[*out, *mixed],
-            )
-        )
+        codes = [key.column for key in keys[name] if key.table in small and key.column != ids[name]]
+        codes += [column for column, kind in kinds.items() if kind == "codes"]
+        own = TableLayout(name=name, id=ids[name], time=times[name], keys=keys[name], categories=codes, left_out=out)
+        layout.append(own)
     return layout
 
 
@@ -136,7 +133,7 @@ def _check_names(tables: Mapping[str, Table], options: Tables) -> None:
 
 
 def _column_named(table_name: str, table: Table, name: str) -> str | None:
-    """`name` is COLUMN or TABLE.COLUMN."""
+    """Find the column that is named as COLUMN or as TABLE.COLUMN."""
     prefix = f"{table_name}."
     return table.find(name) or (table.find(name[len(prefix) :]) if name.lower().startswith(prefix.lower()) else None)
 
@@ -146,7 +143,7 @@ def _dropped(name: str, table: Held, options: Tables) -> list[str]:
 
 
 def _reason_to_leave_out(table: Held, inputs: TableInputs) -> str | None:
-    """Another task's examples are dated before their outcomes, which later examples would then see."""
+    """Say why a table is not read. Another task's examples are dated before their outcomes, and would leak them."""
     if not table.count_rows():
         return "no rows"
     has_labels = not inputs.by_name("examples") and any(map(table.find, label_names(inputs.options, table)))
@@ -163,8 +160,8 @@ def _id(name: str, table: Held, declared: Entry) -> str | None:
 
 def _declared_keys(
     name: str, tables: Mapping[str, Held], declared: Mapping[str, Entry], ids: Mapping[str, str | None]
-) -> Iterator[Key]:
-    """SQLite keeps a key's names as they were typed, in any letter case."""
+) -> list[Key]:
+    """Match declared keys to columns. SQLite keeps a key's names as they were typed, in any letter case."""
     names = Names(list(tables))
     keys = {}
     for [column], table, [to] in declared[name].foreign_keys:
@@ -173,7 +170,7 @@ def _declared_keys(
         theirs = (tables[target].find(to) if to else ids[target]) if target in tables else None
         if own and theirs:
             keys[own] = Key(column=own, table=target, to=None if theirs == ids[target] else theirs)
-    return (keys[column] for column in tables[name].columns if column in keys)
+    return [keys[column] for column in tables[name].columns if column in keys]
 
 
 def _time(name: str, table: Held, id_column: str | None, options: Tables) -> str | None:
@@ -181,11 +178,8 @@ def _time(name: str, table: Held, id_column: str | None, options: Tables) -> str
     named = find_time(table, [name], time_names(options.time))
     if named:
         return named
-    taken = {
-        id_column,
-        *_dropped(name, table, options),
-        *map(table.find, (*options.feature_columns, *options.categorical)),
-    }
+    features = map(table.find, (*options.feature_columns, *options.categorical))
+    taken = {id_column, *_dropped(name, table, options), *features}
     free = [column for column in table.columns if column not in taken and not is_named_like_a_key(column)]
     dates = date_columns(table, free)
     for column in (column for column in dates if not are_iso_dates(table.cells(column, _SAMPLE))):
@@ -213,25 +207,6 @@ def _time(name: str, table: Held, id_column: str | None, options: Tables) -> str
 
 def _are_numbers(cells: Cells) -> bool:
     return cells.share_of_numbers() == 1 and not cells.known.null_count
-
-
-def _refers_ahead(
-    name: str,
-    key: Key,
-    tables: Mapping[str, Held],
-    ids: Mapping[str, str | None],
-    times: Mapping[str, str | None],
-    references: References,
-) -> bool:
-    """Whether a key is such as a customer's last order. It would hold the customer back until then."""
-    own, theirs = times[name], times[key.table]
-    if own is None or theirs is None:
-        return False
-    rows = references.follow(name, key.column, key.table, key.to or ids[key.table] or "").rows
-    (first, is_date), (second, _) = read_times(tables[name], own), read_times(tables[key.table], theirs)
-    # A day's grace, since one table may have dates where the other has times of day.
-    is_later = second[rows[rows >= 0]] > first[rows >= 0] + SECONDS_IN_A_DAY * is_date
-    return is_later.sum() > _SHARE_OF_LATER_ROWS * len(is_later)
 
 
 def _kind_of_codes(cells: Cells) -> str | None:

@@ -52,9 +52,8 @@ def open_postgres(address: str, password: str | None) -> Iterator[Catalogue]:
 
 def _connect(dbapi: Any, address: str, password: str | None) -> Any:
     if not _SCHEME.match(address):
-        raise BadInput(
-            f"{address.partition(':')[0]}:// is not supported. Give a postgresql:// URL, or export the tables."
-        )
+        scheme = address.partition(":")[0]
+        raise BadInput(f"{scheme}:// is not supported. Give a postgresql:// URL, or export the tables.")
     url = _SCHEME.sub("postgresql://", address)
     if "connect_timeout=" not in url:
         url += f"{'&' if '?' in url else '?'}connect_timeout={_SECONDS_TO_CONNECT}"
@@ -90,9 +89,8 @@ def _catalogue(cursor: Any) -> Catalogue:
             elif target in stored:
                 keys.append(ForeignKey(names, stored[target][1], [columns[target][at][0] for at in theirs]))
         selected = ", ".join(_selected(*column) for column in columns[number].values())
-        tables[name] = Entry(
-            partial(_read, cursor, name, f"SELECT {selected} FROM {quoted(schema, name)}"), primary, keys
-        )
+        query = f"SELECT {selected} FROM {quoted(schema, name)}"
+        tables[name] = Entry(partial(_read, cursor, name, query), primary, keys)
     others = [
         f"{name} ({'not readable' if is_stored else 'a view'})"
         for number, _, name, is_stored, _ in listed
@@ -102,7 +100,7 @@ def _catalogue(cursor: Any) -> Catalogue:
 
 
 def _selected(name: str, kind: str) -> str:
-    """Whatever Arrow has no plain type for comes as text, which is read as an export's would be."""
+    """Write a column for SELECT. Whatever Arrow has no plain type for comes as text, as in an export."""
     column = quoted(name)
     if kind in _TIMES:
         return f"CASE WHEN isfinite({column}) THEN {column} END AS {column}"

@@ -1,7 +1,8 @@
 """Opening a database of any kind, reading its tables at one moment, and joining them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,37 +10,30 @@ from bronx_gnn import console
 from bronx_gnn.config.layout import is_server
 from bronx_gnn.database.relational.catalogue import Catalogue, Entry
 from bronx_gnn.database.relational.duck import open_duckdb
-from bronx_gnn.database.relational.folder import open_folder
 from bronx_gnn.database.relational.joining import JoinedTables, join
 from bronx_gnn.database.relational.layout import check_keys, infer_layout, suspect_columns
 from bronx_gnn.database.relational.postgres import open_postgres
 from bronx_gnn.database.relational.sqlite import open_sqlite
 from bronx_gnn.errors import BadInput, suggest
-from bronx_gnn.storage.location import locate
+from bronx_gnn.storage import files
+from bronx_gnn.storage.location import Location, locate
 from bronx_gnn.tables.derived import Held
+from bronx_gnn.tables.headers import start_of_any
 from bronx_gnn.tables.inputs import TableInputs
 from bronx_gnn.tables.table import TypedTable
 
 MOST_TABLES = 200
-_OF_OTHER_TABLES = (
-    "edges",
-    "nodes",
-    "feature_file",
-    "id",
-    "node_type",
-    "edge_columns",
-    "edge_weight",
-    "edge_type",
-    "edge_features",
-    "outcomes",
-    "edge_time",
-)
+_OTHER_TABLES = ("edges", "nodes", "feature_file")
+_THEIR_ROLES = ("id", "node_type", "edge_columns", "edge_weight", "edge_type", "edge_features", "outcomes", "edge_time")
+_TABLE = re.compile(r"(?is)(.+)\.(csv|tsv|psv|parquet|pq)(\.(gz|bz2|xz|zst))?")
+_PART = re.compile(r"(?i)_delta_log|_SUCCESS|.+=.*|part\b.*|.*\d{4,}.*|([a-z]*[._-])?\d+([._-].*)?|.*[._-]\d+\.[a-z.]+")
+"""What an export puts in the folder of one table. A folder of other things, such as of tasks, is no table."""
 
 
 def read_database(inputs: TableInputs, password: str | None) -> JoinedTables:
     """Read by the layout of the settings, or else by one that is worked out, and say what was understood."""
     options = inputs.options
-    for name in (name for name in _OF_OTHER_TABLES if getattr(options, name) or name in inputs.in_memory):
+    for name in (name for name in _OTHER_TABLES + _THEIR_ROLES if getattr(options, name) or name in inputs.in_memory):
         raise BadInput(f"--{name.replace('_', '-')} is not for a database, whose keys are its edges. Leave it out.")
     with _catalogue(inputs, password) as catalogue:
         names = [table.name for table in options.layout] or sorted(catalogue.tables)
@@ -63,33 +57,21 @@ def read_database(inputs: TableInputs, password: str | None) -> JoinedTables:
         lines += [("left out", each) for each in left_out]
         suspects = suspect_columns(tables, layout, options)
         if suspects:
-            lines.append(
-                (
-                    "check",
-                    f"{console.listing(suspects, 30)}. Name with --drop-columns any that is filled in later",
-                )
-            )
+            cure = "Name with --drop-columns any that is filled in later"
+            lines.append(("check", f"{console.listing(suspects, 30)}. {cure}"))
     console.say("\n".join(f"{title:9}{text}" for title, text in lines))
     return joined
 
 
-@contextlib.contextmanager
-def _catalogue(inputs: TableInputs, password: str | None) -> Iterator[Catalogue]:
+def _catalogue(inputs: TableInputs, password: str | None) -> contextlib.AbstractContextManager[Catalogue]:
     address = inputs.options.database
     if address is None:
-        yield _of_frames(inputs.in_memory["database"])
-    elif is_server(address):
-        with open_postgres(address, password) as catalogue:
-            yield catalogue
-    elif locate(address).is_dir():
-        yield open_folder(locate(address), inputs)
-    else:
-        with _open_file(address, inputs) as catalogue:
-            yield catalogue
-
-
-def _open_file(address: str, inputs: TableInputs) -> contextlib.AbstractContextManager[Catalogue]:
+        return contextlib.nullcontext(_of_frames(inputs.in_memory["database"]))
+    if is_server(address):
+        return open_postgres(address, password)
     location = locate(address)
+    if location.is_dir():
+        return contextlib.nullcontext(_of_folder(location, inputs))
     path = inputs.downloads.local(location)
     try:
         with path.open("rb") as file:
@@ -108,3 +90,31 @@ def _of_frames(frames: Mapping[str, Any]) -> Catalogue:
         return Held.of(TypedTable.of_frame(frame, name))
 
     return Catalogue({str(name): Entry(partial(read, str(name), frame)) for name, frame in frames.items()})
+
+
+def _of_folder(folder: Location, inputs: TableInputs) -> Catalogue:
+    """Each file in the folder is a table, and so is each folder of parts."""
+
+    def read(entry: Location) -> Held:
+        return Held.of(inputs.open_file(entry, start_of_any, has_header=None))
+
+    examples = [locate(each).resolve() for each in inputs.by_name("examples").get(None, ()) if isinstance(each, str)]
+    tables: dict[str, Entry] = {}
+    left_out = []
+    for entry in sorted(files.entries(folder), key=lambda entry: entry.name):
+        if entry.name.startswith((".", "_", "~$")) or entry.resolve() in examples:
+            continue
+        named = _TABLE.fullmatch(entry.name)
+        if not (named or (entry.is_dir() and _holds_parts(entry))):
+            left_out.append(f"{entry.name} (no table)")
+            continue
+        name = named[1] if named else entry.name
+        if name in tables:
+            raise BadInput(f"{folder} has the table {name} twice, once as {entry.name}. Remove one.")
+        tables[name] = Entry(partial(read, entry))
+    return Catalogue(tables, left_out)
+
+
+def _holds_parts(folder: Location) -> bool:
+    names = [entry.name for entry in folder.iterdir() if not entry.name.startswith(".")]
+    return "_delta_log" in names or (bool(names) and all(_PART.fullmatch(name) or name[0] == "_" for name in names))
