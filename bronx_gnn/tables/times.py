@@ -20,26 +20,11 @@ _NO_DATE = r"^(0000|0001|9999)-"
 _YEAR_2 = -62_104_060_800
 _YEAR_9999 = 253_370_764_800
 _ZONE = r":\d\d(?:\.\d+)? ?(?P<zone>Z|[+-]\d\d(?::?\d\d)?)$"
-
-
 _HAS_ZONE = r":\d\d(?:\.\d+)? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _NAMED_ZONE = r"^(?P<time>.*\dZ?) ?\[?(?P<zone>[A-Za-z]{3,4}|[A-Za-z]+/[\w/+-]+)\]?$"
 _WITH_MONTHS_NAME = rf"(?i){DAY_AND_MONTH}\d{{4}}(,? [\d:.]+ ?([ap]m)?( ?[+-][\d:]+)?)?"
-_ABBREVIATIONS = {
-    "UTC": 0,
-    "GMT": 0,
-    "CET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "EEST": 3,
-    "JST": 9,
-    "EDT": -4,
-    "EST": -5,
-    "MDT": -6,
-    "MST": -7,
-    "PDT": -7,
-    "PST": -8,
-}
+_ZONES_OF_EURASIA = {"UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
+_ABBREVIATIONS = _ZONES_OF_EURASIA | {"EDT": -4, "EST": -5, "MDT": -6, "MST": -7, "PDT": -7, "PST": -8}
 """In hours east of Greenwich. Those that stand for several zones, such as CST and IST, are not read."""
 
 
@@ -93,7 +78,7 @@ def as_typed(moment: float, *, is_date: bool) -> str:
 
 
 def as_arrow(times: np.ndarray, *, is_date: bool) -> pa.Array:
-    """A time that is not finite is null."""
+    """Give times as timestamps or as numbers, with null for one that is not finite."""
     blank = ~np.isfinite(times)
     if not is_date:
         return pa.array(times, mask=blank)
