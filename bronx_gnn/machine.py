@@ -117,7 +117,7 @@ def importing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_environment() -> Iterator[None]:
-    """What we, torchrun and MLflow set must not reach the programs that our caller starts later."""
+    """Restore the environment afterwards, lest what we, torchrun and MLflow set reach our caller's later programs."""
     before = dict(os.environ)
     try:
         yield

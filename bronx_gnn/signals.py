@@ -20,7 +20,7 @@ def stopping_at_once() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Gives the signals so far. A second Ctrl-C does not wait."""
+    """Note signals in the list that this yields, and act on none. A second Ctrl-C does not wait."""
     received: list[int] = []
 
     def note(number: int, _: FrameType | None) -> None:

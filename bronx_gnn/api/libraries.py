@@ -16,14 +16,13 @@ from bronx_gnn.graph.split import names_of
 
 _FEATURE_KEYS = ("feat", "x", "feature", "features")
 _SPLIT_KEYS = {"train": ("train",), "val": ("val", "valid"), "test": ("test",)}
-
-
 _TIME_KEYS = ("edge_time", "time", "timestamp", "ts", "t")
+_STRUCTURE_KEYS = ("edge_index", "edge_weight", "edge_attr", "adj_t", "num_nodes")
 
 
 class LibraryNodes(NamedTuple):
     arrays: Arrays
-    """With no edges."""
+    """The nodes alone, with no edges."""
     times: Any
 
 
@@ -55,9 +54,8 @@ def read_library_graph(graph: Any, split_seed: int, *, needs_labels: bool) -> Li
         # `ToUndirected` adds these, and each way back is made anyway.
         if name.startswith("rev_") and (destination, name.removeprefix("rev_"), source) in relations:
             del relations[source, name, destination]
-    return LibraryGraph(
-        {kind: _nodes(data, label_key, count, split_seed) for kind, (data, count) in of_kinds.items()}, relations
-    )
+    kinds = {kind: _nodes(data, label_key, count, split_seed) for kind, (data, count) in of_kinds.items()}
+    return LibraryGraph(kinds, relations)
 
 
 def _of_dgl(graph: Any) -> tuple[dict[Any, Any], dict[Any, LibraryEdges]]:
@@ -74,11 +72,7 @@ def _of_dgl(graph: Any) -> tuple[dict[Any, Any], dict[Any, LibraryEdges]]:
 def _of_pyg(graph: Any) -> tuple[dict[Any, Any], dict[Any, LibraryEdges]]:
     if hasattr(graph, "edge_items"):
         kinds = {kind: (store.to_dict(), _nodes_of_pyg(store.to_dict(), store)) for kind, store in graph.node_items()}
-        stores = {triple: store.to_dict() for triple, store in graph.edge_items()}
-        return kinds, {
-            name: LibraryEdges(*_edges_of_pyg(data), data.get("edge_attr"), _times(data))
-            for name, data in stores.items()
-        }
+        return kinds, {triple: _edges_of_pyg(store.to_dict()) for triple, store in graph.edge_items()}
     if not (hasattr(graph, "to_dict") and hasattr(graph, "is_node_attr")):
         raise BadInput(
             f"A {type(graph).__name__} cannot be read as a graph. Give a SOURCE, Tables, Arrays, or a DGL or PyG graph."
@@ -89,7 +83,7 @@ def _of_pyg(graph: Any) -> tuple[dict[Any, Any], dict[Any, LibraryEdges]]:
     of_edges = {
         key: data.pop(key) for key in _TIME_KEYS if key in data and (key == "edge_time" or len(data[key]) != nodes)
     }
-    return {None: (data, nodes)}, {None: LibraryEdges(*edges, data.get("edge_attr"), _times(of_edges))}
+    return {None: (data, nodes)}, {None: edges._replace(times=_times(of_edges))}
 
 
 def _times(data: Mapping[str, Any]) -> Any:
@@ -99,25 +93,14 @@ def _times(data: Mapping[str, Any]) -> Any:
 def _nodes(data: Mapping[str, Any], label_key: str, nodes: int, split_seed: int) -> LibraryNodes:
     feature_key = next((key for key in _FEATURE_KEYS if key in data), None)
     split_keys = _split_keys(data)
-    used = {
-        label_key,
-        feature_key,
-        *split_keys.values(),
-        *_TIME_KEYS,
-        "edge_index",
-        "edge_weight",
-        "edge_attr",
-        "adj_t",
-        "num_nodes",
-    }
+    used = {label_key, feature_key, *split_keys.values(), *_TIME_KEYS, *_STRUCTURE_KEYS}
     unused = [key for key in data if key not in used]
     if unused:
         console.say(f"{'note':9}left out of the graph: {console.listing(unused)}")
     masks = {name: _mask(as_array(data[key]), key, nodes) for name, key in split_keys.items()}
     split = names_of(split_by_masks(masks, nodes, split_seed)) if masks else None
-    arrays = Arrays(
-        np.empty((2, 0), np.int64), data.get(feature_key or ""), data.get(label_key), split, ids=range(nodes)
-    )
+    no_edges = np.empty((2, 0), np.int64)
+    arrays = Arrays(no_edges, data.get(feature_key or ""), data.get(label_key), split, ids=range(nodes))
     return LibraryNodes(arrays, _times(data))
 
 
@@ -129,16 +112,17 @@ def _nodes_of_pyg(data: Mapping[str, Any], store: Any) -> int:
     return nodes
 
 
-def _edges_of_pyg(data: Mapping[str, Any]) -> tuple[Any, Any]:
+def _edges_of_pyg(data: Mapping[str, Any]) -> LibraryEdges:
     if "edge_index" in data:
-        return data["edge_index"], data.get("edge_weight")
+        return LibraryEdges(data["edge_index"], data.get("edge_weight"), data.get("edge_attr"), _times(data))
     if not isinstance(data.get("adj_t"), Tensor):
         raise BadInput(
             f"The Data has no edge_index, nor a torch tensor as adj_t. It has: {console.listing(list(data))}."
         )
     entries = data["adj_t"].to_sparse_coo().coalesce()
     is_weighted = entries.values().ndim == 1 and bool((entries.values() != 1).any())
-    return entries.indices().flip(0), entries.values() if is_weighted else None
+    weights = entries.values() if is_weighted else None
+    return LibraryEdges(entries.indices().flip(0), weights, data.get("edge_attr"), _times(data))
 
 
 def _split_keys(data: Mapping[str, Any]) -> dict[str, str]:

@@ -33,9 +33,8 @@ def describe(graph: Any, data: Data, of_run: TableSettings | None = None) -> tup
     if isinstance(graph, Arrays):
         graph = _tables_of(_in_node_order(graph), data.task)
     elif not isinstance(graph, Tables):
-        graph = _library_tables(
-            read_library_graph(graph, data.split_seed, needs_labels=of_run is None), data.task, of_run
-        )
+        read = read_library_graph(graph, data.split_seed, needs_labels=of_run is None)
+        graph = _library_tables(read, data.task, of_run)
     paths: dict[str, Any] = {}
     in_memory = {}
     for role, given in (graph._inputs | {"examples": graph._examples}).items():
@@ -65,7 +64,7 @@ def _is_by_name(given: Any) -> bool:
 
 
 def _files_and_objects(given: Any) -> tuple[list[str], dict[Any, Any]]:
-    """Paths as the command line has them, and whatever is in memory by its name, which may be None."""
+    """Give paths as the command line has them, and whatever is in memory by its name, which may be None."""
     if isinstance(given, list | tuple) and given and all(isinstance(each, str | os.PathLike) for each in given):
         return list(map(os.fspath, given)), {}
     files = []
@@ -80,7 +79,7 @@ def _files_and_objects(given: Any) -> tuple[list[str], dict[Any, Any]]:
 
 
 def _library_tables(graph: LibraryGraph, task: str, of_run: TableSettings | None) -> Tables:
-    """A run takes no times and no attributes if it was trained without."""
+    """Turn a DGL or PyG graph into tables. A run takes no times and no attributes if it was trained without."""
     nodes = {}
     for kind, (arrays, times) in graph.kinds.items():
         own_edges = graph.relations[None].edge_index if kind is None else arrays.edge_index
@@ -93,23 +92,16 @@ def _library_tables(graph: LibraryGraph, task: str, of_run: TableSettings | None
         if attributes is not None and (of_run is None or of_run.edge_features):
             columns |= {f"edge_attr_{at}": values for at, values in enumerate(np.atleast_2d(as_array(attributes).T))}
         columns |= {"edge_weight": weights, "time": times if of_run is None or of_run.edge_time else None}
-        edges[triple] = pa.table(
-            {
-                name: _column(name, as_array(each), edge_index.shape[1])
-                for name, each in columns.items()
-                if each is not None
-            }
-        )
+        given = {name: as_array(each) for name, each in columns.items() if each is not None}
+        edges[triple] = pa.table({name: _column(name, each, edge_index.shape[1]) for name, each in given.items()})
 
     present = {name for table in (*nodes.values(), *edges.values()) for name in table.column_names}
     options: Flat = {option: name if name in present else None for option, name in _COLUMNS_OF_ARRAYS.items()}
     options["edge_features"] = sorted(name for name in present if name.startswith("edge_attr_"))
-    timed: dict[str, dict[Any, pa.Table]] = {"time": nodes, "edge_time": edges}
-    times = {
-        option: "time"
-        for option, tables in timed.items()
-        if any("time" in each.column_names for each in tables.values())
-    }
+    times = {}
+    for option, tables in (("time", nodes.values()), ("edge_time", edges.values())):
+        if any("time" in table.column_names for table in tables):
+            times[option] = "time"
     fixed = {key: value for key, value in _FIXED_FOR_ARRAYS.items() if not (times and key.endswith("_from"))}
     features = {
         kind: _matrix(arrays.features) for kind, (arrays, _) in graph.kinds.items() if arrays.features is not None
@@ -120,30 +112,24 @@ def _library_tables(graph: LibraryGraph, task: str, of_run: TableSettings | None
 
 
 def _features(values: Any, nodes: Any) -> Any:
-    """A data frame's index gets a name if it holds the ids, and loses it if the rows go by position."""
+    """Prepare features. A frame's index gets a name if it holds the ids, and loses it if the rows go by position."""
     if not isinstance(values, pd.DataFrame):
         return _matrix(values)
     shares_rows = isinstance(nodes, pd.DataFrame) and values.index.equals(nodes.index)
     only_counts = values.index.name is None and values.index.equals(pd.RangeIndex(len(values)))
-    if not shares_rows and _is_reordering(values, nodes):
+    shares_name = isinstance(nodes, pd.DataFrame) and values.index.name == nodes.index.name
+    if not shares_rows and shares_name and _is_permutation(values.index, nodes.index):
         return values.loc[nodes.index].reset_index(drop=True)
     if shares_rows or only_counts:
         return values.reset_index(drop=True)
     return values.rename_axis("the index")
 
 
-def _is_reordering(values: pd.DataFrame, nodes: Any) -> bool:
-    """Whether both frames have the same index, but for its order."""
-    if not isinstance(nodes, pd.DataFrame) or values.index.name != nodes.index.name or len(values) != len(nodes):
-        return False
-    return values.index.is_unique and nodes.index.is_unique and bool(values.index.isin(nodes.index).all())
-
-
 def _in_node_order(graph: Arrays) -> Arrays:
-    """pandas' objects by their index, where that holds the ids or the nodes' numbers."""
+    """Order frames and series by their index, where that holds the ids or the nodes' numbers."""
     given = {name: getattr(graph, name) for name in ("features", "labels", "split", "ids")}
     indexed = {name: value for name, value in given.items() if isinstance(value, pd.DataFrame | pd.Series)}
-    rows = getattr(graph.ids, "index", None) if isinstance(graph.ids, pd.Series) else None
+    rows = graph.ids.index if isinstance(graph.ids, pd.Series) else None
     ordered = {}
     for name, value in indexed.items():
         only_counts = value.index.equals(pd.RangeIndex(len(value)))
@@ -169,9 +155,8 @@ def _tables_of(graph: Arrays, task: str) -> Tables:
     label_format = task_class(task).format
     if "labels" in of_nodes:
         of_nodes["labels"] = label_format.one_for_each_node(of_nodes["labels"])
-    count = next(
-        (each.shape[0] for each in (*of_nodes.values(), features) if each is not None), ends.max(initial=0) + 1
-    )
+    lengths = (each.shape[0] for each in (*of_nodes.values(), features) if each is not None)
+    count = next(lengths, ends.max(initial=0) + 1)
     stray = ends[(ends < 0) | (ends >= count)]
     if len(stray):
         raise BadInput(f"edge_index names node {stray[0]}, but the nodes are numbered 0 to {count - 1}.")

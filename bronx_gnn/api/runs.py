@@ -1,8 +1,10 @@
 """Training, and using what was trained."""
 
 import contextlib
+import enum
 import numbers
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -17,7 +19,6 @@ import torch
 from bronx_gnn import machine
 from bronx_gnn.api.graphs import Tables, as_array
 from bronx_gnn.api.reading import describe
-from bronx_gnn.api.tracking import Experiment, tracking_options
 from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
@@ -37,6 +38,13 @@ from bronx_gnn.pipeline.scorer import Scorer, shards_of
 from bronx_gnn.pipeline.source import Inputs, is_shards
 from bronx_gnn.storage.location import locate
 from bronx_gnn.tracking.artifacts import open_run
+from bronx_gnn.tracking.options import TrackingOptions
+from bronx_gnn.tracking.store import client, reporting_failure
+
+
+class Experiment(enum.Enum):
+    ACTIVE = enum.auto()
+    """The experiment that the program has chosen in MLflow, or else the default one."""
 
 
 def fit(
@@ -82,10 +90,8 @@ def fit(
     start = init_from.path if isinstance(init_from, Run) else init_from and os.fspath(init_from)
     earlier = open_run(start).settings if start else None
     before = dotted.flatten(earlier) if earlier else {}
-    data = dotted.build(
-        {key: value for key, value in (before | from_file | given).items() if key.startswith("data.")}
-    ).data
-    naming, in_memory = describe(graph, data, earlier.tables if earlier else None)
+    of_data = {key: value for key, value in (before | from_file | given).items() if key.startswith("data.")}
+    naming, in_memory = describe(graph, dotted.build(of_data).data, earlier.tables if earlier else None)
     choices = SettingsSources.checked(preset, from_file, naming | given)
     job = whole_job(
         choices,
@@ -93,7 +99,7 @@ def fit(
         overwrite=overwrite,
         resume=resume,
         init_from=start,
-        tracking=tracking_options(experiment, run_name, tags or {}),
+        tracking=_tracking_options(experiment, run_name, tags or {}),
         resources=_resources(workers, device),
     )
     with _as_a_guest():
@@ -225,9 +231,8 @@ class Run:
         if examples is not None:
             naming.pop("tables.examples", None)
             in_memory.pop("examples", None)
-        more, held = describe(
-            Tables(None, examples=examples, **({} if as_of is None else {"as_of": as_of})), settings.data
-        )
+        options = {} if as_of is None else {"as_of": as_of}
+        more, held = describe(Tables(examples=examples, **options), settings.data)
         return naming | more, in_memory | held
 
     def _top(self, count: int, graph: Any, only: Any, as_of: Any, changes: Flat, device: str) -> pd.DataFrame:
@@ -256,14 +261,30 @@ class Run:
         ids = _as_ids(only)
         shards = Shards.open(job.shards or self._trained.shards)
         latest = self._latest
-        if latest is None or (latest.shards.folder, latest.shards.manifest.fingerprint) != (
-            shards.folder,
-            shards.manifest.fingerprint,
-        ):
+        wanted = (shards.folder, shards.manifest.fingerprint)
+        if latest is None or (latest.shards.folder, latest.shards.manifest.fingerprint) != wanted:
             latest = self._latest = Scorer(self._trained, job, _world(job.resources))
         latest.settings = dotted.changed(self._trained.settings, job.changes)
         latest.world = _world(job.resources)
         return latest.predict_only(ids, None, with_embeddings=embeddings)
+
+
+def _tracking_options(
+    experiment: str | Experiment | None, run_name: str | None, tags: Mapping[str, Any]
+) -> TrackingOptions:
+    """Find where in MLflow the caller's program wants a run."""
+    # A program that has not imported MLflow has no active run, and need not wait for the import.
+    active = sys.modules["mlflow"].active_run() if "mlflow" in sys.modules and experiment is not None else None
+    if experiment is Experiment.ACTIVE:
+        # `mlflow.set_experiment` leaves its choice in the environment.
+        number = active.info.experiment_id if active else os.environ.get("MLFLOW_EXPERIMENT_ID")
+        with reporting_failure():
+            name = client().get_experiment(number).name if number else os.environ.get("MLFLOW_EXPERIMENT_NAME")
+    else:
+        name = experiment
+    pairs = [f"{key}={value}" for key, value in tags.items()]
+    options = TrackingOptions.parse(name, run_name, pairs, enabled=experiment is not None)
+    return options.model_copy(update={"active_run": active and active.info.run_id})
 
 
 def _as_ids(only: Iterable[Any]) -> pa.Array:
@@ -274,7 +295,7 @@ def _as_ids(only: Iterable[Any]) -> pa.Array:
 
 
 def _sort_columns(order: list[int], _: Model, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """A run's network takes its columns sorted by name, and its callers give them in the table's order."""
+    """Sort the columns by name, as a run's network takes them. Its callers give them in the table's order."""
     x = args[0] if args else options["x"]
     x = (x if x.layout == torch.strided else x.to_sparse_coo()).index_select(1, torch.tensor(order, device=x.device))
     return ((x, *args[1:]), options) if args else (args, options | {"x": x})
@@ -284,9 +305,8 @@ def _in_given_order(predictions: pd.DataFrame, shards: Shards, graph: Any, examp
     """Put the rows in the input's order, under the index of its data frame if it was one."""
     rows = shards.read_all("examples", shards.parts, ["index"])[0].to_numpy()
     if "given" in shards.manifest.columns["examples"]:
-        return (
-            predictions.set_axis(examples.index[np.sort(rows)]) if isinstance(examples, pd.DataFrame) else predictions
-        )
+        is_frame = isinstance(examples, pd.DataFrame)
+        return predictions.set_axis(examples.index[np.sort(rows)]) if is_frame else predictions
     ordered = predictions.take(rows.argsort()).reset_index(drop=True)
     nodes = graph._inputs["nodes"] if isinstance(graph, Tables) else None
     if isinstance(nodes, Mapping) and "node_type" in ordered and ordered["node_type"].nunique() == 1:

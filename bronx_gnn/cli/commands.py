@@ -7,20 +7,16 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from bronx_gnn import console
-from bronx_gnn.cli import groups, k8s, research, scoring
+from bronx_gnn.cli import k8s, research, scoring
 from bronx_gnn.cli import options as o
-from bronx_gnn.cli.groups import with_groups
-from bronx_gnn.cli.paths import check_run
-from bronx_gnn.cli.printing import print_run
-from bronx_gnn.cli.tables import table_settings
+from bronx_gnn.cli.scoring import check_run, print_metrics
 from bronx_gnn.config.dotted import Flat
-from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.distributed.ranks import leads
-from bronx_gnn.pipeline.jobs import PartitionJob, Resources, TrainJob
+from bronx_gnn.pipeline.jobs import Metrics, PartitionJob, Resources, TrainJob
 from bronx_gnn.pipeline.launch.torchrun import launch
 from bronx_gnn.runs.folder import RunFolder
 from bronx_gnn.storage.location import locate
-from bronx_gnn.tracking.options import TrackingOptions
+from bronx_gnn.tracking.options import TrackingOptions, tracking_uri, without_password
 from bronx_gnn.version import __version__
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -43,9 +39,9 @@ def bronx(
 
 
 @app.command()
-@with_groups(choose=groups.settings, resources=groups.workers, tracking=groups.tracking, tables=table_settings)
+@o.with_groups(choose=o.settings, resources=o.workers, tracking=o.tracking, tables=o.table_settings)
 def run(
-    choose: groups.Choose,
+    choose: o.Choose,
     resources: Resources,
     tracking: TrackingOptions,
     tables: Flat,
@@ -78,17 +74,15 @@ def run(
         tracking=tracking,
         resources=resources,
     )
-    inputs = Inputs(locate(assignment) if assignment else None)
+    inputs = Inputs(o.located(assignment))
     if dry_run:
         print(estimate(choices, replace(inputs, like=init_from, is_trained_on=True), job.shards, resources))
         return
-    metrics = pipeline.run(job, inputs)
-    if leads():
-        print_run(metrics, job)
+    _print_run(pipeline.run(job, inputs), job)
 
 
 @app.command()
-@with_groups(resources=groups.cpu_workers, tables=table_settings)
+@o.with_groups(resources=o.cpu_workers, tables=o.table_settings)
 def partition(
     resources: Resources,
     tables: Flat,
@@ -109,14 +103,13 @@ def partition(
     overrides: o.Set = None,
 ) -> None:
     """Cut a graph with METIS and write it as Parquet shards. It also runs under torchrun."""
-    choices = SettingsSources.parse(
-        preset, config, overrides or (), {**tables, "data.source": source, "partition.parts": parts}
-    )
+    choose = o.settings(preset, config, overrides=overrides)
+    choices = choose({**tables, "data.source": source, "partition.parts": parts})
     choices.check_names_source()
     job = PartitionJob(
         choices=choices,
         out=locate(out),
-        assignment=locate(assignment) if assignment else None,
+        assignment=o.located(assignment),
         like=like,
         overwrite=overwrite,
         resume=resume,
@@ -150,9 +143,9 @@ def inspect(
 
 
 @app.command()
-@with_groups(choose=groups.settings, resources=groups.workers, tracking=groups.tracking)
+@o.with_groups(choose=o.settings, resources=o.workers, tracking=o.tracking)
 def train(
-    choose: groups.Choose,
+    choose: o.Choose,
     resources: Resources,
     tracking: TrackingOptions,
     shards: o.ShardsArgument,
@@ -175,9 +168,7 @@ def train(
         tracking=tracking,
         resources=resources,
     )
-    metrics = launch(job)
-    if leads():
-        print_run(metrics, job)
+    _print_run(launch(job), job)
 
 
 @app.command()
@@ -205,3 +196,12 @@ def ui(
     from bronx_gnn.tracking.ui import open_ui
 
     open_ui(experiment, port, browse=not no_browser)
+
+
+def _print_run(metrics: Metrics, job: TrainJob) -> None:
+    if not leads():
+        return
+    print_metrics(metrics)
+    print(f"\nThe run and its predictions are in {job.out}")
+    if job.tracking.enabled:
+        print(f"To see it in MLflow ({without_password(tracking_uri())}): bronx ui")

@@ -104,7 +104,7 @@ def render_or_submit(
 
 
 def _wait_for(cluster: "Cluster", name: str) -> int:
-    """Ctrl-C ends the waiting and leaves the job."""
+    """Wait for a job to end, and give its exit code. Ctrl-C ends the waiting and leaves the job."""
     said = None
     while True:
         job = cluster.job(name)

@@ -21,7 +21,7 @@ def main() -> None:
 
 
 def as_a_process() -> None:
-    """`main`, where nothing comes after it."""
+    """Run `main`, and then end the process at once."""
     try:
         main()
     except SystemExit as stop:

@@ -1,9 +1,21 @@
-"""The options that commands share."""
+"""The options that commands share, and the groups of them that reach a command as one argument."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.resolve import SettingsSources
+from bronx_gnn.config.schema import Tables
+from bronx_gnn.errors import BadInput
+from bronx_gnn.pipeline.jobs import DEFAULT_PEER_TIMEOUT, Resources
+from bronx_gnn.storage.location import Location, locate
+from bronx_gnn.tracking.options import TrackingOptions
 
 
 class Device(StrEnum):
@@ -18,9 +30,9 @@ class Preset(StrEnum):
     none = "none"
 
 
-_SETTINGS = "Settings (later wins: preset, file, flags)"
-_RESOURCES = "Resources"
-_TRACKING = "Tracking"
+_setting_option = functools.partial(Option, rich_help_panel="Settings (later wins: preset, file, flags)")
+_resource_option = functools.partial(Option, rich_help_panel="Resources")
+_tracking_option = functools.partial(Option, rich_help_panel="Tracking")
 
 SOURCE_HELP = (
     "A data set's name (generated, cora, citeseer, pubmed, coauthor-cs, amazon-photo, ogbn-arxiv, ogbn-products, "
@@ -55,68 +67,167 @@ AllowImport = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
-PresetOption = Annotated[
-    Preset | None, Option(help="Settings for the data set.", show_default="tuned", rich_help_panel=_SETTINGS)
-]
-Config = Annotated[str | None, Option(metavar="FILE.yaml", help="A file of settings.", rich_help_panel=_SETTINGS)]
-Seed = Annotated[int | None, Option(metavar="S", help="Seeds the weights and the noise.", rich_help_panel=_SETTINGS)]
+PresetOption = Annotated[Preset | None, _setting_option(help="Settings for the data set.", show_default="tuned")]
+Config = Annotated[str | None, _setting_option(metavar="FILE.yaml", help="A file of settings.")]
+Seed = Annotated[int | None, _setting_option(metavar="S", help="Seeds the weights and the noise.")]
 Set = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="One setting. Repeat it for more.", rich_help_panel=_SETTINGS),
+    list[str] | None, _setting_option("--set", metavar="KEY=VALUE", help="One setting. Repeat it for more.")
 ]
 
-Workers = Annotated[int, Option(min=1, metavar="N", help="Workers on this machine.", rich_help_panel=_RESOURCES)]
-DeviceOption = Annotated[Device, Option(help="With cuda, each worker takes one GPU.", rich_help_panel=_RESOURCES)]
+Workers = Annotated[int, _resource_option(min=1, metavar="N", help="Workers on this machine.")]
+DeviceOption = Annotated[Device, _resource_option(help="With cuda, each worker takes one GPU.")]
 Threads = Annotated[
     int | None,
-    Option(
-        min=1,
-        metavar="T",
-        help="Threads for each worker.",
-        show_default="OMP_NUM_THREADS, or the cores shared out",
-        rich_help_panel=_RESOURCES,
+    _resource_option(
+        min=1, metavar="T", help="Threads for each worker.", show_default="OMP_NUM_THREADS, or the cores shared out"
     ),
 ]
 Scratch = Annotated[
     str | None,
-    Option(
+    _resource_option(
         metavar="DIR",
         envvar="BRONX_SCRATCH",
         help="For what does not fit in memory. It is best on a local SSD.",
         show_default="inside the shards' folder to partition, and otherwise the temporary folder",
-        rich_help_panel=_RESOURCES,
     ),
 ]
 FromDisk = Annotated[
-    bool,
-    Option("--from-disk", help="Partition and evaluate from disk, even if the graph fits.", rich_help_panel=_RESOURCES),
+    bool, _resource_option("--from-disk", help="Partition and evaluate from disk, even if the graph fits.")
 ]
 PeerTimeout = Annotated[
     float,
-    Option(
+    _resource_option(
         min=1,
         metavar="SECONDS",
         envvar="BRONX_PEER_TIMEOUT",
         help="Give up when another worker has been silent this long.",
-        rich_help_panel=_RESOURCES,
     ),
 ]
 
 Experiment = Annotated[
     str | None,
-    Option(
-        metavar="NAME",
-        envvar="MLFLOW_EXPERIMENT_NAME",
-        help="The MLflow experiment.",
-        show_default="bronx",
-        rich_help_panel=_TRACKING,
+    _tracking_option(
+        metavar="NAME", envvar="MLFLOW_EXPERIMENT_NAME", help="The MLflow experiment.", show_default="bronx"
     ),
 ]
 RunName = Annotated[
-    str | None,
-    Option(metavar="NAME", help="The run's name in MLflow.", show_default="the folder's", rich_help_panel=_TRACKING),
+    str | None, _tracking_option(metavar="NAME", help="The run's name in MLflow.", show_default="the folder's")
 ]
-Tag = Annotated[
-    list[str] | None, Option(metavar="KEY=VALUE", help="An MLflow tag. Repeat it for more.", rich_help_panel=_TRACKING)
-]
-NoTracking = Annotated[bool, Option("--no-tracking", help="Leave MLflow out.", rich_help_panel=_TRACKING)]
+Tag = Annotated[list[str] | None, _tracking_option(metavar="KEY=VALUE", help="An MLflow tag. Repeat it for more.")]
+NoTracking = Annotated[bool, _tracking_option("--no-tracking", help="Leave MLflow out.")]
+
+Command = Callable[..., Any]
+Choose = Callable[[Flat], SettingsSources]
+"""Takes the settings for which the command has flags of its own."""
+
+
+def located(path: str | None) -> Location | None:
+    return locate(path) if path else None
+
+
+def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Add groups of options to a command. Each keyword names a parameter, and the function that makes it."""
+    options = {name: inspect.signature(make).parameters for name, make in groups.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapped(**given: Any) -> Any:
+            made = {name: make(**{key: given.pop(key) for key in options[name]}) for name, make in groups.items()}
+            return command(**made, **given)
+
+        own = [each for name, each in inspect.signature(command).parameters.items() if name not in groups]
+        shared = [each.replace(kind=each.KEYWORD_ONLY) for group in options.values() for each in group.values()]
+        wrapped.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        wrapped.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
+        return wrapped
+
+    return decorate
+
+
+def settings(preset: PresetOption = None, config: Config = None, seed: Seed = None, overrides: Set = None) -> Choose:
+    return lambda named: SettingsSources.parse(preset, config, overrides or (), named | {"seed": seed})
+
+
+def cpu_workers(
+    workers: Workers = 1,
+    threads: Threads = None,
+    peer_timeout: PeerTimeout = DEFAULT_PEER_TIMEOUT,
+    scratch: Scratch = None,
+    from_disk: FromDisk = False,
+) -> Resources:
+    folder = located(scratch)
+    if not isinstance(folder, Path | None):
+        raise BadInput(f"--scratch takes a local folder, not {folder}.")
+    options = {"threads": threads, "peer_timeout": peer_timeout, "scratch": folder, "from_disk": from_disk}
+    return Resources.model_validate({"workers": workers, "device": "cpu", **options})
+
+
+@with_groups(on_cpus=cpu_workers)
+def workers(on_cpus: Resources, device: DeviceOption = Device.auto) -> Resources:
+    return on_cpus.model_copy(update={"device": device.value})
+
+
+def one_worker(device: DeviceOption = Device.auto, threads: Threads = None) -> Resources:
+    return Resources(device=device.value, threads=threads)
+
+
+def tracking(
+    experiment: Experiment = None,
+    run_name: RunName = None,
+    tag: Tag = None,
+    no_tracking: NoTracking = False,
+) -> TrackingOptions:
+    return TrackingOptions.parse(experiment, run_name, tag or (), enabled=not no_tracking)
+
+
+_PLACEHOLDERS = {
+    "database": "FOLDER|FILE|URL",
+    "edges": "[RELATION=]FILE",
+    "nodes": "[KIND=]FILE",
+    "examples": "FILE",
+    "example_ids": "[KIND=]A[,B]",
+    "label": "COLUMN",
+    "links": "RELATION|all",
+    "id": "COLUMN",
+    "feature_file": "[KIND=]FILE",
+    "feature_columns": "A,B",
+    "drop_columns": "A,B",
+    "categorical": "A,B",
+    "text": "A,B",
+    "node_type": "COLUMN",
+    "split": "COLUMN",
+    "time": "A,B",
+    "val_from": "TIME",
+    "test_from": "TIME",
+    "observe": "DURATION|all",
+    "as_of": "TIME|now|last|own",
+    "edge_columns": "FROM,TO",
+    "edge_weight": "COLUMN",
+    "edge_type": "COLUMN",
+    "edge_features": "A,B",
+    "outcomes": "A,B",
+    "edge_time": "A,B",
+    "directed": None,
+}
+_FILES = ("edges", "nodes", "examples", "feature_file")
+_LISTS = [name for name, placeholder in _PLACEHOLDERS.items() if placeholder == "A,B"]
+
+
+def table_settings(**options: Any) -> Flat:
+    """A group of options, with a flag for each `tables.*` setting."""
+    joined = {name: ",".join(options[name] or ()) for name in _LISTS}
+    return {f"tables.{name}": value or None for name, value in (options | joined).items()}
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    meaning = " ".join(str(Tables.model_fields[name].description).split())
+    placeholder = _PLACEHOLDERS[name]
+    option = Option(
+        f"--{name.replace('_', '-')}", metavar=placeholder, help=meaning, rich_help_panel="Tables, in place of SOURCE"
+    )
+    kind: Any = list[str] | None if name in (*_FILES, *_LISTS) else str | None if placeholder else bool
+    default = None if placeholder else False
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+
+
+table_settings.__signature__ = inspect.Signature(list(map(_parameter, _PLACEHOLDERS)))  # type: ignore[attr-defined]

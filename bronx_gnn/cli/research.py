@@ -7,10 +7,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from bronx_gnn import console
-from bronx_gnn.cli import groups
 from bronx_gnn.cli import options as o
-from bronx_gnn.cli.groups import with_groups
-from bronx_gnn.cli.tables import table_settings
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Data
@@ -32,9 +29,9 @@ class Subject(StrEnum):
 
 
 @app.command()
-@with_groups(choose=groups.settings, resources=groups.one_worker, tracking=groups.tracking, tables=table_settings)
+@o.with_groups(choose=o.settings, resources=o.one_worker, tracking=o.tracking, tables=o.table_settings)
 def tune(
-    choose: groups.Choose,
+    choose: o.Choose,
     resources: Resources,
     tracking: TrackingOptions,
     tables: Flat,
@@ -55,7 +52,7 @@ def tune(
 
 
 @app.command()
-@with_groups(resources=groups.one_worker)
+@o.with_groups(resources=o.one_worker)
 def reproduce(
     resources: Resources,
     subject: Annotated[Subject, Argument(help="What of the paper to make again.")],

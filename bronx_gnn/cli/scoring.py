@@ -3,16 +3,12 @@
 import json
 import re
 import time
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from typer import Option, Typer
 
-from bronx_gnn.cli import groups
 from bronx_gnn.cli import options as o
-from bronx_gnn.cli.groups import with_groups
-from bronx_gnn.cli.paths import check_exist, check_run
-from bronx_gnn.cli.printing import print_metrics
-from bronx_gnn.cli.tables import table_settings
 from bronx_gnn.config import resolve
 from bronx_gnn.config.dotted import Flat
 from bronx_gnn.config.resolve import SettingsSources
@@ -28,15 +24,16 @@ from bronx_gnn.pipeline.jobs import (
     SuggestJob,
 )
 from bronx_gnn.pipeline.launch.torchrun import launch
+from bronx_gnn.runs.folder import RunFolder
 from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.storage.location import Location, locate
-from bronx_gnn.tracking.options import TrackingOptions
+from bronx_gnn.tracking.options import TrackingOptions, is_in_mlflow
 
 app = Typer()
 
 
 @app.command("eval")
-@with_groups(resources=groups.workers, tracking=groups.tracking, tables=table_settings)
+@o.with_groups(resources=o.workers, tracking=o.tracking, tables=o.table_settings)
 def evaluate(
     resources: Resources,
     tracking: TrackingOptions,
@@ -63,18 +60,11 @@ def evaluate(
 ) -> None:
     """Score a run's best weights on the whole graph. It also runs under torchrun."""
     folder = locate(out or time.strftime("runs/eval-%Y%m%d-%H%M%S")) if labels or out or recalibrate else None
-    check_exist([_located(labels)] if leads() else [])
-    common = _common(run, shards, SettingsSources.parse(None, None, overrides or (), tables), allow_import)
-    metrics = launch(
-        EvalJob(
-            **common,
-            out=folder,
-            labels=_located(labels),
-            recalibrate=recalibrate,
-            tracking=tracking,
-            resources=resources,
-        )
-    )
+    late = o.located(labels)
+    _check_exist([late] if leads() else [])
+    common = _common(run, shards, tables, overrides, allow_import)
+    job = EvalJob(**common, out=folder, labels=late, recalibrate=recalibrate, tracking=tracking, resources=resources)
+    metrics = launch(job)
     if leads() and as_json:
         print(json.dumps(metrics, indent=1))
     elif leads():
@@ -84,7 +74,7 @@ def evaluate(
 
 
 @app.command()
-@with_groups(resources=groups.workers, tables=table_settings)
+@o.with_groups(resources=o.workers, tables=o.table_settings)
 def predict(
     resources: Resources,
     tables: Flat,
@@ -124,16 +114,15 @@ def predict(
         )
     if leads():
         check_writable(file.parent)
-        check_exist([_located(only)])
+        _check_exist([o.located(only)])
     stem = re.sub(r"(?i)\.(parquet|csv|csv\.gz)$", "", file.name)
-    choices = SettingsSources.parse(None, None, overrides or (), tables | {"eval.coverage": coverage})
     job = PredictJob(
-        **_common(run, shards, choices, allow_import),
+        **_common(run, shards, tables | {"eval.coverage": coverage}, overrides, allow_import),
         out=file,
         is_folder=is_folder,
-        edges_out=_located(edges_out),
+        edges_out=o.located(edges_out),
         drift_out=file.parent / f"{stem}.drift.csv",
-        only=_located(only),
+        only=o.located(only),
         embeddings=embeddings,
         top=top,
         overwrite=overwrite,
@@ -145,7 +134,7 @@ def predict(
 
 
 @app.command()
-@with_groups(tables=table_settings)
+@o.with_groups(tables=o.table_settings)
 def explain(
     tables: Flat,
     run: o.TrainedRun,
@@ -159,13 +148,13 @@ def explain(
     """Find the edges and the columns that have moved one node's prediction."""
     if one_of_many():
         raise BadInput("`explain` runs in one process. Leave out torchrun.")
-    common = _common(run, shards, SettingsSources.parse(None, None, overrides or (), tables), allow_import)
+    common = _common(run, shards, tables, overrides, allow_import)
     launch(ExplainJob(**common, node=node, out=locate(out), overwrite=overwrite, resources=Resources(device="cpu")))
     print(f"The explanation is in {out}")
 
 
 @app.command()
-@with_groups(resources=groups.workers, tables=table_settings)
+@o.with_groups(resources=o.workers, tables=o.table_settings)
 def suggest(
     resources: Resources,
     tables: Flat,
@@ -178,14 +167,15 @@ def suggest(
     allow_import: o.AllowImport = False,
 ) -> None:
     """Choose the unlabelled nodes to label next, by doubt and spread over the graph. It also runs under torchrun."""
-    common = _common(run, shards, SettingsSources.parse(None, None, overrides or (), tables), allow_import)
+    common = _common(run, shards, tables, overrides, allow_import)
     launch(SuggestJob(**common, count=count, out=locate(out), overwrite=overwrite, resources=resources))
     if leads():
         print(f"The nodes to label are in {out}")
 
 
-def _common(run: str, shards: str | None, choices: SettingsSources, allow_import: bool) -> dict[str, Any]:
+def _common(run: str, shards: str | None, named: Flat, overrides: o.SetEval, allow_import: bool) -> dict[str, Any]:
     """Give the fields of a `ScoringJob`."""
+    choices = SettingsSources.parse(None, None, overrides or (), named)
     graph = choices.of_the_graph()
     if graph.flags.keys() & {"tables.examples", "tables.as_of"}:
         graph.flags["data.source"] = resolve.TABLES  # Without others, they are the run's own.
@@ -193,15 +183,36 @@ def _common(run: str, shards: str | None, choices: SettingsSources, allow_import
         raise BadInput(f"{next(iter(graph.flags))} is for tables. Give them with --edges and --nodes, and no --shards.")
     changes = resolve.eval_changes({key: value for key, value in choices.flags.items() if key not in graph.flags})
     check_run(run)
-    check_exist([_located(shards), *resolve.table_files(graph.flags)])
+    _check_exist([o.located(shards), *resolve.table_files(graph.flags)])
     return {
         "run": run,
-        "shards": _located(shards),
+        "shards": o.located(shards),
         "graph": graph if graph.flags else None,
         "changes": changes,
         "allow_import": allow_import,
     }
 
 
-def _located(path: str | None) -> Location | None:
-    return locate(path) if path else None
+def check_run(run: str | None) -> None:
+    """Refuse a missing run before torch is imported, which is slow. Only the first machine needs to see it."""
+    if run is not None and leads() and not is_in_mlflow(run):
+        RunFolder.for_reading(locate(run)).info()
+
+
+def _check_exist(paths: Iterable[Location | None]) -> None:
+    for path in filter(None, paths):
+        if not path.exists():
+            raise BadInput(f"{path} does not exist. Check the path.")
+
+
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    splits = [split for split in ("val", "test") if f"{split}/nll" in metrics]
+    if not splits:
+        print("The graph has no validation or test nodes, so there are no metrics.")
+        return
+    names = list(dict.fromkeys(key.partition("/")[2] for key in metrics if key.partition("/")[0] in splits))
+    width = max(map(len, names))
+    print(" " * width + "".join(f"{split:>9}" for split in splits))
+    for name in names:
+        values = (metrics.get(f"{split}/{name}") for split in splits)
+        print(name.ljust(width) + "".join(" " * 9 if value is None else f"{value:9.4f}" for value in values))

@@ -80,13 +80,13 @@ class Cluster:
         return started[-1]
 
     def all(self, kind: str, labels: dict[str, str] | None = None) -> list[Manifest]:
-        """Ours, the oldest first."""
+        """List the objects of a kind that bronx has made, the oldest first."""
         selector = ",".join(f"{name}={value}" for name, value in (MANAGED | (labels or {})).items())
         found = self._call("list", kind, label_selector=selector)["items"]
         return sorted(found, key=lambda each: each["metadata"]["creationTimestamp"])
 
     def pods(self, job: Manifest) -> list[Manifest]:
-        """The oldest first."""
+        """List a Job's pods, the oldest first."""
         selector = f"batch.kubernetes.io/controller-uid={job['metadata']['uid']}"
         pods = self._call("list", "Pod", label_selector=selector)["items"]
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
@@ -104,7 +104,7 @@ class Cluster:
             yield from codecs.iterdecode(answer.stream(), "utf-8", errors="replace")
 
     def delete(self, name: str) -> None:
-        """Volumes and run folders stay."""
+        """Delete a job's objects. Volumes and run folders stay."""
         kinds = ("CronJob", "Job", "ConfigMap", "Service", "NetworkPolicy")
         found = [each for kind in kinds if (each := self._ours(kind, name))]
         if not found:
@@ -129,7 +129,7 @@ class Cluster:
             self._call("delete", found["kind"], name=found["metadata"]["name"], body=options)
 
     def _call(self, verb: str, kind: str, **options: Any) -> Manifest:
-        """Plain JSON comes back, since the client's own classes fail on fields that a newer server has changed."""
+        """Ask for plain JSON, since the client's own classes fail on fields that a newer server has changed."""
         api, noun = _KINDS[kind]
         with self._reporting():
             method = getattr(api(self._client), f"{verb}_namespaced_{noun}")

@@ -46,12 +46,10 @@ def render(request: JobRequest) -> list[Manifest]:
         template["metadata"] = merge(template["metadata"], {"name": None, "namespace": None})
         schedule = {"schedule": request.schedule, "concurrencyPolicy": "Forbid", "jobTemplate": template}
         patched = make("batch/v1", "CronJob", schedule)
-    settings = (
-        []
-        if request.config is None
-        else [make("v1", "ConfigMap", None, data={posixpath.basename(CONFIG): request.config})]
-    )
-    return [make("networking.k8s.io/v1", "NetworkPolicy", policy), make("v1", "Service", service), *settings, patched]
+    objects = [make("networking.k8s.io/v1", "NetworkPolicy", policy), make("v1", "Service", service)]
+    if request.config is not None:
+        objects.append(make("v1", "ConfigMap", None, data={posixpath.basename(CONFIG): request.config}))
+    return [*objects, patched]
 
 
 def merge(base: Any, patch: Any) -> Any:
@@ -175,5 +173,5 @@ def _environment(request: JobRequest) -> list[Manifest]:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes would put a variable's value, a secret's perhaps, in the place of `$(NAME)`."""
+    """Escape `$(NAME)`, in whose place Kubernetes would put a variable's value, a secret's perhaps."""
     return text.replace("$", "$$").replace(JOB_NAME, "$(JOB_NAME)")

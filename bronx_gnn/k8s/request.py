@@ -76,7 +76,7 @@ class JobRequest:
     """The text of the command's `--config`, where that is a file on this machine."""
 
     def check(self, commands: Sequence[str]) -> None:
-        """`commands` are those that `bronx` has."""
+        """Refuse what Kubernetes or the pod would. `commands` are those that `bronx` has."""
         check_name(self.name, self.machines, is_scheduled=self.schedule is not None)
         if self.schedule is not None and not re.fullmatch(_SCHEDULE, self.schedule):
             raise BadInput(f'--schedule takes five fields as cron does, such as "0 3 * * 1", not "{self.schedule}".')
@@ -138,7 +138,7 @@ class JobRequest:
         return replace(self, config=resolve.as_text(choices.file)) if is_local else self
 
     def _check_reachable(self, path: str) -> None:
-        """One that is not here either may be in the image."""
+        """Refuse a file that only this machine has. One that is not here either may be in the image."""
         in_pod = PurePosixPath(VOLUME, path)
         on_volume = self.volume_claim is not None and in_pod.is_relative_to(VOLUME) and ".." not in in_pod.parts
         is_name = re.fullmatch(_NAMES_OF_GRAPHS, path, re.IGNORECASE)
@@ -198,7 +198,7 @@ def _with_value(words: Sequence[str], option: str, change: Callable[[str], str])
 
 
 def _of_its_own(out: str) -> str:
-    """A folder gets one inside it for each Job, and a file goes into such a folder."""
+    """Give each Job of a schedule its own output: a folder inside `out`, or for a file, one beside it."""
     file = re.search(r"(?i)[^/]+\.(parquet|csv|csv\.gz|ya?ml)$", out)
     if file:
         return f"{out[: file.start()]}{JOB_NAME}/{file[0]}"

@@ -45,7 +45,7 @@ def exit_code(summary: dict[str, Any]) -> int | None:
 
 
 def overview(jobs: Sequence[Manifest], schedules: Sequence[Manifest]) -> list[dict[str, str]]:
-    """A row for each. It goes by the Jobs' own counts, and asks for no pod."""
+    """Give a row for each Job and schedule. It goes by the Jobs' own counts, and asks for no pod."""
     rows = [(each, f"scheduled {each['spec']['schedule']}") for each in schedules]
     for job in jobs:
         state = summarise(job, [])["state"]

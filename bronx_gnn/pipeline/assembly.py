@@ -141,13 +141,10 @@ def _fit_to_sample(network: Model, decoder: Decoder, nodes: int, world: World) -
 
 def evaluates_from_disk(decoder: Decoder, resources: Resources, world: World) -> bool:
     """Decide whether to evaluate from disk. All workers do if any must. A collective call."""
-    must = resources.from_disk
     with world.checking():
         backend = choose_backend(decoder.settings.diffusion.backend, world.device).name
-        must = (
-            sizing.check_evaluation(decoder.shards.manifest, decoder.schema, decoder.settings, world, backend) or must
-        )
-    from_disk = any(world.gather(must))
+        must = sizing.check_evaluation(decoder.shards.manifest, decoder.schema, decoder.settings, world, backend)
+    from_disk = any(world.gather(must or resources.from_disk))
     if from_disk and world.leads:
         console.say(f"Evaluating from disk, in {scratch.folder()}")
     return from_disk

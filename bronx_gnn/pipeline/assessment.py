@@ -27,12 +27,11 @@ from bronx_gnn.pipeline.scorer import Scorer, scoring
 from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.checkpoint import Checkpoint
 from bronx_gnn.runs.folder import DOUBTFUL_EDGES, History, RunFolder, RunInfo
-from bronx_gnn.runs.seen import write_seen
+from bronx_gnn.runs.trained import write_seen
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
-from bronx_gnn.tracking.mirror import Mirror
-from bronx_gnn.tracking.options import RUN_URI, current_user
-from bronx_gnn.tracking.record import RunUpdate, now
+from bronx_gnn.tracking.mirror import RunUpdate, send_at_once
+from bronx_gnn.tracking.options import RUN_URI, current_user, now
 from bronx_gnn.tracking.recorder import identity
 
 
@@ -50,7 +49,7 @@ def run_evaluation(job: EvalJob, world: World) -> Metrics:
 
 
 def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
-    """The late labels are the test examples, and are scored under the run's own calibration."""
+    """Score the graph and write the report. Any late labels are the test examples, under the run's own calibration."""
     started_at = now()
     late = scorer.world.from_leader(lambda: _late_labels(job.labels, scorer) if job.labels else None)
     evaluation = scorer.evaluate(job.drift_out)
@@ -82,11 +81,8 @@ def _assess(job: EvalJob, out: Location, scorer: Scorer) -> Metrics:
                 staged.write_history(History(status="FINISHED", points=points))
             staged.write_metrics(metrics)
         if job.tracking.enabled:
-            artifacts = (
-                folder.artifacts()
-                if recalibrated
-                else [folder.metrics_file.name, *(f"report/{n}" for n in names if n != DOUBTFUL_EDGES)]
-            )
+            of_report = [f"report/{name}" for name in names if name != DOUBTFUL_EDGES]
+            artifacts = folder.artifacts() if recalibrated else [folder.metrics_file.name, *of_report]
             update = RunUpdate(points=points, artifacts=artifacts, status="FINISHED", has_model=job.recalibrate)
             _track(folder, info, scorer, update)
 
@@ -117,18 +113,16 @@ def _late_labels(file: Location, scorer: Scorer) -> _Late:
         f"The test nodes are the {is_new.sum():,} of {late.name}." + (f" Of its others, {reasons}." if reasons else "")
     )
     indices, order = torch.from_numpy(nodes["index"].to_numpy()[is_new]).sort()
-    return _Late(
-        indices, scorer.decoder.task.targets(pa.chunked_array([late.labels.take(asked[is_new])]))[order], keys[is_new]
-    )
+    targets = scorer.decoder.task.targets(pa.chunked_array([late.labels.take(asked[is_new])]))
+    return _Late(indices, targets[order], keys[is_new])
 
 
 def _with_late_labels(examples: Examples, late: _Late) -> Examples:
     is_late = torch.isin(examples.ids, late.indices)
     labels = examples.labels.clone()
     labels[is_late] = late.targets[torch.searchsorted(late.indices, examples.ids[is_late])]
-    return replace(
-        examples, labels=labels, split=examples.split.where(examples.split != TEST, NONE).where(~is_late, TEST)
-    )
+    split = examples.split.where(examples.split != TEST, NONE).where(~is_late, TEST)
+    return replace(examples, labels=labels, split=split)
 
 
 def _calibrated_anew(evaluation: Evaluation, split: int) -> Predictor:
@@ -166,7 +160,7 @@ def _info(job: EvalJob, out: Location, scorer: Scorer) -> RunInfo:
 
 
 def _write_run(folder: RunFolder, info: RunInfo, scorer: Scorer, predictor: Predictor) -> None:
-    """A run of its own, so that the one which may be registered or in use stays as it is."""
+    """Write a recalibrated copy of the run, so that the one which may be registered or in use stays as it is."""
     trained = scorer.run
     folder.begin(info, scorer.settings)
     checkpoint.save(folder.best_checkpoint, Checkpoint(trained.weights, checkpoint.origin(info.key, scorer.settings)))
@@ -176,7 +170,7 @@ def _write_run(folder: RunFolder, info: RunInfo, scorer: Scorer, predictor: Pred
 
 
 def _write_seen(folder: RunFolder, info: RunInfo, scorer: Scorer, late: _Late | None, spent: int) -> None:
-    """The nodes that have calibrated the run are held out no longer."""
+    """Record that the nodes which have calibrated the run are held out no longer."""
     if scorer.run.seen is None:
         return
     if late is None:
@@ -192,9 +186,7 @@ def _track(folder: RunFolder, info: RunInfo, scorer: Scorer, update: RunUpdate) 
     graph = {"dataset": manifest.name, "fingerprint": manifest.fingerprint, "source_digest": manifest.source_digest}
     scored = info.model_copy(update=graph)
     own = {"parent_key": scorer.run.info.key, "context": "evaluation"}
-    mirror = Mirror(identity(folder, scored, scorer.settings).model_copy(update=own))
-    mirror.add(update)
     try:
-        mirror.push()
+        send_at_once(identity(folder, scored, scorer.settings).model_copy(update=own), update)
     except BadInput as error:
         console.warn(f"{error}\nThe report is in {folder.path} all the same.")

@@ -32,7 +32,7 @@ from bronx_gnn.tracking.artifacts import open_run
 
 _EDGES_SHOWN = 15
 _LONGEST = 24
-"""Characters of a name in the picture."""
+"""The most characters of a name in the picture."""
 
 
 class _Line(NamedTuple):
@@ -64,9 +64,8 @@ def _explain_link(job: ExplainJob, scorer: LinkScorer) -> str:
     of_columns = explanation.columns()
     ends = np.reshape(list(of_edges), (-1, 2)).astype(int)
     shown = np.append(ends, pair)
-    captions = dict(
-        zip(shown.tolist(), (name[:_LONGEST] for name in as_text(graph.nodes.ids.take(shown)).to_pylist()), strict=True)
-    )
+    names = as_text(graph.nodes.ids.take(shown)).to_pylist()
+    captions = {node: name[:_LONGEST] for node, name in zip(shown.tolist(), names, strict=True)}
     subject = f"the probability of a link from {captions[pair[0]]} to {captions[pair[1]]}"
     effects = [Effect(effect, 0.0) for effect in of_columns.values()]
     tables = [
@@ -116,7 +115,7 @@ def _write(job: ExplainJob, tables: list[dict[str, pa.Array]], picture: bytes, s
 
 
 def _find(known: KnownExamples, node: str) -> pa.Table:
-    """`node` is an id, or `KIND=ID` where that id is in several kinds. Of a node's examples, the last is taken."""
+    """Find a node's last example. `node` is an id, or `KIND=ID` where that id is in several kinds."""
     kind, _, name = node.partition("=")
     found = known.table[:0]
     if name and not known.lookup.has(pa.array([node]))[0]:
@@ -137,9 +136,8 @@ def _names_of(graph: LocalGraph, rows: np.ndarray, decoder: Decoder) -> tuple[pa
     indices = graph.nodes.ids.numpy()[rows]
     columns = [*name_columns(decoder.schema), *(["kind"] if len(decoder.schema.kinds) > 1 else [])]
     tables = (shards.read("nodes", part, columns) for part in shards.parts)
-    names = pa.concat_tables(each.filter(np.isin(each["index"].to_numpy(), indices)) for each in tables).sort_by(
-        "index"
-    )
+    names = pa.concat_tables(each.filter(np.isin(each["index"].to_numpy(), indices)) for each in tables)
+    names = names.sort_by("index")
     names = names.take(np.searchsorted(names["index"].to_numpy(), indices))
     names = names.set_column(1, "node_id", as_text(names["node_id"].combine_chunks()))
     lines = ([node[name][:_LONGEST] for name in ("kind", "node_id") if name in node] for node in names.to_pylist())
@@ -161,9 +159,8 @@ def _picture(lines: list[_Line], nodes: list[int], captions: Mapping[int, str], 
     texts = defaultdict(list)
     for ends, relation, effect in lines:
         colour = "tab:red" if effect.mean > 0 else "tab:blue"
-        axes.plot(
-            *np.array([places[end] for end in ends]).T, color=colour, linewidth=0.5 + 5 * abs(effect.mean) / largest
-        )
+        width = 0.5 + 5 * abs(effect.mean) / largest
+        axes.plot(*np.array([places[end] for end in ends]).T, color=colour, linewidth=width)
         texts[frozenset(ends)].append(f"{relation[:_LONGEST]} {effect.mean:+.2g}".strip())
     style = {"ha": "center", "va": "center", "parse_math": False}
     for pair, own in texts.items():

@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.errors import BadInput
 from bronx_gnn.storage.location import Location
-from bronx_gnn.tracking.options import TrackingOptions
-from bronx_gnn.tracking.record import now
+from bronx_gnn.tracking.options import TrackingOptions, now
 
 DEFAULT_PEER_TIMEOUT = 120.0
 MOST_SUGGESTIONS = 2_000
@@ -19,10 +18,10 @@ EXPLANATION_FILES = ("edges.csv", "features.csv", "neighbourhood.png")
 
 class Resources(BaseModel, frozen=True):
     workers: PositiveInt = 1
-    """On this machine."""
+    """The number on this machine."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = None
-    """For each worker."""
+    """The number for each worker."""
     peer_timeout: float = DEFAULT_PEER_TIMEOUT
     scratch: Path | None = None
     from_disk: bool = False
@@ -41,7 +40,7 @@ class TrainJob(BaseModel, frozen=True):
     overwrite: bool = False
     resume: bool = False
     lease_token: str | None = None
-    """That of `bronx run`, which holds the lease on `out` from before it cuts until training is over."""
+    """The token of `bronx run`, which holds the lease on `out` from before it cuts until training is over."""
     init_from: str | None = None
     """The run whose weights, settings and schema it starts from."""
     started_at: int = Field(default_factory=now)

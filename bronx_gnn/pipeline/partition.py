@@ -2,31 +2,28 @@
 
 import contextlib
 import functools
-import json
 from collections.abc import Callable
 from dataclasses import replace
 
 from bronx_gnn import console, machine
-from bronx_gnn.config.layout import is_server
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.datasets import sources
-from bronx_gnn.distributed import replacement
-from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.whole import digest_of
 from bronx_gnn.partition import report
 from bronx_gnn.partition.manifest import SHARDS, Manifest
 from bronx_gnn.partition.read.shards import Shards
+from bronx_gnn.pipeline.claims import claim_folder
 from bronx_gnn.pipeline.jobs import Metrics, PartitionJob, Resources
 from bronx_gnn.pipeline.plan import sizing
 from bronx_gnn.pipeline.source import Inputs, Plan, Source, files_read
 from bronx_gnn.pipeline.stages import Stages, scratch_for
 from bronx_gnn.storage import files
-from bronx_gnn.storage.layout import check_spares_inputs, check_writable
-from bronx_gnn.storage.location import Location, stamp_of
+from bronx_gnn.storage.layout import check_spares_inputs
+from bronx_gnn.storage.location import Location
 
-ALONE = World()
+_ALONE = World()
 _USUAL = Resources()
 
 
@@ -47,20 +44,17 @@ def partition(
     *,
     overwrite: bool,
     resume: bool = False,
-    world: World = ALONE,
+    world: World = _ALONE,
     resources: Resources = _USUAL,
 ) -> Shards:
     """Make shards in `out`. With `resume`, finished shards of the same graph are no error."""
 
     def claim() -> Manifest | None:
-        check_writable(out)
-        stack.enter_context(Lease(out).held())
-        replacement.finish(out)
+        claim_folder(out, stack)
         if resume and not overwrite and SHARDS.holds(out):
             manifest = Shards.open(out).manifest
-            check_made_from(
-                choices, inputs, manifest, f"{out} holds shards of", "Choose another --out or pass --overwrite."
-            )
+            cure = "Choose another --out or pass --overwrite."
+            check_made_from(choices, inputs, manifest, f"{out} holds shards of", cure)
             return manifest
         SHARDS.check_free(out, overwrite=overwrite)
         check_spares_inputs((out / name for name in SHARDS.files_in(out)), files_read(choices, inputs))
@@ -80,22 +74,9 @@ def cut(
     resources: Resources,
     check: Callable[[Plan], None] = lambda plan: None,
 ) -> Manifest:
-    """The leader calls `check` before anything is written to `out`. A collective call."""
-    source = functools.cache(lambda: replace(Source.find(choices, inputs), from_disk=resources.from_disk))
-    stages = Stages(out, scratch_for(out, resources.scratch), world.on_hosts())
-    return stages.run(lambda: _stamp(source()), lambda: source().load(out, source().workspace()), check)
-
-
-def _stamp(source: Source) -> str | None:
-    """What changes whenever the graph that would be read does."""
-    if source.inputs.in_memory or source.shards is not None or is_server(source.fixed.get("tables.database") or ""):
-        return None
-    given = [*sources.files_of(source.fixed), *filter(None, [source.inputs.assignment])]
-    like = source.like and source.like.info.key
-    choices = source.choices
-    return json.dumps(
-        [source.fixed, choices.preset, choices.given, like, source.from_disk, list(map(stamp_of, given))], default=str
-    )
+    """Make shards in `out`. The leader calls `check` before anything is written there. A collective call."""
+    find = functools.cache(lambda: replace(Source.find(choices, inputs), from_disk=resources.from_disk))
+    return Stages(out, scratch_for(out, resources.scratch), world.on_hosts()).run(find, check)
 
 
 def check_made_from(choices: SettingsSources, inputs: Inputs, manifest: Manifest, subject: str, cure: str) -> None:
@@ -118,7 +99,7 @@ def check_made_from(choices: SettingsSources, inputs: Inputs, manifest: Manifest
 
 
 def estimate(choices: SettingsSources, inputs: Inputs, out: Location, resources: Resources) -> str:
-    """What partitioning, and then training, would need. Nothing is written."""
+    """Say what partitioning, and then training, would need. Nothing is written."""
     source = replace(Source.find(choices, inputs), from_disk=resources.from_disk)
     size = source.size or source.graphs().sections[0].size
     settings, needs = source.needs(size)

@@ -35,7 +35,7 @@ from bronx_gnn.tracking.artifacts import open_run
 
 
 class Scorer:
-    """Making one, and its methods, are collective calls. It keeps what it has read, so that a later call is quicker."""
+    """Scores a graph with a run, and keeps what it has read. Making one, and its methods, are collective calls."""
 
     def __init__(self, run: Trained, job: ScoringJob, world: World) -> None:
         """The graph is the job's shards, or else the run's own."""
@@ -58,7 +58,7 @@ class Scorer:
         self.decoder = replace(decoder, shards=self.shards)
         self._drift = DriftCheck(run, self.decoder, world)
 
-    def predictor(self, world: World, *, from_disk: bool = False) -> Predictor:
+    def _predictor(self, world: World, *, from_disk: bool = False) -> Predictor:
         options = {"world": world, "may_import": self.job.allow_import, "from_disk": from_disk}
         return Predictor.load(self.run, self.settings, self.decoder.schema, **options)
 
@@ -73,9 +73,8 @@ class Scorer:
         with self.world.checking():
             verify_own_shards(self.shards, None, self.world)
         world = self.world.on_hosts() if from_disk else self.world
-        return Evaluation.make(
-            self.predictor(world, from_disk=from_disk), self.decoder, world, with_embeddings=with_embeddings
-        )
+        predictor = self._predictor(world, from_disk=from_disk)
+        return Evaluation.make(predictor, self.decoder, world, with_embeddings=with_embeddings)
 
     @cached_property
     def known(self) -> KnownExamples:
@@ -86,7 +85,7 @@ class Scorer:
         return Neighbourhoods(self.decoder)
 
     def few(self, examples: pa.Table) -> FewExamples:
-        return FewExamples(self.predictor(self.world), self._neighbourhoods, examples)
+        return FewExamples(self._predictor(self.world), self._neighbourhoods, examples)
 
     def predict_only(self, ids: pa.Array, drift_out: Location | None, *, with_embeddings: bool) -> pa.Table:
         examples = self.known.find(ids)
@@ -106,9 +105,8 @@ def scoring(job: ScoringJob, world: World) -> Iterator[Scorer]:
         stack.enter_context(sizing.advising_on_memory(sizing.SMALLER_EVALUATION))
         run = world.from_leader(lambda: open_run(job.run))
         if job.graph is not None:
-            job = job.model_copy(
-                update={"shards": stack.enter_context(shards_of(run, job.graph, {}, world, job.resources))}
-            )
+            shards = stack.enter_context(shards_of(run, job.graph, {}, world, job.resources))
+            job = job.model_copy(update={"shards": shards})
         yield Scorer(run, job, world)
         world.gather(None)  # Before the shards of any tables go.
 
@@ -123,13 +121,8 @@ def shards_of(
 
     folder = world.from_leader(lambda: Path(tempfile.mkdtemp(prefix="bronx-")))
     try:
-        cut(
-            graph,
-            Inputs(like=run, in_memory=in_memory, workers=max(world.size, resources.workers)),
-            folder,
-            world,
-            resources,
-        )
+        inputs = Inputs(like=run, in_memory=in_memory, workers=max(world.size, resources.workers))
+        cut(graph, inputs, folder, world, resources)
         yield folder
     finally:
         if world.leads:

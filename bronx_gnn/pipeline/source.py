@@ -1,5 +1,6 @@
 """From SOURCE to a graph that has passed every check, and the plan for its shards."""
 
+import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 from bronx_gnn import machine
 from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.dotted import Flat
+from bronx_gnn.config.layout import is_server
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.database.reader import AskedLinks, Graphs, Start, read_links, read_tables
@@ -33,7 +35,7 @@ from bronx_gnn.pipeline.plan.cutting import GIVEN
 from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.settings import resolve_settings
 from bronx_gnn.runs.trained import Trained
-from bronx_gnn.storage.location import Downloads, Location, locate
+from bronx_gnn.storage.location import Downloads, Location, locate, stamp_of
 from bronx_gnn.tables.inputs import InMemory, TableInputs
 from bronx_gnn.tracking.artifacts import open_run
 
@@ -54,7 +56,7 @@ class Inputs:
     is_trained_on: bool = False
     """Whether a new run is to start from that one, so that the graph needs labels and may have new classes."""
     workers: int | None = None
-    """Where the shards serve only one scoring, by so many. They then need no halos, and no more parts."""
+    """The workers of the one scoring that the shards are for, if so. They then need no halos, and no more parts."""
 
     @property
     def run(self) -> Trained | None:
@@ -87,11 +89,8 @@ class Source:
         like = inputs.run
         downloads = Downloads()
         paths = sources.absolute_paths(choices.given | {"data.source": choices.source})
-        if (
-            like is not None
-            and choices.source == resolve.TABLES
-            and not any(paths[f"tables.{role}"] or role in inputs.in_memory for role in ("edges", "database"))
-        ):
+        has_edges = (paths[f"tables.{role}"] or role in inputs.in_memory for role in ("edges", "database"))
+        if like is not None and choices.source == resolve.TABLES and not any(has_edges):
             paths = _paths_of_the_run(like, paths, inputs.in_memory)
         name = sources.name_of(paths, downloads)
         if choices.given.get("tables.links") or (like is not None and like.schema.links is not None):
@@ -129,7 +128,7 @@ class Source:
 
     @cached_property
     def size(self) -> Size | None:
-        """An upper bound, where that can be had without loading."""
+        """An upper bound on the graph's size, where that can be had without loading it."""
         settings = self.settings()
         if self.shards is not None:
             return sizing.size_of_shards(self.shards.manifest, settings)
@@ -141,24 +140,34 @@ class Source:
         """The settings that a graph of this size would get, and what partitioning it would take here."""
         has_features = size.feature_values or self.inputs.in_memory or self.like or self.settings().tables.links
         settings = self.settings(GraphFacts(size.edges, "numbers" if has_features else None))
-        options = settings.tables
         bytes_per_edge = 0
-        if self.shards is None and options.are_timed:
+        if self.shards is None and settings.tables.are_timed:
             bytes_per_edge = cutting.BYTES_PER_TIMED_EDGE
         elif self.shards is None and self._names_relations(settings):
             bytes_per_edge = cutting.BYTES_PER_RELATED_EDGE
-        reading = cutting.Reading(
+        is_assigned = self.inputs.assignment is not None
+        return settings, cutting.needs(
+            size,
+            settings,
             bytes_per_edge,
             can_stream=self.shards is None,
-            is_assigned=self.inputs.assignment is not None,
+            is_assigned=is_assigned,
             is_forced=self.from_disk,
         )
-        return settings, cutting.needs(size, settings, reading)
 
     def _names_relations(self, settings: Settings) -> bool:
         if settings.data.source == resolve.TABLES:
             return self._table_inputs(settings).names_relations
         return sources.typed_ogb_folder(settings.data, self.downloads) is not None
+
+    def stamp(self) -> str | None:
+        """Give text that changes whenever the graph would, or None where that cannot be told without reading it."""
+        if self.inputs.in_memory or self.shards is not None or is_server(self.fixed.get("tables.database") or ""):
+            return None
+        given = [*sources.files_of(self.fixed), *filter(None, [self.inputs.assignment])]
+        like = self.like and self.like.info.key
+        asked = [self.fixed, self.choices.preset, self.choices.given, like, self.from_disk]
+        return json.dumps([*asked, list(map(stamp_of, given))], default=str)
 
     def workspace(self) -> Workspace:
         """Choose where the graph is to be read."""
@@ -211,8 +220,9 @@ class Source:
         optional = frozenset() if self.inputs.is_trained_on else frozenset(filter(None, (options.label, options.split)))
         return Reading(settings, inputs, run.schema.of_tables, optional)
 
-    def load(self, out: Location, workspace: Workspace = IN_MEMORY) -> "Loaded":
+    def load(self, out: Location) -> "Loaded":
         """Read the graph, and check that it can be cut and stored in `out`."""
+        workspace = self.workspace()
         size = self.size
         if size is not None:
             # A file that already has every edge both ways has half the bound, so only that much is certain.
@@ -252,12 +262,8 @@ class Source:
         whole = Size(*map(sum, zip(*(graph.size for graph in sections), strict=True)))
         cutting.check_room_for_shards(cutting.shard_bytes(whole, settings), out)
         like = self.like.info.key if self.like else None
-        return Loaded(
-            sections,
-            Plan(contents=contents, size=seen, settings=settings, method=method, like=like),
-            assignment,
-            workspace.is_on_disk,
-        )
+        plan = Plan(contents=contents, size=seen, settings=settings, method=method, like=like)
+        return Loaded(sections, plan, assignment, workspace.is_on_disk)
 
 
 class Plan(BaseModel, frozen=True):
@@ -265,7 +271,7 @@ class Plan(BaseModel, frozen=True):
 
     contents: Contents
     size: Size
-    """That of what training sees."""
+    """The size of the graph that training sees."""
     settings: Settings
     method: str
     like: str | None
@@ -295,22 +301,20 @@ class Loaded(NamedTuple):
     sections: list[Graph]
     plan: Plan
     assignment: np.ndarray | None
-    """The user's."""
+    """The parts that the user has assigned."""
     is_on_disk: bool
 
 
 def _paths_of_the_run(run: Trained, paths: Flat, in_memory: InMemory) -> Flat:
-    """Other examples, or another time, are asked of the run's own tables."""
+    """Give the paths of the run's own tables, of which other examples or another time are asked."""
     own = {key: value for key, value in dotted.flatten(run.settings).items() if key in resolve.PATHS}
     if paths["tables.nodes"] or "nodes" in in_memory:
         return paths
-    if not (own["tables.edges"] or own["tables.database"]) and (
-        run.schema.links is None or own["data.source"] == resolve.TABLES
-    ):
+    is_named_graph = run.schema.links is not None and own["data.source"] != resolve.TABLES
+    if not (own["tables.edges"] or own["tables.database"] or is_named_graph):
         raise BadInput("The run was not trained on files of tables, so it cannot read them again. Give the tables too.")
-    return own | (
-        {"tables.examples": paths["tables.examples"]} if paths["tables.examples"] or "examples" in in_memory else {}
-    )
+    has_examples = paths["tables.examples"] or "examples" in in_memory
+    return own | {"tables.examples": paths["tables.examples"]} if has_examples else own
 
 
 def files_read(choices: SettingsSources, inputs: Inputs) -> list[Location]:

@@ -12,7 +12,6 @@ import json
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ from bronx_gnn.partition.manifest import SHARDS, TABLES, Manifest
 from bronx_gnn.partition.section import Section, open_sections, save_sections, section_in_memory
 from bronx_gnn.partition.write import PartWriter, WrittenPart, put_in_place, write_manifest
 from bronx_gnn.pipeline.plan.cutting import GIVEN
-from bronx_gnn.pipeline.source import Loaded, Plan
+from bronx_gnn.pipeline.source import Plan, Source
 from bronx_gnn.storage import files, scratch
 from bronx_gnn.storage.location import Location
 from bronx_gnn.version import __version__
@@ -39,7 +38,7 @@ class _Read(BaseModel, frozen=True):
     """Written last into the scratch folder. Only the release that wrote it uses it."""
 
     stamp: str
-    """Of the command and its files."""
+    """A hash of the command and its files."""
     plan: Plan
 
 
@@ -47,31 +46,33 @@ class _Graph(NamedTuple):
     plan: Plan
     sections: list[Section]
     assignment: np.ndarray | None
-    """The user's."""
+    """The parts that the user has assigned."""
 
 
 def scratch_for(out: Location, chosen: Path | None) -> Path:
-    """A folder that belongs to the job on `out`, so that its lease covers this too."""
+    """Name a scratch folder that belongs to the job on `out`, so that its lease covers this too."""
     if chosen is None and isinstance(out, Path):
         return out / f"{files.NEXT}-scratch"
     return (chosen or scratch.folder()) / f"bronx-{_hash(str(out.resolve()))}"
 
 
-@dataclass(frozen=True)
 class Stages:
-    out: Location
-    folder: Path
-    """This worker's scratch folder."""
-    world: World
+    def __init__(self, out: Location, folder: Path, world: World) -> None:
+        """`folder` is this worker's scratch folder."""
+        self.out = out
+        self.folder = folder
+        self.world = world
+        self._graph = folder / "graph"
+        self._record = self._graph / "read.json"
+        self._temporary = folder / "temporary"
+        self._progress = out / files.NEXT / "progress"
 
-    def run(
-        self, stamp: Callable[[], str | None], load: Callable[[], Loaded], check: Callable[[Plan], None]
-    ) -> Manifest:
-        """Run the stages. A collective call. Only readers call `stamp` and `load`; with no stamp, they read anew."""
+    def run(self, find: Callable[[], Source], check: Callable[[Plan], None]) -> Manifest:
+        """Run the stages. Only the workers that read call `find`, since the others need not see SOURCE."""
         self._check_shared()
         with files.provisional_folder(self.folder), self._reading_for_others() as reads:
             with self.world.checking():
-                held = self._read(stamp(), load) if reads else None
+                held = self._read(find()) if reads else None
             own, sections, given = held or self._stored()
             self.world.agree({"the graph": own.contents.source_digest})
             plan = self.world.from_leader(lambda: own)
@@ -79,22 +80,6 @@ class Stages:
             self.world.on_leader(lambda: self._begin(plan, given))
             parts = self._write(plan, sections, given)
             return self.world.from_leader(lambda: self._finish(plan, parts))
-
-    @property
-    def _graph(self) -> Path:
-        return self.folder / "graph"
-
-    @property
-    def _record(self) -> Path:
-        return self._graph / "read.json"
-
-    @property
-    def _temporary(self) -> Path:
-        return self.folder / "temporary"
-
-    @property
-    def _progress(self) -> Location:
-        return self.out / files.NEXT / "progress"
 
     def _check_shared(self) -> None:
         if self.world.size == 1 or not isinstance(self.out, Path):
@@ -138,15 +123,15 @@ class Stages:
             with contextlib.suppress(OSError):
                 self.folder.rmdir()
 
-    def _read(self, stamp: str | None, load: Callable[[], Loaded]) -> _Graph | None:
+    def _read(self, source: Source) -> _Graph | None:
         """Give the graph if it can stay in memory, where no other worker needs it. Otherwise store it."""
-        stamp = _hash(f"{__version__} {stamp or uuid.uuid4()}")
+        stamp = _hash(f"{__version__} {source.stamp() or uuid.uuid4()}")
         if self._record.exists() and json.loads(self._record.read_bytes()).get("stamp") == stamp:
             console.say(f"The graph has been read into {self.folder} already")
             return None
         files.remove(self._record)
         files.remove(self._graph)
-        graphs, plan, given, is_on_disk = load()
+        graphs, plan, given, is_on_disk = source.load(self.out)
         if self.world.size == 1 and not is_on_disk and plan.method != clusters.METHOD:
             return _Graph(plan, [section_in_memory(graph, is_two_way=plan.is_two_way) for graph in graphs], given)
         with scratch.reporting_full():
@@ -160,9 +145,8 @@ class Stages:
 
     def _stored(self) -> _Graph:
         plan = _Read.model_validate_json(self._record.read_bytes()).plan
-        return _Graph(
-            plan, open_sections(self._graph), np.load(self._graph / "given") if plan.method == GIVEN else None
-        )
+        given = np.load(self._graph / "given") if plan.method == GIVEN else None
+        return _Graph(plan, open_sections(self._graph), given)
 
     def _begin(self, plan: Plan, assignment: np.ndarray | None) -> None:
         """Keep what an earlier job has left, if it was making the same shards."""
@@ -177,7 +161,7 @@ class Stages:
         console.say(f"Cutting {plan.contents.name} into {console.count(plan.parts, 'part')}")
 
     def _cut(self, plan: Plan, section: Section, suffix: str) -> np.ndarray:
-        def cut() -> np.ndarray:
+        def assign() -> np.ndarray:
             structure = section.structure() if plan.parts > 1 else section.incoming
             if plan.method != clusters.METHOD or not structure.nnz or structure.shape[0] < plan.parts:
                 # Importing DGL takes longer than cutting most graphs, so only the training section pays for that.
@@ -187,7 +171,7 @@ class Stages:
             found = self._once(f"clusters{suffix}", lambda: clusters.cluster(structure, plan.parts, self.world))
             return clusters.cut(structure, found, plan.parts, self.world, self._temporary)
 
-        return self._once(f"cut{suffix}", cut) if plan.parts > 1 else cut()
+        return self._once(f"cut{suffix}", assign) if plan.parts > 1 else assign()
 
     def _once(self, name: str, make: Callable[[], np.ndarray]) -> np.ndarray:
         file = self._progress / f"{name}.npy"
@@ -202,6 +186,7 @@ class Stages:
 
     def _write(self, plan: Plan, sections: list[Section], given: np.ndarray | None) -> list[WrittenPart]:
         parts = self.world.from_leader(self._finished_parts)
+        schema = plan.contents.graph_schema
         written = {}
         first_node = 0
         for number, section in enumerate(sections):
@@ -210,12 +195,7 @@ class Stages:
             own = [part for part in numbers if part not in parts][self.world.rank :: self.world.size]
             with self.world.checking():
                 writer = PartWriter(
-                    section,
-                    assignment,
-                    plan.contents.graph_schema,
-                    plan.settings.halo.candidates,
-                    first_node,
-                    numbers.start,
+                    section, assignment, schema, plan.settings.halo.candidates, first_node, numbers.start
                 )
                 title = "Writing part" if self.world.size == 1 else "Worker 0 is writing part"
                 for part in console.counting(title, own, total=len(own), show=self.world.leads and plan.parts > 1):

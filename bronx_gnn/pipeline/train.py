@@ -12,11 +12,10 @@ from bronx_gnn.analysis.audit import Audit
 from bronx_gnn.analysis.report import make_report
 from bronx_gnn.config import dotted, resolve
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.distributed import devices, replacement
+from bronx_gnn.distributed import devices
 from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.distributed.ranks import local_workers
 from bronx_gnn.distributed.world import World
-from bronx_gnn.errors import BadInput
 from bronx_gnn.eval import outputs
 from bronx_gnn.eval.evaluation import Evaluation
 from bronx_gnn.eval.predictor import Predictor
@@ -25,7 +24,6 @@ from bronx_gnn.graph.seen import SeenNodes
 from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.kernels import scratch
 from bronx_gnn.kernels.backends import choose_backend
-from bronx_gnn.model.encoder import ComponentEncoder
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.pipeline import warm_start
@@ -38,15 +36,10 @@ from bronx_gnn.pipeline.assembly import (
     with_audit,
     without_spent_nodes,
 )
+from bronx_gnn.pipeline.claims import claim_run_folder
 from bronx_gnn.pipeline.jobs import Metrics, TrainJob
 from bronx_gnn.pipeline.plan import sizing
-from bronx_gnn.pipeline.plan.checks import (
-    announce,
-    check_same_inputs,
-    check_training,
-    warn_of_overridden,
-    with_own_labels,
-)
+from bronx_gnn.pipeline.plan.checks import announce, check_training, warn_of_overridden
 from bronx_gnn.pipeline.plan.defaults import defaults_for, explain
 from bronx_gnn.pipeline.plan.facts import GraphFacts
 from bronx_gnn.pipeline.plan.scoring import check_metrics_are_held_out
@@ -54,10 +47,8 @@ from bronx_gnn.pipeline.plan.settings import settings_for_shards
 from bronx_gnn.pipeline.race import race
 from bronx_gnn.runs.checkpoint import origin
 from bronx_gnn.runs.folder import History, RunFolder, RunInfo
-from bronx_gnn.runs.seen import read_seen, write_seen
-from bronx_gnn.runs.trained import Trained
+from bronx_gnn.runs.trained import Trained, read_seen, write_seen
 from bronx_gnn.storage import files
-from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.tracking.artifacts import absolute_run, open_run
 from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, current_user
 from bronx_gnn.tracking.recorder import Recorder, default_name, identity
@@ -80,8 +71,7 @@ class _Plan:
     start: Trained | None
     """The run whose weights it begins with."""
     seen: SeenNodes | None
-    """On the leader."""
-
+    """Only the leader has it."""
     audit: Audit
 
 
@@ -92,7 +82,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
         stack.enter_context(sizing.advising_on_memory(sizing.cure_of_training(plan.settings)))
         loop = Loop(build_trainer(plan.decoder, world, may_import=job.may_import), plan.settings)
         if plan.start is not None:
-            _start_from(plan.start, loop, plan.decoder.schema)
+            warm_start.start_from(plan.start, loop.trainer, plan.decoder.schema)
         if plan.earlier is not None and plan.earlier.state is not None:
             loop.load_state_dict(plan.earlier.state)
             if world.leads:
@@ -125,18 +115,6 @@ def run_training(job: TrainJob, world: World) -> Metrics:
         predictor = Predictor.of_weights(weights, plan.decoder.schema, plan.settings, evaluating, **options)
         evaluation = Evaluation.make(replace(predictor, key=plan.key), plan.decoder, evaluating, exact)
         return progress.train_metrics | _conclude(evaluation, progress, plan, recorder)
-
-
-def _start_from(start: Trained, loop: Loop, schema: Schema) -> None:
-    trainer = loop.trainer
-    weights = warm_start.grown_weights(start.weights, trainer.network.state_dict(), start.schema, schema)
-    trainer.network.load_state_dict(weights)
-    trainer.averaged.load_state_dict(weights)
-    if trainer.world.leads:
-        console.say(f"Starting from the weights of {start.info.name}, with {warm_start.describe(start.schema, schema)}")
-        has_components = isinstance(trainer.network.members()[0].encoder, ComponentEncoder)
-        if has_components and warm_start.new_categories(start.schema, schema) > 0:
-            console.warn("model.components stay those of the earlier run, so new categories add nothing. Train anew.")
 
 
 def _conclude(evaluation: Evaluation, progress: Progress, plan: _Plan, recorder: Recorder | None) -> Metrics:
@@ -174,18 +152,10 @@ def _advice_on_time(schema: Schema) -> str:
     return f" To see how the run does on later rows, give --time {dates[0]}." if dates else ""
 
 
-def check_spares_start(job: TrainJob) -> None:
-    if job.overwrite and job.init_from and absolute_run(job.init_from) == str(job.out.resolve()):
-        raise BadInput(f"{job.out} is the run to start from, which --overwrite would replace. Choose another --out.")
-
-
 def _claim(job: TrainJob, lease: Lease, stack: contextlib.ExitStack) -> tuple[ResumeState | None, RunFolder]:
-    """What there is to resume, and where to work: beside any run that this job must not damage."""
+    """Give what there is to resume, and where to work: beside any run that this job must not damage."""
     out = RunFolder(job.out)
-    check_writable(job.out)
-    stack.enter_context(lease.held())
-    replacement.finish(job.out)
-    check_spares_start(job)
+    claim_run_folder(job, lease, stack)
     earlier = ResumeState.find(out) if job.resume else None
     if earlier is None:
         out.check_free(overwrite=job.overwrite)
@@ -214,7 +184,7 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         if earlier is not None and earlier.info.started_from is not None:
             decoder = Decoder(shards, earlier.info.graph_schema, settings)
         elif start is not None:
-            decoder = Decoder(shards, _grown_schema(start, shards, settings), settings)
+            decoder = Decoder(shards, warm_start.grown_schema(start, shards.manifest, settings), settings)
         else:
             decoder = training_decoder(shards, settings)
         size = sizing.size_of_shards(shards.manifest, settings, TRAIN)
@@ -223,9 +193,8 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         verify_own_shards(shards, settings, world)
     has_begun = earlier is not None and earlier.state is not None
     if earlier is not None and has_begun:
-        decoder = replace(
-            decoder, schema=decoder.schema.model_copy(update={"evidence": earlier.info.graph_schema.evidence})
-        )
+        schema = decoder.schema.model_copy(update={"evidence": earlier.info.graph_schema.evidence})
+        decoder = replace(decoder, schema=schema)
     decoder, found = with_audit(decoder, world, fits=not has_begun)
     is_chosen = settings.model.evidence == "auto" and decoder.settings.model.evidence is True
     winner = None
@@ -250,7 +219,7 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
 
 
 def _seen_before(earlier: ResumeState | None, start: Trained | None, shards: Shards) -> SeenNodes | None:
-    """The nodes of the runs that this one starts from, if it does."""
+    """Give the nodes seen by the runs that this one starts from, if it does."""
     if start is not None:
         check_metrics_are_held_out(start, shards, has_late_labels=False)
         return start.seen
@@ -264,13 +233,6 @@ def _run_to_start_from(job: TrainJob, earlier: ResumeState | None) -> Trained | 
         return None  # Its own checkpoint has the weights.
     name = job.init_from if earlier is None else earlier.info.started_from
     return None if name is None else open_run(name)
-
-
-def _grown_schema(start: Trained, shards: Shards, settings: Settings) -> Schema:
-    manifest = shards.manifest
-    check_same_inputs(start.settings, settings)
-    grown = warm_start.grown_schema(start.schema_for(manifest), manifest.graph_schema)
-    return with_own_labels(manifest.name, grown, manifest.splits["train"], settings)
 
 
 def _begin(job: TrainJob, plan: _Plan, lease: Lease, world: World, backend: str) -> Recorder:
@@ -292,7 +254,6 @@ def _begin(job: TrainJob, plan: _Plan, lease: Lease, world: World, backend: str)
         tags=(earlier.info.tags if earlier else {}) | job.tracking.tags,
         started_with=resources | devices.describe(world.device),
         versions=machine.versions(),
-        report_files=[],
         labelled_until=manifest.labelled_until,
         started_at=earlier.info.started_at if earlier else job.started_at,
         user=earlier.info.user if earlier else current_user(),

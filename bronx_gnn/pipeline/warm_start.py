@@ -6,10 +6,17 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch import Tensor
 
 from bronx_gnn import console
+from bronx_gnn.config import dotted
+from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.features import Column, FeatureName, FeatureSchema
 from bronx_gnn.graph.schema import Schema
+from bronx_gnn.model.encoder import ComponentEncoder
+from bronx_gnn.partition.manifest import Manifest
+from bronx_gnn.pipeline.plan.checks import with_own_labels
+from bronx_gnn.runs.trained import Trained
 from bronx_gnn.tasks.classes import grown_labels
+from bronx_gnn.train.trainer import Trainer
 
 _BY_FEATURE = (
     *("encoder.weight", "encoder.components.basis", "encoder.components.rarity"),
@@ -17,12 +24,19 @@ _BY_FEATURE = (
 )
 
 
-def grown_schema(earlier: Schema, own: Schema) -> Schema:
-    """`own` is the new graph's. Values are read as before, since the weights depend on that."""
+def grown_schema(start: Trained, manifest: Manifest, settings: Settings) -> Schema:
+    """Add the new graph's categories and classes to a run's schema. Values are read as its weights expect."""
+    before, now = map(dotted.flatten, (start.settings, settings))
+    for key in ("data.features", "data.scaling", "data.noise_keys", "tables.directed", "model.kind", "model.heads"):
+        if before[key] != now[key]:
+            raise BadInput(f"The run to start from has {key}={before[key]}, not {now[key]}. Leave one of them out.")
+    earlier = start.schema_for(manifest)
+    own = manifest.graph_schema
     groups = {group: _grown_features(features, own.groups.get(group)) for group, features in earlier.groups.items()}
     grown = earlier.with_groups(groups).with_labels(grown_labels(earlier.labels, own.labels))
     is_same = grown.labels.classes == own.labels.classes
-    return grown.model_copy(update={"split_cuts": own.split_cuts if is_same else {}})
+    grown = grown.model_copy(update={"split_cuts": own.split_cuts if is_same else {}})
+    return with_own_labels(manifest.name, grown, manifest.splits["train"], settings)
 
 
 def _grown_features(earlier: FeatureSchema, own: FeatureSchema | None) -> FeatureSchema:
@@ -43,27 +57,31 @@ def _grown_column(earlier: Column, own: Column) -> Column:
     return earlier.model_copy(update={"categories": categories, "counts": counts}) if new else earlier
 
 
-def describe(earlier: Schema, grown: Schema) -> str:
-    classes = len(grown.labels.classes) - len(earlier.labels.classes)
-    counts = (
-        console.count(classes, "new class", "new classes"),
-        console.count(new_categories(earlier, grown), "new category", "new categories"),
+def start_from(start: Trained, trainer: Trainer, grown: Schema) -> None:
+    """Give a trainer the weights of an earlier run."""
+    weights = _grown_weights(start.weights, trainer.network.state_dict(), start.schema, grown)
+    trainer.network.load_state_dict(weights)
+    trainer.averaged.load_state_dict(weights)
+    if not trainer.world.leads:
+        return
+    classes = len(grown.labels.classes) - len(start.schema.labels.classes)
+    categories = len(_names(grown)) - len(_names(start.schema))
+    console.say(
+        f"Starting from the weights of {start.info.name}, with {console.count(classes, 'new class', 'new classes')} "
+        f"and {console.count(categories, 'new category', 'new categories')}"
     )
-    return " and ".join(counts)
-
-
-def new_categories(earlier: Schema, grown: Schema) -> int:
-    return len(_names(grown)) - len(_names(earlier))
+    if categories > 0 and isinstance(trainer.network.members()[0].encoder, ComponentEncoder):
+        console.warn("model.components stay those of the earlier run, so new categories add nothing. Train anew.")
 
 
 def _names(schema: Schema) -> list[FeatureName]:
     return schema.features.names if schema.features else []
 
 
-def grown_weights(
+def _grown_weights(
     weights: Mapping[str, Tensor], fresh: Mapping[str, Tensor], earlier: Schema, grown: Schema
 ) -> dict[str, Tensor]:
-    """`fresh` are those of a new network. A new class keeps its own, and a new category starts as an unseen one did."""
+    """Fit weights to a grown schema. A new class takes its `fresh` ones, and a new category those of an unseen one."""
     features = (_names(earlier), _names(grown))
     classes = (earlier.labels.classes, grown.labels.classes)
     found = {}

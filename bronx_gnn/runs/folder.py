@@ -70,7 +70,7 @@ class RunInfo(BaseModel, frozen=True):
     """Relative to the run folder if they lie inside it, so that it can be moved."""
     fingerprint: str
     source_digest: str | None = None
-    """Of the graph itself, whatever its cut."""
+    """The digest of the graph itself, whatever its cut."""
     graph_schema: Schema
     experiment: str
     name: str
@@ -88,7 +88,7 @@ class RunInfo(BaseModel, frozen=True):
     folder: str | None = None
     """In a logged model, the run's own folder. That has `seen.safetensors`, which is never uploaded."""
     report_files: list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]] = []
-    """Ours in `report/`. Any other file there is the user's."""
+    """The files that we wrote in `report/`. Any other file there is the user's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -108,54 +108,24 @@ class History(BaseModel, ser_json_inf_nan="constants"):
     """Name, epoch, value, and milliseconds since 1970."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
     path: Location
 
-    @property
-    def own_shards(self) -> Location:
-        """The folder of the shards that `bronx run` makes."""
-        return self.path / "shards"
-
-    @property
-    def config(self) -> Location:
-        return self.path / "config.yaml"
-
-    @property
-    def checkpoints(self) -> Location:
-        return self.path / "checkpoints"
-
-    @property
-    def best_checkpoint(self) -> Location:
-        return self.checkpoints / "best.safetensors"
-
-    @property
-    def predictions(self) -> Location:
-        return self.path / "predictions.parquet"
-
-    @property
-    def calibration(self) -> Location:
-        return self.path / "calibration.json"
+    def __post_init__(self) -> None:
+        self.own_shards = self.path / "shards"  # Those that `bronx run` makes.
+        self.config = self.path / "config.yaml"
+        self.checkpoints = self.path / "checkpoints"
+        self.best_checkpoint = self.checkpoints / "best.safetensors"
+        self.predictions = self.path / "predictions.parquet"
+        self.calibration = self.path / "calibration.json"
+        self.profile = self.path / "profile.json"
+        self.seen = self.path / "seen.safetensors"
+        self.report = self.path / "report"
+        self.metrics_file = self.path / "metrics.json"  # Written last: a run that has it is finished.
 
     def fitted(self, name: str) -> Location:
         return self.path / _FITTED_FILES[FITTED.index(name)]
-
-    @property
-    def profile(self) -> Location:
-        return self.path / "profile.json"
-
-    @property
-    def seen(self) -> Location:
-        return self.path / "seen.safetensors"
-
-    @property
-    def report(self) -> Location:
-        return self.path / "report"
-
-    @property
-    def metrics_file(self) -> Location:
-        """Written last: a run that has it is finished."""
-        return self.path / "metrics.json"
 
     def has_run(self) -> bool:
         """Whether there is a run, even a damaged one, which must be reported and not started again."""
@@ -206,7 +176,7 @@ class RunFolder:
         files.write(self.path / RUN.marker, info.model_dump_json(indent=1) + "\n")
 
     def reference_to(self, shards: Location) -> str:
-        """Relative, if they are in this folder or will be."""
+        """Give the path of shards, as a relative one if they are in this folder or will be."""
         here = f"{self.path.resolve()}/"
         there = str(shards.resolve())
         return there.removeprefix(here).removeprefix(f"{files.NEXT}/")
@@ -231,11 +201,10 @@ class RunFolder:
             return manifest.graph_schema if manifest and manifest.fingerprint == info.fingerprint else None
 
         is_weighted = self.settings().tables.edge_weight is not None
+        schema = schema_for_logging(info.version, info.graph_schema, find_own, str(shards), is_weighted=is_weighted)
         changes = {
             "version": RUN.version,
-            "graph_schema": schema_for_logging(
-                info.version, info.graph_schema, find_own, str(shards), is_weighted=is_weighted
-            ),
+            "graph_schema": schema,
             "shards": str(shards.resolve()),
             "folder": str(self.path.resolve()),
             "report_files": [],

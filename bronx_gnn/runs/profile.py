@@ -12,12 +12,12 @@ class Distribution(BaseModel, frozen=True):
 
     nodes: int
     blank: float
-    """A share of all. The others are of those that are not blank."""
+    """The share of blank values. The other shares are among the values that are not blank."""
     cuts: list[float] = []
     at_most: list[float] = []
-    """Of numbers: some quantiles, and the share that does not pass each."""
+    """For numbers, the share that does not pass each quantile in `cuts`."""
     shares: dict[str, float] = {}
-    """Of the commonest categories."""
+    """The share of each of the commonest categories."""
 
 
 class Profile(BaseModel, frozen=True):

@@ -32,7 +32,7 @@ class CheckpointSeries:
         files.remove(self._path(step))
 
     def latest(self) -> Checkpoint | None:
-        """The newest that is whole."""
+        """Load the newest checkpoint that is not damaged."""
         steps = self.steps()
         for step in steps:
             try:
@@ -46,7 +46,7 @@ class CheckpointSeries:
         return None
 
     def steps(self) -> list[int]:
-        """The newest first."""
+        """List the steps that have a checkpoint, the newest first."""
         found = (re.fullmatch(r"step-(\d{9,})\.safetensors", entry.name) for entry in files.entries(self.folder))
         return sorted((int(match[1]) for match in found if match), reverse=True)
 

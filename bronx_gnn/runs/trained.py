@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from bronx_gnn.config.schema import Settings
@@ -18,7 +19,6 @@ from bronx_gnn.runs import checkpoint
 from bronx_gnn.runs.checkpoint import Checkpoint, check_origin
 from bronx_gnn.runs.folder import FITTED, RunFolder, RunInfo
 from bronx_gnn.runs.profile import PROFILE, Profile
-from bronx_gnn.runs.seen import read_seen
 from bronx_gnn.storage.layout import Layout
 from bronx_gnn.storage.location import Location, locate
 from bronx_gnn.storage.s3 import NotAllowed
@@ -41,11 +41,11 @@ class Trained:
     profile: Profile | None = None
     """Not every run has one, since it is written at the end."""
     fitted: Mapping[str, Checkpoint] = field(default_factory=dict)
-    """Those of `FITTED` that it has."""
+    """What it has of `FITTED`, by name."""
 
     @classmethod
     def read(cls, folder: RunFolder, original: RunFolder | None = None) -> "Trained":
-        """`original` is where the run was made, if `folder` is only a copy of its files."""
+        """Read a run. `original` is where it was made, if `folder` is only a copy of its files."""
         info = folder.info()
         settings = folder.settings()
         best = checkpoint.load(folder.best_checkpoint)
@@ -96,3 +96,17 @@ def _read_fitted(file: Location, info: RunInfo, settings: Settings) -> Checkpoin
     stored = checkpoint.load(file)
     check_origin(stored, file, info.key, settings)
     return stored
+
+
+def write_seen(folder: RunFolder, seen: SeenNodes, run_key: str) -> None:
+    """Write the run's examples. Their keys could be traced to ids, so the file never goes to MLflow."""
+    tensors = {name: torch.from_numpy(keys) for name, keys in seen._asdict().items()}
+    checkpoint.save(folder.seen, Checkpoint(tensors, {"run": run_key}))
+
+
+def read_seen(folder: RunFolder, run_key: str) -> SeenNodes | None:
+    """Read the run's examples, or give None if the folder has no such file or now holds another run."""
+    stored = checkpoint.load(folder.seen) if folder.seen.exists() else None
+    if stored is None or stored.facts["run"] != run_key:
+        return None
+    return SeenNodes(**{name: keys.numpy() for name, keys in stored.tensors.items()})

@@ -80,9 +80,8 @@ def _labels(node: str, labels: LabelSchema, column: str) -> dict[str, Any]:
     label = labels.classes[_IDS.index(node) % len(labels.classes)] if labels.classes else 0
     if labels.all_train_nodes is None:
         return {column: label}
-    has_a_column_each = {name.strip().casefold() for name in column.split(",")} == {
-        str(name).casefold() for name in labels.classes
-    }
+    named = {name.strip().casefold() for name in column.split(",")}
+    has_a_column_each = named == {str(name).casefold() for name in labels.classes}
     return {str(name): int(name == label) for name in labels.classes} if has_a_column_each else {column: [label]}
 
 
@@ -125,7 +124,6 @@ def prediction_types(schema: Schema, settings: Settings) -> dict[str, tuple[str,
     else:
         columns |= dict.fromkeys(("std", "epistemic", "aleatoric", "lower", "upper", "ood_score"), number)
     if labels.positive is not None:
-        columns |= {"positive_probability": number} | (
-            {"flagged": ("boolean", False)} if settings.eval.threshold else {}
-        )
+        columns["positive_probability"] = number
+        columns |= {"flagged": ("boolean", False)} if settings.eval.threshold else {}
     return columns | ({} if tables.examples.id_columns else {"has_row": ("boolean", False)}) | {"run_id": text}

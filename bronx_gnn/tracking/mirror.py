@@ -2,23 +2,73 @@
 
 import json
 import posixpath
-from typing import Any
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, Field
 
 from bronx_gnn.errors import BadInput
 from bronx_gnn.runs.folder import RunFolder
-from bronx_gnn.storage.location import Downloads
+from bronx_gnn.storage.location import Downloads, Location
 from bronx_gnn.tracking.model import log_model
-from bronx_gnn.tracking.options import KEY_TAG
-from bronx_gnn.tracking.record import Identity, Point, RunUpdate
+from bronx_gnn.tracking.options import KEY_TAG, now
 from bronx_gnn.tracking.store import client, mlflow, reporting_failure, run_with_key
 
 _METRICS_IN_A_BATCH = 1000
 _OTHERS_IN_A_BATCH = 100
 """Both are the most that MLflow takes."""
-
+_OF_THE_MACHINE = ("speed/", "memory/")
 
 Held = dict[tuple[str, int], float]
-_OF_THE_MACHINE = ("speed/", "memory/")
+Point = tuple[str, int, float, int]
+"""Name, step, value, and milliseconds since 1970."""
+
+
+class Dataset(NamedTuple):
+    name: str
+    digest: str
+    place: str
+
+
+class Identity(BaseModel, frozen=True):
+    """What MLflow is to hold of a run from its start."""
+
+    key: str
+    experiment: str
+    name: str
+    parameters: dict[str, str]
+    tags: dict[str, str]
+    folder: Location
+    started_at: int | None
+    dataset: Dataset
+    context: str = "training"
+    """What the data set served for."""
+    parent_key: str | None = None
+    active_run: str | None = None
+    """A caller's MLflow run. It becomes this one or, if it is another's already, its parent."""
+
+
+def as_shown(points: list[Point]) -> list[Point]:
+    """Name the points as MLflow shows them, with the validations during training under `curve/`.
+
+    The best weights' final `val/*` are on other nodes, and at the end of those curves they would look like a jump.
+    """
+    final = {step for name, step, _, _ in points if name.startswith("val/raw_")}
+    return [
+        (f"curve/{name}" if name.startswith("val/") and step not in final else name, step, value, time)
+        for name, step, value, time in points
+    ]
+
+
+class RunUpdate(BaseModel, frozen=True, ser_json_inf_nan="constants"):
+    points: list[Point] = []
+    artifacts: list[str] = []
+    """Paths relative to the run folder."""
+    has_model: bool = False
+    """Whether the folder now holds a finished model."""
+    at: int = Field(default_factory=now)
+    """When it happened, which may be long before MLflow hears of it."""
+    status: str | None = None
+    """MLflow's: FINISHED, FAILED or KILLED. Nothing follows it."""
 
 
 class Mirror:
@@ -60,7 +110,7 @@ class Mirror:
         self._held = held
 
     def mark_killed(self) -> None:
-        """No metrics go with it, since a resumed job may be sending the same ones already."""
+        """Mark the run as killed. No metrics go, since a resumed job may be sending the same ones already."""
         if self.run_id is not None and not self._is_callers:
             with reporting_failure():
                 client().set_terminated(self.run_id, "KILLED")
@@ -92,18 +142,17 @@ class Mirror:
     def _open(self) -> Held:
         identity = self._identity
         entities = mlflow().entities
-        experiment = experiment_id(identity.experiment)
+        experiment = _experiment_id(identity.experiment)
         found = run_with_key(identity.key, [experiment])
         run = found or self._create(experiment)
         self.run_id = run.info.run_id
         self._is_callers = self.run_id == identity.active_run
         if found and self.status is None:
             client().update_run(self.run_id, "RUNNING")
-        if identity.dataset is not None and not (run.inputs and run.inputs.dataset_inputs):
-            name, digest, place = dict(identity.dataset).values()
-            dataset = entities.Dataset(
-                name, digest, "s3" if place.startswith("s3://") else "local", json.dumps({"uri": place})
-            )
+        if not (run.inputs and run.inputs.dataset_inputs):
+            name, digest, place = identity.dataset
+            source_type = "s3" if place.startswith("s3://") else "local"
+            dataset = entities.Dataset(name, digest, source_type, json.dumps({"uri": place}))
             context = entities.InputTag("mlflow.data.context", identity.context)
             client().log_inputs(self.run_id, [entities.DatasetInput(dataset, [context])])
 
@@ -137,7 +186,15 @@ class Mirror:
         return client().create_run(experiment, identity.started_at, tags, identity.name)
 
 
-def experiment_id(name: str) -> str:
+def send_at_once(identity: Identity, update: RunUpdate) -> str:
+    """Send one update from this process, and give the MLflow run's id."""
+    mirror = Mirror(identity)
+    mirror.add(update)
+    mirror.push()
+    return str(mirror.run_id)
+
+
+def _experiment_id(name: str) -> str:
     found = client().get_experiment_by_name(name)
     if found is None:
         try:

@@ -1,8 +1,10 @@
 """A finished run as an MLflow model: a pyfunc that holds the run's own files and names a module to load them."""
 
+import base64
 import hashlib
 import re
 import tempfile
+import zipfile
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from bronx_gnn.runs.folder import MODEL_FILES, RunFolder
 from bronx_gnn.storage import files
 from bronx_gnn.tracking.example import OPTIONAL, example_request, prediction_types
 from bronx_gnn.tracking.store import client, mlflow
-from bronx_gnn.tracking.wheel import WHEEL, write_wheel
+from bronx_gnn.version import __version__
 
 NAME = "model"
 DATA = "run"
@@ -21,10 +23,14 @@ _DIGEST_TAG = "bronx.digest"
 _PACKAGING = b"with a wheel"
 """It is in the digest, so that `bronx sync` logs a model again if it was packed in another way."""
 _PINNED = ("torch", "numba", "numpy", "pandas", "pyarrow", "pyro-ppl", "mlflow")
+_WHEEL = f"wheels/bronx_gnn-{__version__}-py3-none-any.whl"
+"""The running bronx-gnn, which no index has. The path is relative to the model, where MLflow installs it from."""
+_PACKAGE = Path(__file__).parents[1]
+_INFO = f"bronx_gnn-{__version__}.dist-info"
 
 
 def log_model(folder: RunFolder, run_id: str) -> None:
-    """Unless the MLflow run has this very model. One that was resumed gets another beside its first."""
+    """Log the model, unless the MLflow run has this very one. A resumed run gets another beside its first."""
     contents = {name: (folder.path / name).read_bytes() for name in MODEL_FILES if (folder.path / name).exists()}
     digest = hashlib.sha256(b"".join([_PACKAGING, *contents.values()])).hexdigest()
     run = client().get_run(run_id)
@@ -60,7 +66,7 @@ def log_model(folder: RunFolder, run_id: str) -> None:
 
 
 def _delete_unfinished(run: Any, finished: set[str]) -> None:
-    """`register_model` looks every model of a run up among its outputs, and fails on one whose upload was cut short."""
+    """Delete the run's models whose upload was cut short. `register_model` fails on one that is not an output."""
     unfinished = []
     token = None
     while True:
@@ -85,21 +91,41 @@ def _save(run: RunFolder, target: Path, description: Any) -> None:
     only = types.ColSpec(types.schema.Array(anything), "only", required=False)
     tables = [types.ColSpec(anything, name) for name in request if name not in OPTIONAL]
     inputs = types.Schema([*tables, only, *(types.ColSpec(anything, name, required=False) for name in OPTIONAL)])
-    outputs = types.Schema(
-        [
-            types.ColSpec(types.schema.Array(types.DataType[kind]) if is_list else kind, name)
-            for name, (kind, is_list) in prediction_types(schema, settings).items()
-        ]
-    )
-    signature = mlflow().models.ModelSignature(inputs, outputs)
+    outputs = [
+        types.ColSpec(types.schema.Array(types.DataType[kind]) if is_list else kind, name)
+        for name, (kind, is_list) in prediction_types(schema, settings).items()
+    ]
     versions = (re.sub(r"\+.*", "", f"{package}=={metadata.version(package)}") for package in _PINNED)
     mlflow().pyfunc.save_model(
         str(target),
         loader_module=LOADER,
         data_path=str(run.path),
         mlflow_model=description,
-        signature=signature,
+        signature=mlflow().models.ModelSignature(inputs, types.Schema(outputs)),
         input_example=request,
-        pip_requirements=[WHEEL, *versions],
+        pip_requirements=[_WHEEL, *versions],
     )
-    write_wheel(target / WHEEL)
+    _write_wheel(target / _WHEEL)
+
+
+def _write_wheel(target: Path) -> None:
+    """Pack the installed files again. A build would need the source tree, and a build backend from the network."""
+    installed = metadata.distribution("bronx-gnn")
+    sources = (file for file in sorted(_PACKAGE.rglob("*")) if file.suffix in (".py", ".yaml", ".typed"))
+    contents = {file.relative_to(_PACKAGE.parent).as_posix(): file.read_bytes() for file in sources}
+    description = re.sub(r"(?m)^Version: .*", f"Version: {__version__}", installed.read_text("METADATA") or "", count=1)
+    contents[f"{_INFO}/METADATA"] = description.encode()
+    contents[f"{_INFO}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: bronx-gnn\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    for file in installed.files or ():
+        if file.name in ("entry_points.txt", "LICENSE"):
+            contents[f"{_INFO}/{Path(*file.parts[1:]).as_posix()}"] = file.read_binary()
+    record = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in contents.items()]
+    contents[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, content in contents.items():
+            wheel.writestr(name, content)
+
+
+def _digest(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()

@@ -4,6 +4,7 @@ import getpass
 import os
 import posixpath
 import re
+import time
 from collections.abc import Sequence
 
 from pydantic import BaseModel
@@ -49,6 +50,11 @@ class TrackingOptions(BaseModel, frozen=True):
 
 def is_in_mlflow(run: str) -> bool:
     return run.startswith((RUN_URI, MODEL_URI))
+
+
+def now() -> int:
+    """Give the time as MLflow counts it."""
+    return int(time.time() * 1000)
 
 
 def current_user() -> str | None:

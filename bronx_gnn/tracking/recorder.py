@@ -11,9 +11,8 @@ from bronx_gnn.config.schema import Settings
 from bronx_gnn.distributed.lease import Lease
 from bronx_gnn.errors import BadInput, Interrupted, JobFailed
 from bronx_gnn.runs.folder import History, RunFolder, RunInfo
-from bronx_gnn.tracking.mirror import Mirror
-from bronx_gnn.tracking.options import current_user
-from bronx_gnn.tracking.record import Dataset, Identity, RunUpdate, as_shown, now
+from bronx_gnn.tracking.mirror import Dataset, Identity, RunUpdate, as_shown, send_at_once
+from bronx_gnn.tracking.options import current_user, now
 from bronx_gnn.tracking.tracker import Tracker
 
 
@@ -126,15 +125,20 @@ def sync(folder: RunFolder, experiment: str | None) -> str:
     Lease(folder.path).check_unused()
     folder = RunFolder.for_reading(folder.path)
     info = folder.info()
-    info = info.model_copy(update={"experiment": experiment or info.experiment})
     history = folder.history()
     times = [time for *_, time in history.points]
-    info = info.model_copy(
-        update={"started_at": info.started_at or min(times, default=None), "user": info.user or current_user()}
+    known = {
+        "experiment": experiment or info.experiment,
+        "started_at": info.started_at or min(times, default=None),
+        "user": info.user or current_user(),
+    }
+    status = "FAILED" if history.status == "FAILED" else "KILLED"
+    is_finished = folder.metrics_file.exists()
+    update = RunUpdate(
+        points=as_shown(history.points),
+        artifacts=folder.artifacts(),
+        status="FINISHED" if is_finished else status,
+        has_model=is_finished,
+        at=max(times, default=now()),
     )
-    mirror = Mirror(identity(folder, info, folder.settings()))
-    status = "FINISHED" if folder.metrics_file.exists() else "FAILED" if history.status == "FAILED" else "KILLED"
-    mirror.add(RunUpdate(points=as_shown(history.points), artifacts=folder.artifacts()))
-    mirror.add(RunUpdate(status=status, has_model=status == "FINISHED", at=max(times, default=now())))
-    mirror.push()
-    return str(mirror.run_id)
+    return send_at_once(identity(folder, info.model_copy(update=known), folder.settings()), update)

@@ -74,7 +74,7 @@ def reporting_failure() -> Iterator[None]:
 
 
 def _is_outage(error: BaseException | None) -> bool:
-    """MLflow gives nearly all of its errors the status 500, so this goes by what they were raised from."""
+    """Tell an outage by what the error was raised from, since MLflow gives nearly all of its own the status 500."""
     import requests
 
     while error is not None:
@@ -90,7 +90,7 @@ def _is_outage(error: BaseException | None) -> bool:
 
 
 def _lock(uri: str) -> contextlib.AbstractContextManager[Any]:
-    """Processes that create one SQLite store at the same moment crash."""
+    """Lock a SQLite store, since processes that create one at the same moment crash."""
     if not uri.startswith(_SQLITE):
         return contextlib.nullcontext()
     return FileLock(uri.removeprefix(_SQLITE).partition("?")[0] + ".lock")

@@ -52,7 +52,7 @@ def open_ui(experiment: str | None, port: int, browse: bool) -> None:
 
 
 def _runs_page(experiment: str | None) -> str:
-    """MLflow would otherwise open on its view for language models, which shows no runs."""
+    """Give the page of an experiment's runs. MLflow would open on its view for language models, which shows none."""
     with reporting_failure():
         if experiment is None:
             everything = [found.experiment_id for found in client().search_experiments(max_results=100)]

@@ -3,7 +3,6 @@
 import torch
 
 from bronx_gnn import console
-from bronx_gnn.config import dotted
 from bronx_gnn.config.resolve import SettingsSources
 from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
@@ -30,14 +29,6 @@ def with_own_labels(name: str, schema: Schema, train_nodes: int, settings: Setti
     """Add the positive class and the classes' weights that the settings choose."""
     check_trainable(name, schema, train_nodes)
     return schema.with_labels(task_class(schema.labels.task).choose(schema.labels, settings))
-
-
-def check_same_inputs(earlier: Settings, settings: Settings) -> None:
-    """Refuse settings under which an earlier run's weights would be fed other numbers."""
-    before, now = map(dotted.flatten, (earlier, settings))
-    for key in ("data.features", "data.scaling", "data.noise_keys", "tables.directed", "model.kind", "model.heads"):
-        if before[key] != now[key]:
-            raise BadInput(f"The run to start from has {key}={before[key]}, not {now[key]}. Leave one of them out.")
 
 
 def check_trainable(name: str, schema: Schema, train_nodes: int) -> None:

@@ -10,8 +10,8 @@ from bronx_gnn.config.schema import Settings
 from bronx_gnn.errors import BadInput
 from bronx_gnn.graph.whole import Size
 from bronx_gnn.partition.cut import clusters, metis
-from bronx_gnn.pipeline.plan.sizing import PROCESS_BYTES, check_memory
-from bronx_gnn.storage import files, scratch
+from bronx_gnn.pipeline.plan.sizing import PROCESS_BYTES, check_memory, check_scratch
+from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location
 
 GIVEN = "--assignment"
@@ -26,43 +26,39 @@ _MOST_WORKING_BYTES = 1.2e9
 """For the sort, for METIS on the clusters and for writing a part, one after another."""
 
 
-class Reading(NamedTuple):
-    bytes_per_edge: float
-    """What the reader holds of an edge, beside its ends."""
-    can_stream: bool
-    is_assigned: bool
-    is_forced: bool
-    """Whether the user has asked for it to be from disk."""
-
-
 class Needs(NamedTuple):
     is_from_disk: bool
     method: str
     memory: float
-    """Of one worker."""
+    """The bytes that one worker needs."""
     scratch: float
     shards: float
 
 
-def needs(size: Size, settings: Settings, reading: Reading) -> Needs:
-    """Plan the cut: in memory if the graph fits there together with METIS, and otherwise from disk."""
+def needs(
+    size: Size, settings: Settings, bytes_per_edge: float, *, can_stream: bool, is_assigned: bool, is_forced: bool
+) -> Needs:
+    """Plan the cut: from disk if that `is_forced`, or if the graph does not fit in memory together with METIS.
+
+    `bytes_per_edge` is what the reader holds of an edge, beside its ends.
+    """
     parts = int(settings.partition.parts)
-    method = GIVEN if reading.is_assigned else metis.choose_method(size.edges, parts, machine.available_memory())
-    held = _held(size) + reading.bytes_per_edge * size.edges
+    method = GIVEN if is_assigned else metis.choose_method(size.edges, parts, machine.available_memory())
+    held = _held(size) + bytes_per_edge * size.edges
     memory = held + max(_LOADING_BYTES_PER_EDGE * size.edges, _of_metis(size, method))
     shards = shard_bytes(size, settings)
-    if memory <= machine.available_memory() and not reading.is_forced:
+    if memory <= machine.available_memory() and not is_forced:
         return Needs(False, method, memory, 0, shards)
-    if not reading.is_assigned:
-        method = method_for(size, parts, is_held=False, is_forced=reading.is_forced)
-    memory = _from_disk(size) if reading.can_stream else held + _LOADING_BYTES_PER_EDGE * size.edges
+    if not is_assigned:
+        method = method_for(size, parts, is_held=False, is_forced=is_forced)
+    memory = _from_disk(size) if can_stream else held + _LOADING_BYTES_PER_EDGE * size.edges
     # The edges as they were read, before the sort, in its spills and after it. The features as read, and as stored.
-    on_disk = max(24, 0.75 * reading.bytes_per_edge) * size.edges + 60 * size.nodes + 8 * size.feature_values
-    return Needs(reading.can_stream, method, memory, on_disk, shards)
+    on_disk = max(24, 0.75 * bytes_per_edge) * size.edges + 60 * size.nodes + 8 * size.feature_values
+    return Needs(can_stream, method, memory, on_disk, shards)
 
 
 def method_for(size: Size, parts: int, *, is_held: bool, is_forced: bool) -> str:
-    """METIS takes the whole graph if it has room, beside that graph where it `is_held` in memory."""
+    """Choose METIS on the whole graph if it has room, beside that graph where it `is_held`, and else clusters."""
     available = machine.available_memory()
     method = metis.choose_method(size.edges, parts, available)
     beside = _held(size if is_held else size._replace(feature_values=0))
@@ -77,12 +73,7 @@ def shard_bytes(size: Size, settings: Settings) -> float:
 
 def check(name: str, needed: Needs, out: Location) -> None:
     check_memory(f"Partitioning {name}", needed.memory, "Use a larger machine")
-    free = files.free_bytes(scratch.folder())
-    if needed.scratch > free:
-        raise BadInput(
-            f"Partitioning {name} needs about {console.size(needed.scratch)} of scratch space, and {scratch.folder()} "
-            f"has {console.size(free)} free. Choose another --scratch."
-        )
+    check_scratch(f"Partitioning {name}", needed.scratch)
     check_room_for_shards(needed.shards, out)
 
 

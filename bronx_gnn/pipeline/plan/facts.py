@@ -34,19 +34,19 @@ class GraphFacts:
     width: int = 0
     train_nodes: int = 0
     class_sizes: Sequence[int] = ()
-    """Among the training nodes."""
+    """The training nodes of each class."""
     neighbours: NeighbourLabels = field(default_factory=NeighbourLabels)
     assigned_parts: int | None = None
-    """Those of a cut that the user has brought, or that has been made."""
+    """The parts of a cut that the user has brought, or that has been made."""
     cut_share: float | None = None
     """Once the graph has been cut, the share of its edges that join two parts."""
     density: float = 0.0
     """Of a bag of words, the share of the vocabulary that a node has on average."""
     has_words: bool = False
     relations: int = 1
-    """The most that lead into one kind of node."""
+    """The most relations that lead into one kind of node."""
     edges_differ: bool = False
-    """By their relations or their attributes."""
+    """Whether edges differ in their relations or their attributes."""
     are_links: bool = False
     hops: int | None = None
     """Where time is unrolled, how far an example reaches."""

@@ -54,7 +54,7 @@ def pace_of_blocks(facts: GraphFacts, chosen: Flat, given: Flat) -> list[Default
 
 
 def pace_of_links(facts: GraphFacts, given: Flat) -> list[Default]:
-    """Links have no edges to lose, so any part of them is as good as all."""
+    """Choose the schedule for links. They have no edges to lose, so any part of them is as good as all."""
     parts = _parts_given(facts, given)
     if facts.nodes < _LINKS_FOR_MANY_STEPS and given.get("halo.mode") != "sampled":
         return []

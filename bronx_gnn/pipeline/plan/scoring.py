@@ -60,7 +60,7 @@ def check_metrics_are_held_out(trained: Trained, shards: Shards, *, has_late_lab
 
 
 def _puts_nodes_where_they_were(of_run: Flat, of_shards: Flat) -> bool:
-    """The same seed does, and so do cut-offs that are no earlier. A column may have been drawn anew."""
+    """Whether the split is the run's: by the same seed, or by cut-offs no earlier. A column may be drawn anew."""
     now = of_run | of_shards
     if of_run["tables.split"] or any(now[key] != of_run[key] for key in _SPLIT_SETTINGS if key not in _CUT_OFFS):
         return False

@@ -32,12 +32,12 @@ from bronx_gnn.tasks.base import task_for
 PROCESS_BYTES = 600e6
 """Python and the libraries."""
 _CHUNKS_BYTES = 300e6
-"""Of what lies on disk, the chunks that are being worked on."""
+"""The chunks from disk that are being worked on."""
 _TYPICAL_CLASSES = 50
 _CUDA_BYTES = 800e6
 """CUDA's context and libraries, on the GPU and again on its host."""
 _BYTES_PER_EDGE = 16
-"""Its two ends and its key."""
+"""An edge's two ends and its key."""
 _TENSORS_OF_OFFSETS = 12
 """For each head: the offsets of the edges' logits, their gradients, and the temporaries that they come from."""
 SMALLER_EVALUATION = "Spread the workers over more machines"
@@ -161,18 +161,17 @@ def check_workers(needs: Needs, settings: Settings, local_workers: int, device: 
 
 
 def check_evaluation(manifest: Manifest, schema: Schema, settings: Settings, world: World, backend: str) -> bool:
-    """Whether it has to be from disk. If it would not fit that way either, it is refused."""
+    """Say whether the evaluation has to be from disk. If it would not fit that way either, it is refused."""
     settings = dotted.changed(settings, {"partition.parts": len(manifest.section(TRAIN))})
     outputs = task_for(schema, settings).outputs
-    needs = worker_memory(
-        size_of_shards(manifest, settings), settings, world.size, outputs, backend, manifest.graph_schema
-    )
+    size = size_of_shards(manifest, settings)
+    needs = worker_memory(size, settings, world.size, outputs, backend, manifest.graph_schema)
     return _check_evaluation(needs, ranks.local_workers(), world.device)
 
 
 @contextlib.contextmanager
 def advising_on_memory(cure: str) -> Iterator[None]:
-    """Running out of memory is bad input, since the same job would only run out again."""
+    """Report running out of memory as bad input, since the same job would only run out again."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -200,13 +199,7 @@ def _check_evaluation(needs: Needs, local_workers: int, device: torch.device) ->
         check_memory(stage, needs.evaluation_from_disk * local_workers, SMALLER_EVALUATION)
     else:
         return False
-    needed = needs.evaluation_scratch * local_workers
-    free = files.free_bytes(scratch.folder())
-    if needed > free:
-        raise BadInput(
-            f"{stage} needs about {console.size(needed)} of scratch space, and {scratch.folder()} has "
-            f"{console.size(free)} free. Choose another --scratch."
-        )
+    check_scratch(stage, needs.evaluation_scratch * local_workers)
     return True
 
 
@@ -233,4 +226,13 @@ def check_memory(stage: str, needed: float, cure: str) -> None:
         raise BadInput(
             f"{stage} needs about {console.size(needed)} of memory here, and {console.size(available)} is available. "
             f"{cure}. To try anyway, set BRONX_MEMORY_GB to a higher figure."
+        )
+
+
+def check_scratch(stage: str, needed: float) -> None:
+    free = files.free_bytes(scratch.folder())
+    if needed > free:
+        raise BadInput(
+            f"{stage} needs about {console.size(needed)} of scratch space, and {scratch.folder()} has "
+            f"{console.size(free)} free. Choose another --scratch."
         )

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import optuna
 import yaml
@@ -33,10 +32,9 @@ from bronx_gnn.pipeline.tune.study import STUDY, Study, Trial
 from bronx_gnn.storage import files
 from bronx_gnn.storage.layout import check_writable
 from bronx_gnn.storage.location import Location, locate
-from bronx_gnn.tracking.mirror import Mirror
-from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions, current_user
-from bronx_gnn.tracking.record import Dataset, Identity, Point, RunUpdate, as_shown, now
-from bronx_gnn.train.loop import Diverged, Loop
+from bronx_gnn.tracking.mirror import Dataset, Identity, Point, RunUpdate, as_shown, send_at_once
+from bronx_gnn.tracking.options import DEFAULT_EXPERIMENT, TrackingOptions, current_user, now
+from bronx_gnn.train.loop import Diverged, Epoch, Loop
 
 _HEADING = "# The best of"
 _BLIND_TRIALS = 2
@@ -48,7 +46,7 @@ class TuneJob:
     choices: SettingsSources
     out: Location
     trials: int
-    """In all, with those of earlier commands."""
+    """The number in all, with those of earlier commands."""
     timeout: float | None
     overwrite: bool
     allow_import: bool
@@ -90,13 +88,13 @@ class _Search:
         self._base = settings_for_shards(job.choices.without_source(), shards.manifest, earlier)
         if not shards.manifest.splits["val"]:
             raise BadInput(f"{shards.manifest.name} has no validation nodes to tune on. Give it some.")
-        self._direction = training_decoder(shards, self._base).task.monitors[self._base.train.monitor]
+        self._monitor = self._base.train.monitor
+        self._direction = training_decoder(shards, self._base).task.monitors[self._monitor]
         verify_own_shards(shards, self._base, self._world)
         self._space = self._find_space()
         self._study = self._open_study(stored)
 
     def run(self) -> str:
-        monitor = self._base.train.monitor
         trials = self._study.trials
         deadline = time.monotonic() + (self._job.timeout or float("inf"))
         while len(trials) < self._job.trials and (not trials or time.monotonic() < deadline):
@@ -104,16 +102,16 @@ class _Search:
             trials.append(trial)
             files.write(self._file, self._study.model_dump_json(indent=1))
             best = self._write_best()
-            score = f"{monitor} {_score(trial):.4f}" if trial.curve else "no result"
+            score = f"{self._monitor} {_score(trial):.4f}" if trial.curve else "no result"
             console.say(f"Trial {len(trials)}/{self._job.trials}  {trial.state.lower()}  {score}")
             self._track(trial, points, best)
         best = self._write_best()
         if best is None:
-            raise BadInput(f"No trial gave a {monitor}. Check the validation labels, or raise --trials.")
-        return f"The best of {console.count(len(trials), 'trial')} has {monitor} {_score(best):.4f}."
+            raise BadInput(f"No trial gave a {self._monitor}. Check the validation labels, or raise --trials.")
+        return f"The best of {console.count(len(trials), 'trial')} has {self._monitor} {_score(best):.4f}."
 
     def _find_space(self) -> dict[str, BaseDistribution]:
-        """A file that has every setting, as a run's `config.yaml` does, is where the search starts."""
+        """Choose what to vary. A file with every setting, such as a run's `config.yaml`, is only the first trial."""
         choices = self._job.choices
         space_for = partial(search_space, self._base, self._shards.manifest)
         space = space_for(choices)
@@ -140,19 +138,16 @@ class _Search:
         return stored.model_copy(update={"version": STUDY.version, "base": base})
 
     def _optuna_study(self) -> optuna.Study:
-        """Made anew from the file's trials each time, so that a resumed search goes on as an unbroken one would.
+        """Make the study anew from the file's trials, so that a resumed search goes on as an unbroken one would.
 
         Optuna's own `JournalStorage` keeps no sampler's state, and cannot append to a file in S3.
         """
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         seed = (self._base.seed + len(self._study.trials)) % 2**32
-        study = optuna.create_study(
-            direction=self._direction,
-            sampler=optuna.samplers.TPESampler(n_startup_trials=_BLIND_TRIALS, seed=seed),
-            pruner=optuna.pruners.MedianPruner(
-                n_startup_trials=_BLIND_TRIALS, n_warmup_steps=self._base.train.epochs // 5
-            ),
-        )
+        sampler = optuna.samplers.TPESampler(n_startup_trials=_BLIND_TRIALS, seed=seed)
+        warm_up = self._base.train.epochs // 5
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=_BLIND_TRIALS, n_warmup_steps=warm_up)
+        study = optuna.create_study(direction=self._direction, sampler=sampler, pruner=pruner)
         for trial in self._study.trials:
             inside = {key: value for key, value in trial.settings.items() if covers(self._space.get(key), value)}
             frozen = optuna.trial.create_trial(
@@ -166,18 +161,17 @@ class _Search:
         return study
 
     def _try_next(self) -> tuple[Trial, list[Point]]:
-        """The first trial is the settings as they stand, so the result is never worse than those."""
+        """Run a trial. The first has the settings as they stand, so the result is never worse than those."""
         asked = self._optuna_study().ask(self._space)
         chosen = asked.params if self._study.trials else {key: self._study.base[key] for key in self._space}
         trial = Trial(settings=chosen, state="COMPLETE", curve={})
         points = []
-        monitor = self._base.train.monitor
         try:
-            for epoch, metrics, is_best in self._epochs(dotted.changed(self._base, chosen)):
-                points += [(name, epoch, value, now()) for name, value in metrics.items()]
-                if monitor in metrics:
-                    trial.curve[epoch] = metrics[monitor] if is_best else _score(trial)
-                    asked.report(trial.curve[epoch], epoch)
+            for epoch in self._epochs(dotted.changed(self._base, chosen)):
+                points += [(name, epoch.number, value, now()) for name, value in epoch.metrics.items()]
+                if self._monitor in epoch.metrics:
+                    trial.curve[epoch.number] = epoch.metrics[self._monitor] if epoch.is_best else _score(trial)
+                    asked.report(trial.curve[epoch.number], epoch.number)
                     if asked.should_prune():
                         trial.state = "PRUNED"
                         break
@@ -187,33 +181,32 @@ class _Search:
             trial.state = "FAIL"
         return trial, points
 
-    def _epochs(self, settings: Settings) -> Iterator[tuple[int, dict[str, float], bool]]:
+    def _epochs(self, settings: Settings) -> Iterator[Epoch]:
         may_import = self._job.allow_import or self._job.choices.names_model
         decoder, _ = with_audit(training_decoder(self._shards, settings), self._world)
         trainer = build_trainer(decoder, self._world, may_import=may_import)
-        return ((epoch.number, epoch.metrics, epoch.is_best) for epoch in Loop(trainer, settings).steps() if epoch)
+        return (epoch for epoch in Loop(trainer, settings).steps() if epoch)
 
     def _write_best(self) -> Trial | None:
-        monitor = self._base.train.monitor
         sign = 1 if self._direction == "minimize" else -1
         complete = [trial for trial in self._study.trials if trial.state == "COMPLETE"]
         best = min(complete, key=lambda trial: sign * _score(trial), default=None)
-        if best is not None:
-            nested: dict[str, Any] = dotted.changed(self._base, best.settings).model_dump()
-            content = {section: nested[section] for section in ("model", "diffusion", "train")}
-            content["eval"] = {key: nested["eval"][key] for key in ("every", "validation_samples")}
-            content["data"] = {key: nested["data"][key] for key in ("scaling", "label_input", "positive", "noise_keys")}
-            for key, value in self._of_the_graph().items():
-                section, _, name = key.partition(".")
-                content.setdefault(section, {})[name] = value
-            heading = f"{_HEADING} {console.count(len(self._study.trials), 'trial')}: {monitor} {_score(best):.4f}\n"
-            files.write(
-                self._job.out, heading + yaml.safe_dump({"version": resolve.FILE_VERSION, **content}, sort_keys=False)
-            )
+        if best is None:
+            return None
+        nested = dotted.changed(self._base, best.settings).model_dump()
+        content = {section: nested[section] for section in ("model", "diffusion", "train")}
+        content["eval"] = {key: nested["eval"][key] for key in ("every", "validation_samples")}
+        content["data"] = {key: nested["data"][key] for key in ("scaling", "label_input", "positive", "noise_keys")}
+        for key, value in self._of_the_graph().items():
+            section, _, name = key.partition(".")
+            content.setdefault(section, {})[name] = value
+        heading = f"{_HEADING} {console.count(len(self._study.trials), 'trial')}: {self._monitor} {_score(best):.4f}\n"
+        text = yaml.safe_dump({"version": resolve.FILE_VERSION, **content}, sort_keys=False)
+        files.write(self._job.out, heading + text)
         return best
 
     def _of_the_graph(self) -> Flat:
-        """What names the graph that was searched on, so that the file alone trains on that one."""
+        """Give the settings that name the graph, so that the file alone trains on that one."""
         given = self._job.choices.given
         of_graph = ("tables.", "data.task", "data.unknown_nodes", "data.split_seed", "data.features")
         named = {
@@ -226,7 +219,6 @@ class _Search:
             return
         options = self._job.tracking
         manifest = self._shards.manifest
-        monitor = self._base.train.monitor
         number = len(self._study.trials)
         sent_at = now()
         user = current_user()
@@ -238,11 +230,7 @@ class _Search:
             tags=options.tags | ({"mlflow.user": user} if user else {}),
             folder=self._job.out.parent,
             started_at=self._started_at,
-            dataset=Dataset(
-                name=manifest.name,
-                digest=manifest.source_digest or manifest.fingerprint,
-                place=self._job.choices.source,
-            ),
+            dataset=Dataset(manifest.name, manifest.source_digest or manifest.fingerprint, self._job.choices.source),
         )
         own = {
             "key": f"{self._study.key}-{number}",
@@ -252,18 +240,15 @@ class _Search:
             "parent_key": self._study.key,
         }
         status = {"COMPLETE": "FINISHED", "PRUNED": "KILLED", "FAIL": "FAILED"}[trial.state]
-        of_search = RunUpdate(
-            points=[("trials", number, number, sent_at), *([(monitor, number, _score(best), sent_at)] if best else [])],
-            artifacts=[self._job.out.name] if self._job.out.exists() else [],
-            status="FINISHED",
-        )
-        result = [(monitor, max(trial.curve), _score(trial), sent_at)] if trial.curve else []
+        so_far: list[Point] = [("trials", number, number, sent_at)]
+        so_far += [(self._monitor, number, _score(best), sent_at)] if best else []
+        artifacts = [self._job.out.name] if self._job.out.exists() else []
+        of_search = RunUpdate(points=so_far, artifacts=artifacts, status="FINISHED")
+        result = [(self._monitor, max(trial.curve), _score(trial), sent_at)] if trial.curve else []
         of_trial = RunUpdate(points=[*as_shown(points), *result], status=status)
         try:
-            for identity, update in ((common, of_search), (common.model_copy(update=own), of_trial)):
-                mirror = Mirror(identity)
-                mirror.add(update)
-                mirror.push()
+            send_at_once(common, of_search)
+            send_at_once(common.model_copy(update=own), of_trial)
         except BadInput as error:
             console.warn(f"{error}\nThe search goes on without it. Every trial is in {self._file}.")
             self._tracking = False
