@@ -66,4 +66,4 @@ def test_to_ask_for_none_leaves_the_blocks_that_a_graph_would_get(given):
 def test_the_preset_does_not_change_what_an_older_file_means(preset, given, is_on):
     Path("given.yaml").write_text(given)
     sources = SettingsSources.parse(preset, "given.yaml", (), {})
-    assert bool(resolve_settings(sources, "pubmed").model.components) == is_on
+    assert bool(resolve_settings(sources, "amazon-photo").model.components) == is_on

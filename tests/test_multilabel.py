@@ -145,3 +145,9 @@ def test_one_worker_and_two_agree_and_a_csv_has_the_lists(cli):
     cli("predict", "one", "--out", "p.csv").ok()
     written = pd.read_csv("p.csv").set_index("node_id")["label"].map(json.loads)
     assert written[nodes["id"]].tolist() == nodes["label"].tolist()
+
+
+def test_a_node_is_in_the_group_of_each_of_its_labels_or_else_in_one_of_its_own():
+    task = MultiLabel(LabelSchema(classes=["a", "b", "c"]), Eval())
+    groups = task.groups(torch.tensor([[1.0, 0, 1], [0, 1, 0], [0, 0, 0]]))
+    assert groups.tolist() == [[1, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 1]]

@@ -210,7 +210,7 @@ class Predictor:
         edges = graph.edges.to(self.network.device)
         start = energy.to(self.network.device).view(-1, 1, 1)
         weights = edges.by_chunks(lambda own: own.weigh(start.new_ones(own.adjacency.num_edges, 1)))
-        backend = executor_for(self.network, graph, halo).backend(self.settings.diffusion.backend, self.network.device)
+        backend = executor_for(self.network, graph, halo).backend(self.network.diffusion.backend, self.network.device)
         smoothed = Diffusion(backend, _SMOOTHING_TIME)(edges.adjacency, weights, start, halo)
         return smoothed.flatten().to(energy.device)
 

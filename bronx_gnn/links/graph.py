@@ -127,7 +127,7 @@ def _with_space(schema: Schema, nodes: GraphNodes) -> Schema:
     groups = {group: fit_features(raw).model_copy(update={"by_name": True}) for group, raw in nodes.groups.items()}
     schema = schema.with_groups(groups)
     sample = mixed_keys(nodes.keys, nodes.keys).argsort()[:MOST_NODES]
-    space = fit_space(_encoded(schema, nodes, sample), own_features(schema.features))
+    space = fit_space(_encoded(schema, nodes, nodes.places_in_kinds(), sample), own_features(schema.features))
     return schema.model_copy(update={"links": LinkEvidence(space=space)})
 
 
@@ -138,13 +138,15 @@ def _placed(schema: Schema, nodes: GraphNodes) -> Placed:
     if space is None or not count:
         return place(None, None, count)
     chunks = np.split(np.arange(count), range(_NODES_AT_ONCE, count, _NODES_AT_ONCE))
-    places, words = zip(*(place(space, _encoded(schema, nodes, chunk), len(chunk)) for chunk in chunks), strict=True)
+    in_kinds = nodes.places_in_kinds()
+    placed = [place(space, _encoded(schema, nodes, in_kinds, chunk), len(chunk)) for chunk in chunks]
+    places, words = zip(*placed, strict=True)
     return Placed(torch.cat(places), None if words[0] is None else SparseRows.joined(words))
 
 
-def _encoded(schema: Schema, nodes: GraphNodes, chosen: np.ndarray) -> torch.Tensor | SparseRows:
+def _encoded(schema: Schema, nodes: GraphNodes, in_kinds: np.ndarray, chosen: np.ndarray) -> torch.Tensor | SparseRows:
     assert schema.features is not None
     kinds = nodes.kinds[chosen]
-    rows = nodes.places_in_kinds()[chosen]
+    rows = in_kinds[chosen]
     groups = {group: raw.take(rows[kinds == group.kind]) for group, raw in nodes.groups.items()}
     return encode_features(kinds, groups, schema.features, "auto")

@@ -171,8 +171,8 @@ class Task(abc.ABC):
 
     def groups(self, targets: Tensor) -> Float[Tensor, "nodes groups"]:
         """Ones for the groups of alike nodes that each belongs to, which are one or more."""
-        belongs = self.as_input(targets) if self.schema.classes else targets.new_zeros(len(targets), 0)
-        return torch.column_stack([belongs, belongs.sum(1) == 0])
+        belongs = self.as_input(targets) > 0 if self.schema.classes else targets.new_zeros(len(targets), 0)
+        return torch.column_stack([belongs, belongs.sum(1) == 0]).float()
 
     @abc.abstractmethod
     def likelihood(self, outputs: Tensor) -> TorchDistribution:

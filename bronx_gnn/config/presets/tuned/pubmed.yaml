@@ -1,33 +1,33 @@
-# The best of 176 trials with components, rounded, on a longer schedule. It had the lowest Brier score on five fresh seeds.
+# The settings of Feng et al. (2020) for this graph, with our diffusion in place of their hops. Chosen by validation NLL.
+data: {scaling: row}
 model:
-  components: 20
-  width: 16
+  feature_norm: true
+  width: 32
   heads: 1
-  edge_scale: 2.1
-  input_dropout: 0.28
-  node_dropout: 0.49
-  output_dropout: 0.12
-  readout: mlp
+  edge_scale: 1.0
+  input_dropout: 0.6
+  node_dropout: 0.5
+  output_dropout: 0.8
 diffusion:
-  time: 6.5
-  source: 1.3
+  time: 5.0
+  source: 1.0
   symmetric: true
-  tolerance: 0.01
+  tolerance: 0.05
 train:
-  epochs: 400
-  patience: 200
-  samples: 2
-  learning_rate: 0.1
-  edge_learning_rate: 0.00016
-  averaging: 0.9
-  weight_decay: 0.012
-  kl_weight: 0.001
-  consistency: 1.3
-  consistency_temperature: 0.37
-  distillation: 0.1
+  epochs: 200
+  patience: 100
+  samples: 4
+  learning_rate: 0.2
+  edge_learning_rate: 0.001
+  weight_decay: 5.0e-04
+  kl_weight: 1.0e-05
+  consistency: 1.0
+  consistency_temperature: 0.2
+  distillation: 0.0
   agreement: 0.0
-  monitor: val/brier
+  warmup: 0
+  monitor: val/nll
 eval:
-  every: 20
-  validation_samples: 4
+  every: 5
+  validation_samples: 2
   samples: 16
