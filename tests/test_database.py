@@ -180,11 +180,13 @@ def test_keys_are_found_by_names_and_values_and_odd_ones_are_counted(cli, tables
     assert "channel_id →" not in said
 
 
-def test_a_code_that_names_each_of_a_few_rows_is_no_feature_however_many_rows_are_blank(cli, tables):
+def test_a_code_that_names_each_of_a_few_rows_is_no_feature_however_many_rows_are_blank(cli):
+    tables, questions = small_shop(120)
+    questions.to_csv("churn.csv", index=False)
     numbers = tables["customers"]["customer_id"].rank().astype(int)
-    code = ("X" + numbers.astype(str)).where(numbers <= 9, "\\N")
+    code = ("X" + numbers.astype(str)).where(numbers <= 28, "\\N")
     customers = tables["customers"].assign(code=code, tier_code="T" + (numbers % 3).astype(str))
-    said = understood(cli, as_csv(tables | {"customers": customers}))
+    said = cli("partition", "--database", as_csv(tables | {"customers": customers}), *ASKED, "--out=shards").ok().err
     assert "tier_code (3)" in said
     assert "customers.csv (an id or a name): code" in said
 
@@ -220,6 +222,13 @@ def test_what_is_ambiguous_is_asked_about(cli, tables):
     asked = pd.read_csv("churn.csv")
     asked.assign(asked=(pd.to_datetime(asked["asked"]) - start).dt.days).to_csv("churn.csv", index=False)
     cli("partition", "--database", "edges", *ASKED, "--out", "shards").refused("asked may be its time")
+
+
+@pytest.mark.parametrize("option", ["--label", "--split"])
+def test_a_column_that_is_given_with_its_table_is_not_passed_over(cli, tables, option):
+    words = {"--label": "plan", option: "customers.plan"}
+    found = cli("run", "--database", as_csv(tables), *(f"{key}={value}" for key, value in words.items()), "--dry-run")
+    found.refused("customers.plan", option)
 
 
 def test_names_with_quotes_colons_and_sql_stay_text(cli, tables, postgres):

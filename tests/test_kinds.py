@@ -128,7 +128,7 @@ def test_a_run_whose_features_diffuse_learns_and_scores_a_few_nodes_as_it_does_a
     cli("predict", "run", "--only", "ids.txt", "--out", "few.parquet").ok()
     few, whole = (pd.read_parquet(name).set_index("node_id") for name in ("few.parquet", "run/predictions.parquet"))
     np.testing.assert_allclose(np.stack(few["probabilities"]), np.stack(whole["probabilities"][few.index]), atol=0.01)
-    cli("explain", "run", "--node", 3).ok()
+    cli("explain", "run", "--node", 3, "--out", "why").ok()
 
 
 def test_only_random_propagation_took_feature_norm_in_the_settings_of_a_release():

@@ -200,6 +200,7 @@ def check_run(run: str | None) -> None:
 
 
 def _check_exist(paths: Iterable[Location | None]) -> None:
+    """Refuse a wrong path at once. Whatever reads it would too, but only after torch has been imported."""
     for path in filter(None, paths):
         if not path.exists():
             raise BadInput(f"{path} does not exist. Check the path.")

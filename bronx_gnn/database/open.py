@@ -112,8 +112,8 @@ def open_database(reading: Reading) -> Database:
 def _check_names(reading: Reading, of_nodes: list[RowTable], of_edges: list[RowTable]) -> None:
     """Refuse a column's name that no table has."""
     options = reading.options
-    named: dict[str, Sequence[str | None]]
-    named = {"--id": [options.id], "--label": [options.label], "--split": [options.split]}
+    plain = {"--id": options.id, "--label": options.label, "--split": options.split}  # These name no table.
+    named: dict[str, Sequence[str | None]] = {option: [name] for option, name in plain.items()}
     if reading.run is None and not options.layout:
         for name in ("feature_columns", "drop_columns", "categorical", "text"):
             named[f"--{name.replace('_', '-')}"] = getattr(options, name)
@@ -121,7 +121,7 @@ def _check_names(reading: Reading, of_nodes: list[RowTable], of_edges: list[RowT
     tables = [each.table for each in (*of_nodes, *of_edges)]
     for option, names in named.items():
         for name in (name for name in names if name and name not in reading.optional):
-            spellings = (name, name.partition(",")[0], name.partition(".")[2])
+            spellings = (name, name.partition(",")[0], name if option in plain else name.partition(".")[2])
             if any(table.find(*spellings) for table in tables):
                 continue
             likely = tables[len(of_nodes) :] if option == "--edge-time" or not of_nodes else tables[: len(of_nodes)]

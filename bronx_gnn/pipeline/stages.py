@@ -68,7 +68,7 @@ class Stages:
         self._progress = out / files.NEXT / "progress"
 
     def run(self, find: Callable[[], Source], check: Callable[[Plan], None]) -> Manifest:
-        """Run the stages. Only the workers that read call `find`, since the others need not see SOURCE."""
+        """A collective call. Only the workers that read call `find`, since the others need not see SOURCE."""
         self._check_shared()
         with files.provisional_folder(self.folder), self._reading_for_others() as reads:
             with self.world.checking():

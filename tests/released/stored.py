@@ -53,6 +53,11 @@ CASES = {
     "edges-in-time": ("edges", {"model.bins": 2, "halo.mode": "sampled"}),
     "pairs": ("pairs", {}),
     "ensemble-of-classes": ("columns and text", {"model.members": 3, "eval.conformal": "per_class"}),
+    "trees": ("numbers", REGRESSION | {"model.trees": True}),
+    "evidence": ("words", {"model.evidence": True}),
+    "feature-diffusion": ("columns", {"model.feature_norm": True}),
+    "links": ("links", {}),
+    "database": ("database", {"model.bins": 2, "partition.parts": 1}),
 }
 """What each run's graph has, and its settings."""
 LOGGED_MODEL = "logged-model"
@@ -80,6 +85,12 @@ def graph(content):
     nodes = pd.DataFrame({"id": ids})
     edges = pd.DataFrame({"source": ids[ends], "target": ids[others]})
     options = {}
+    if content == "links":
+        return bronx_gnn.Tables(edges, nodes.assign(size=rng.normal(side).round(2)), links="all")
+    if content == "database":
+        users = nodes.assign(size=rng.normal(side).round(2), label=np.array(["ham", "spam"])[side])
+        orders = pd.DataFrame({"user_id": ids[ends], "amount": rng.normal(side[ends]).round(2)})
+        return bronx_gnn.Tables(database={"users": users, "orders": orders}, label="label")
     if content == "numbers":
         nodes["size"] = rng.normal(side).round(2)
         nodes["colour"] = rng.choice(["red", "blue"], 90)

@@ -16,7 +16,7 @@ from bronx_gnn.database.names import Names
 from bronx_gnn.database.relational.catalogue import Entry
 from bronx_gnn.database.relational.keys import References, find_id, find_keys, read_times
 from bronx_gnn.database.rows import date_columns, find_time, label_names, may_be_a_time, time_names
-from bronx_gnn.errors import BadInput
+from bronx_gnn.errors import BadInput, suggest
 from bronx_gnn.graph.records import SECONDS_IN_A_DAY
 from bronx_gnn.tables.cells import Cells
 from bronx_gnn.tables.derived import Held
@@ -67,6 +67,8 @@ def infer_layout(
     if None in inputs.by_name("examples"):
         examples["examples"] = inputs.open("examples", None, partial(start_of_nodes, options, None))
     _check_names({**examples, **tables}, options)
+    if len(examples) == len(inputs.by_name("examples")):  # Those of a named kind are opened later.
+        _check_roles([*examples.values(), *tables.values()], options)
     reasons = {name: _reason_to_leave_out(table, inputs) for name, table in tables.items()}
     left_out += [f"{name} ({reason})" for name, reason in reasons.items() if reason]
     tables = {name: table for name, table in tables.items() if not reasons[name]}
@@ -130,6 +132,13 @@ def _check_names(tables: Mapping[str, Table], options: Tables) -> None:
         for name in time_names(given) if option == "time" else given:
             if not any(_column_named(own, table, name) for own, table in tables.items()):
                 raise BadInput(f'No table has a column "{name}" for --{option.replace("_", "-")}. Check the name.')
+
+
+def _check_roles(tables: Sequence[Table], options: Tables) -> None:
+    for option, name in (("--label", options.label), ("--split", options.split)):
+        if name and not any(table.find(name, name.partition(",")[0]) for table in tables):
+            known = [column for table in tables for column in table.columns]
+            raise BadInput(f'No table has a column "{name}" for {option}. {suggest(name, known)}')
 
 
 def _column_named(table_name: str, table: Table, name: str) -> str | None:
