@@ -1,6 +1,7 @@
-# From about 60 settings with components, on splits 10 to 13. Of three finalists it validated best on splits 14 to 18.
+# Chosen on the validation nodes of splits 10 to 18.
 model:
   components: 64
+  evidence: true
   width: 64
   heads: 2
   edge_scale: 2.0
