@@ -1,10 +1,13 @@
 """Encoding the features after their hops, between two batch norms, as GRAND does (Feng et al. 2020)."""
 
+from collections.abc import Iterable
+from typing import cast
+
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from bronx_gnn.config.schema import Settings
-from bronx_gnn.model.batch_norm import batch_norm_for
+from bronx_gnn.model.batch_norm import BatchNorm, batch_norm_for
 from bronx_gnn.model.context import ForwardContext
 from bronx_gnn.model.encoder import Encoder
 
@@ -22,7 +25,7 @@ class LateEncoding(nn.ModuleList):
     def forward(
         self, encoder: Encoder, diffused: Float[Tensor, "nodes samples inputs"], bias: Tensor, context: ForwardContext
     ) -> Float[Tensor, "nodes samples width"]:
-        of_inputs, of_hidden = self
+        of_inputs, of_hidden = cast(Iterable[BatchNorm], self)
         if not context.training:
             return of_hidden((of_inputs(diffused) @ encoder.weight + bias).relu())
         inputs = of_inputs.fit_and_apply(diffused, context)
