@@ -25,6 +25,7 @@ class LateEncoding(nn.ModuleList):
     def forward(
         self, encoder: Encoder, diffused: Float[Tensor, "nodes samples inputs"], bias: Tensor, context: ForwardContext
     ) -> Float[Tensor, "nodes samples width"]:
+        assert encoder.weight is not None
         of_inputs, of_hidden = cast(Iterable[BatchNorm], self)
         if not context.training:
             return of_hidden((of_inputs(diffused) @ encoder.weight + bias).relu())
