@@ -34,7 +34,7 @@ def main() -> None:
         for model in args.models:
             runs = experiment.results(graph, model)
             name = f"{model}, {args.members} members" if is_ensemble else model
-            for metric in ("accuracy", "nll"):
+            for metric in ("accuracy", "nll", "ece"):
                 record(graph, name, metric, [run[f"test/{metric}"] for run in runs])
 
 
