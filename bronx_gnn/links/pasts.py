@@ -1,4 +1,4 @@
-"""The evidence for a link at a time: what has passed between its two ends before, and how busy each has been."""
+"""The evidence for a link at a time: what has passed between and around its two ends, and how busy each has been."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +11,11 @@ from bronx_gnn.links.pairs import codes_of
 
 _RECENT_ROWS = 200
 """Of the whole graph, among which one kind of negative is drawn."""
+
+_WIDTH = 32
+"""The latest rows of a node, among which a walk takes one."""
+
+_LEAST_CHANCE = 1e-4
 
 
 class Span(NamedTuple):
@@ -59,6 +64,7 @@ class Pasts:
         self._sources = sources
         self._destinations = destinations
         self._times, self._moments = np.unique(times, return_inverse=True)
+        self._nodes = len(keys)
         self._ties = keys[sources] * 31 + keys[destinations]
         self._out, self._in, self._between = map(self._ledger, (sources, destinations, codes_of(sources, destinations)))
 
@@ -91,7 +97,15 @@ class Pasts:
             since[some] = np.log1p(of_all.stops[some] - ledger.before(sources[some], last + 1).stops)
             found[f"{title}: the source's other rows since"] = since
             found[f"{title}: share of the source's rows"] = (span.counts / of_all.counts.clip(1)).astype(np.float32)
-        return found
+        return found | self._walks(sources, destinations, moments)
+
+    def _walks(self, sources: np.ndarray, destinations: np.ndarray, moments: np.ndarray) -> Columns:
+        """Say how near the two ends are through other nodes, which is all that tells one new partner from another."""
+        from bronx_gnn.kernels.cpu.walks import meeting_chances  # Late, so that only those who walk wait for Numba.
+
+        chances = meeting_chances(*self._both_ways, (sources, destinations, moments), _WIDTH)
+        logs = np.log1p(chances / _LEAST_CHANCE)
+        return {f"chance of a walk of {hops} hops": each for hops, each in enumerate(logs, start=2)}
 
     def likely_destinations(self, sources: np.ndarray, times: np.ndarray, tickets: np.ndarray) -> np.ndarray:
         """Draw three for each source, or −1: one that it has sent to, one that has sent to it, and one that is busy.
@@ -124,6 +138,15 @@ class Pasts:
     def _recent(self, moments: np.ndarray) -> Span:
         stops = self._all.before(np.zeros(len(moments), int), moments).stops
         return Span((stops - _RECENT_ROWS).clip(0), stops)
+
+    @cached_property
+    def _both_ways(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Where each node's rows start, and each row's other end and moment."""
+        ends = np.concatenate([self._sources, self._destinations])
+        moments = np.tile(self._moments, 2)
+        order = np.lexsort((np.tile(self._ties, 2), moments, ends))
+        offsets = np.searchsorted(ends[order], np.arange(self._nodes + 1))
+        return offsets, np.roll(ends, len(self._sources))[order].astype(np.int64), moments[order]
 
     @cached_property
     def _all(self) -> Ledger:

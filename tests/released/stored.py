@@ -57,6 +57,7 @@ CASES = {
     "evidence": ("words", {"model.evidence": True}),
     "feature-diffusion": ("columns", {"model.feature_norm": True}),
     "links": ("links", {}),
+    "links-in-time": ("links in time", {}),
     "database": ("database", {"model.bins": 2, "partition.parts": 1}),
 }
 """What each run's graph has, and its settings."""
@@ -87,6 +88,8 @@ def graph(content):
     options = {}
     if content == "links":
         return bronx_gnn.Tables(edges, nodes.assign(size=rng.normal(side).round(2)), links="all")
+    if content == "links in time":
+        return bronx_gnn.Tables(edges.assign(at=days(rng, 150)), links="all", edge_time="at")
     if content == "database":
         users = nodes.assign(size=rng.normal(side).round(2), label=np.array(["ham", "spam"])[side])
         orders = pd.DataFrame({"user_id": ids[ends], "amount": rng.normal(side[ends]).round(2)})

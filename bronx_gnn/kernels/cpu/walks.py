@@ -47,6 +47,24 @@ def row_dots(first: SparseRows, of_first: Tensor, second: SparseRows, of_second:
     return dots
 
 
+def meeting_chances(
+    offsets: ndarray,
+    neighbours: ndarray,
+    moments: ndarray,
+    pairs: tuple[ndarray, ndarray, ndarray],
+    width: int,
+) -> Float[ndarray, "2 pairs"]:
+    """Give the chance that one hop from a pair's destination ends where one hop from its source does, and where two do.
+
+    A node's edges are in the order of their moments, and a hop takes one of the last `width` before the pair's own.
+    `pairs` are the sources, destinations and moments. It is quickest where the same source and moment come in runs.
+    """
+    chances = np.zeros((2, len(pairs[0])), np.float32)
+    arguments = [np.ascontiguousarray(each, np.int64) for each in (offsets, neighbours, moments, *pairs)]
+    run_kernel(_meeting_chances, (), np.array([0, len(pairs[0])]), *arguments, width, chances)
+    return chances
+
+
 def _walk() -> Kernel:
     def kernel(
         bounds: ndarray,
@@ -95,6 +113,51 @@ def _walk() -> Kernel:
                         nodes[hop, row, walking] = reached[at]
                         chances[hop, row, walking] = arrived[at]
                         walking += 1
+
+    return kernel
+
+
+def _meeting_chances() -> Kernel:
+    def kernel(
+        bounds: ndarray,
+        offsets: ndarray,
+        neighbours: ndarray,
+        moments: ndarray,
+        sources: ndarray,
+        destinations: ndarray,
+        asked_at: ndarray,
+        width: int,
+        chances: ndarray,
+    ) -> None:
+        def latest(node: int, moment: int) -> ndarray:
+            start = offsets[node]
+            stop = start + np.searchsorted(moments[start : offsets[node + 1]], moment)
+            return neighbours[max(start, stop - width) : stop]
+
+        arrived = np.zeros((len(offsets) - 1, 2), np.float32)
+        reached = np.empty(width + width * width, np.int64)
+        count = 0
+        for pair in range(bounds[0], bounds[1]):
+            source = sources[pair]
+            moment = asked_at[pair]
+            if pair == bounds[0] or source != sources[pair - 1] or moment != asked_at[pair - 1]:
+                for node in reached[:count]:
+                    arrived[node, 0] = arrived[node, 1] = 0
+                count = 0
+                near = latest(source, moment)
+                for middle in near:
+                    arrived[middle, 0] += 1 / len(near)
+                    reached[count] = middle
+                    count += 1
+                    far = latest(middle, moment)
+                    for node in far:
+                        arrived[node, 1] += (node != source) / (len(near) * len(far))
+                        reached[count] = node
+                        count += 1
+            theirs = latest(destinations[pair], moment)
+            for node in theirs:
+                for hop in range(2):
+                    chances[hop, pair] += arrived[node, hop] / len(theirs)
 
     return kernel
 
