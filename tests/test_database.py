@@ -224,6 +224,17 @@ def test_what_is_ambiguous_is_asked_about(cli, tables):
     cli("partition", "--database", "edges", *ASKED, "--out", "shards").refused("asked may be its time")
 
 
+def test_a_column_that_is_blank_until_a_later_date_is_listed_even_once_that_date_is_left_out(cli, tables):
+    orders = tables["orders"]
+    is_back = orders.index % 4 > 0
+    more = {"Came Back": orders["placed"].where(is_back), "fee": orders["amount"].where(is_back)}
+    folder = as_csv(tables | {"orders": orders.assign(**more, tip=orders["amount"].where(orders.index % 5 > 0))})
+    [line] = (each for each in understood(cli, folder, "--drop-columns=Came Back").splitlines() if each[:5] == "check")
+    assert "orders.fee" in line
+    assert "orders.tip" not in line
+    cli("run", "--database", folder, *ASKED, "--outcomes=fee").refused("--drop-columns", "a dated table")
+
+
 @pytest.mark.parametrize("option", ["--label", "--split"])
 def test_a_column_that_is_given_with_its_table_is_not_passed_over(cli, tables, option):
     words = {"--label": "plan", option: "customers.plan"}

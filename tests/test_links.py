@@ -1,6 +1,8 @@
 """Links: what they learn, that no edge is evidence for itself, and every way of asking for them."""
 
 import json
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -229,6 +231,47 @@ def test_a_pairs_past_is_its_strictly_earlier_rows_and_negatives_are_drawn_as_of
     drawn = pasts.likely_destinations(np.full(4000, u[0]), np.full(4000, t[0]), rng.integers(2**60, size=(4000, 3)))
     said = pasts.times_drawn(np.full(5, u[0]), np.arange(5), np.full(5, t[0]))
     assert np.bincount(drawn[drawn >= 0], minlength=5) / 4000 == pytest.approx(said, abs=0.06)
+
+
+@given(st.integers(0, 1000))
+def test_a_walk_in_time_has_the_chance_that_powers_of_the_earlier_rows_matrix_give(seed):
+    rng = np.random.default_rng(seed)
+    sources, destinations, times = rng.integers([[9], [9], [12]], size=(3, 30))
+    pasts = Pasts(sources, destinations, times.astype(float), np.arange(10))
+    u, v, t = np.sort(rng.integers(10, size=40)), rng.integers(10, size=40), rng.choice([0, 5, 14], 40)
+    found = pasts.columns(u, v, t.astype(float))
+    for at in range(40):
+        rows = np.zeros((10, 10))
+        np.add.at(rows, (sources[times < t[at]], destinations[times < t[at]]), 1)
+        rows += rows.T
+        hop = rows / rows.sum(1, keepdims=True).clip(1)
+        reached = {2: hop[u[at]], 3: hop[u[at]] @ hop * (np.arange(10) != u[at])}
+        for hops, chances in reached.items():
+            logged = found[f"chance of a walk of {hops} hops"][at]
+            assert 1e-4 * np.expm1(logged) == pytest.approx(chances @ hop[v[at]], abs=1e-5)
+
+
+def test_with_times_new_partners_are_found_through_those_who_have_had_the_same():
+    rng = np.random.default_rng(0)
+    readers = rng.integers(200, size=2500)
+    books = 1000 + readers % 10 + 10 * rng.integers(30, size=2500)
+    loans = pd.DataFrame({"reader": readers, "book": books}).drop_duplicates().reset_index(names="time")
+    run = fit(bronx_gnn.Tables(loans, links="all", edge_time="time"))
+    top = run.predict(bronx_gnn.Tables(loans), top=3).query("source < 1000")
+    assert np.mean(top["source"] % 10 == top["destination"] % 10) > 0.9
+
+
+def test_two_kinds_of_node_are_not_read_as_one_and_the_advice_can_be_pasted(cli):
+    rows = visits(600).set_axis(["Library Member", "page", "Seen On"], axis=1)
+    rows.assign(**{"Seen On": pd.Timestamp("2025-01-01") + pd.to_timedelta(rows["Seen On"], "D")}).to_csv(
+        "v.csv", index=False
+    )
+    said = cli("run", "--edges=v.csv", "--edge-columns=Library Member,page", "--links=all", "--dry-run")
+    said.refused("two kinds of node")
+    words = [*shlex.split(re.search("--edges .*(?=, or)", said.err)[0]), "--links=all", "--dry-run"]
+    said = cli("run", *words).ok()
+    assert "Library Member: 60 named by the edges" in said.err
+    assert "timed by Seen On" in cli("run", *words, *shlex.split(re.search("--edge-time .*", said.err)[0])).ok().err
 
 
 def test_with_times_the_mrr_is_among_all_destinations_and_probabilities_are_against_a_random_one(timed):

@@ -203,11 +203,12 @@ def test_what_cannot_fit_is_refused_before_it_is_downloaded(cli, monkeypatch):
     assert [path.name for path in Path().iterdir()] == ["small"]
 
 
-def test_a_dry_run_on_tables_counts_their_rows(cli):
+def test_a_dry_run_on_small_tables_reads_them(cli):
     edges, nodes = frames(small_graph(300))
     edges.to_parquet("edges.parquet")
     nodes.to_parquet("nodes.parquet")
     tables = ("--edges", "edges.parquet", "--nodes", "nodes.parquet", "--label", "label")
-    out = cli("partition", *tables, "--out", "shards", "--dry-run").ok().out
-    assert f"300 nodes, at most {2 * len(edges):,} directed edges" in out
+    said = cli("partition", *tables, "--out", "shards", "--dry-run").ok()
+    assert f"300 nodes, at most {small_graph(300).incoming.nnz:,} directed edges" in said.out
+    assert "label    label: " in said.err
     assert not Path("shards").exists()

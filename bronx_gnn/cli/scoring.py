@@ -114,7 +114,8 @@ def predict(
         )
     if leads():
         check_writable(file.parent)
-        _check_exist([o.located(only)])
+        if only and not locate(only).exists():
+            raise BadInput(f"{only} does not exist. --only takes a file, with an id on each line.")
     stem = re.sub(r"(?i)\.(parquet|csv|csv\.gz)$", "", file.name)
     job = PredictJob(
         **_common(run, shards, tables | {"eval.coverage": coverage}, overrides, allow_import),

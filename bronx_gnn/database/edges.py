@@ -96,7 +96,8 @@ def _read(
     table.starts_with_id = table.columns[0] in ends
     unused = [name for name in table.columns if name not in (*ends, *others) and not name.startswith("Unnamed: ")]
     if unused:
-        hint = "" if options.edge_weight or options.edge_features else " (see --edge-weight and --edge-features)"
+        needs_hint = not (options.edge_weight or options.edge_features or options.links)
+        hint = " (see --edge-weight and --edge-features)" if needs_hint else ""
         reading.notes.append(f"edge columns left out: {console.listing(unused)}{hint}")
 
     workspace = reading.inputs.workspace

@@ -1,5 +1,6 @@
 """Where the examples are: in the node tables, in a table of their own, or in the rows of edge tables."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -87,7 +88,7 @@ def find_examples(reading: Reading, nodes: NodeIndex, edges: Sequence[EdgeTable]
     if source == "nodes":
         wanted = [kind.name for kind in run.kinds if kind.has_labels]
         if not nodes.tables.keys() & set(wanted):
-            cure = f"Give those nodes, as in --nodes {wanted[0]}=FILE."
+            cure = f"Give those nodes, as in --nodes {shlex.quote(wanted[0])}=FILE."
             raise BadInput(f"The run predicts for {console.listing(wanted)}. {cure}")
         return _of_nodes(nodes, wanted)
     if len(run.examples.id_columns) > 1 or run.examples.features:
@@ -228,6 +229,6 @@ def _kind_of(cells: Cells, lookups: dict[str, Lookup]) -> str:
     if len(best) > 1:
         raise BadInput(
             f"{cells.table.name}: {cells.name} could name a {' or a '.join(best[:3])}. Say which, as in "
-            f"--example-ids {best[0]}={cells.name}."
+            f"--example-ids {shlex.quote(f'{best[0]}={cells.name}')}."
         )
     return best[0]

@@ -1,5 +1,6 @@
 """The kinds of node and their tables: one for each, or one for all with a column that tells them apart."""
 
+import shlex
 from functools import partial
 
 import numpy as np
@@ -49,7 +50,7 @@ class NodeTable(RowTable):
         """Say what is wrong with ids that edges use and this table lacks."""
         said = f"is not in the column {self.roles['id']} of {self.table.name}"
         other = self.other_column_with(ids)
-        return said if other is None else f"{said}, but it is in {other}: try --id {other}"
+        return said if other is None else f"{said}, but it is in {other}: try --id {shlex.quote(other)}"
 
     def other_column_with(self, ids: pa.Array) -> str | None:
         for name in (name for name in self.table.columns[:200] if name not in self.roles.values()):

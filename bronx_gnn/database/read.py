@@ -1,6 +1,7 @@
 """Reading opened tables by a schema, which may have been inferred from them or be a run's."""
 
 import difflib
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -57,7 +58,7 @@ def _nodes(database: Database, schema: Schema) -> tuple[GraphNodes, np.ndarray |
     """Read the nodes. Unless all are kept, also give each of the database's nodes its new index, or −1."""
     index = database.nodes
     for absent in (kind for kind in schema.kinds if kind.features and kind.name not in index.tables):
-        option = "=".join(filter(None, [absent.spelt, "FILE"]))
+        option = shlex.quote("=".join(filter(None, [absent.spelt, "FILE"])))
         raise BadInput(f"The run has features of each {absent.name}. Give those nodes, as in --nodes {option}.")
     for kind, table in index.tables.items():
         if kind not in schema.kind_names:

@@ -1,6 +1,7 @@
 """From a user's tables to the graphs that are partitioned, for training and for scoring alike."""
 
 import itertools
+import shlex
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -27,6 +28,9 @@ from bronx_gnn.graph.whole import Graph
 from bronx_gnn.links.examples import link_sections
 from bronx_gnn.links.graph import LinkGraph
 from bronx_gnn.migrations.snapshots import has_snapshots, snapshots_of
+
+_FEWEST_FOR_SIDES = 50
+"""Among fewer links, it may be chance that no node is at both ends."""
 
 
 class Start(NamedTuple):
@@ -128,8 +132,25 @@ def _check_links(database: Database) -> None:
     if database.reading.run is None:
         if not len(database.examples.nodes):
             raise BadInput("There is no edge between two nodes to learn links from. Check the edge tables.")
+        if timeline is None:
+            _check_sides(database)
         is_used = "the links' own rows and times" if timeline else "the nodes' features and which pairs have edges"
         database.reading.notes.append(f"links go by {is_used}, and by no other column")
+
+
+def _check_sides(database: Database) -> None:
+    """Refuse two kinds of node that are read as one. Most random pairs could then be ruled out by their kinds alone."""
+    ends = database.examples.nodes
+    kinds = database.nodes.kinds[ends]
+    if len(ends) < _FEWEST_FOR_SIDES or kinds.min() != kinds.max() or np.isin(ends[:, 0], ends[:, 1]).any():
+        return
+    for table in (each for each in database.edges if each.rows.table.known_roles is None):
+        source, destination = table.end_columns
+        spelt = shlex.quote(f"{source}:link:{destination}={table.rows.table.name}")
+        raise BadInput(
+            f"No id is in both {source} and {destination}, so they are two kinds of node. "
+            f"Name the kinds, as in --edges {spelt}, or with --node-type where one table has all nodes."
+        )
 
 
 def _check_as_of(database: Database, scoring: Schema | None) -> None:

@@ -119,7 +119,7 @@ def find_targets(
         splits, cuts = seeded_split(_ids(database), strata, seed, cuts, may_cut_again=may_cut_again)
         how = f"at random, 60/20/20 by data.split_seed={seed}"
     is_blank = (splits != NONE) & ~reading.format.labelled(labels)
-    if is_blank.any():
+    if is_blank.any() and examples.joined.label_roles:
         rows = console.count(int(is_blank.sum()), "row")
         reading.notes.append(f"{rows} of a split without a label, to be predicted and not scored")
     splits = np.where(is_blank, NONE, splits).astype(np.int8)

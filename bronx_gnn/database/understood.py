@@ -1,5 +1,6 @@
 """The lines in which the reader says what it understood."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -48,7 +49,8 @@ def _of_nodes(database: Database, records: Records) -> Iterator[Line]:
         rows = console.count(len(table), "row")
         title = table.table.title
         text = f"{kind.name}: {rows} of {title}" if kind.is_marked else f"{title}: {rows}"
-        text += f", named by {table.roles['id']}" + _timed_by(table.roles)
+        if not database.reading.options.layout:  # A database's ids and times have been said.
+            text += f", named by {table.roles['id']}" + _timed_by(table.roles)
         added = count - len(table)
         yield "nodes", text + (f", and {console.count(added, 'node')} added from the edges" if added else "")
         file = locate(files).name if isinstance(files, str) and not kind.is_marked else "the matrix"
@@ -103,13 +105,16 @@ def _of_examples(database: Database, records: Records, targets: Targets) -> Iter
     else:
         yield "label", f"{console.listing(names)}: {summary}" if names else "none"
     sizes = ", ".join(f"{np.sum(examples.split == code):,} {name}" for code, name in enumerate(SPLITS))
-    yield "split", f"{sizes} ({targets.how})"
-    if targets.cuts and database.reading.run is None:
+    if len(known):
+        yield "split", f"{sizes} ({targets.how})"
+    is_random = targets.cuts or (rows.links and database.timeline is None and "split" not in rows.joined.roles)
+    if is_random and database.reading.run is None:
         for table in rows.joined.tables:
             others = [name for name in table.table.columns[:200] if name != table.roles.get("time")]
             dates = date_columns(table.table, others)
             if dates:
-                yield "note", f"a random split lets the future in. To test on later rows, give --time {dates[0]}"
+                option = f"{'--edge-time' if rows.links else '--time'} {shlex.quote(dates[0])}"
+                yield "note", f"a random split lets the future in. To test on later rows, give {option}"
 
 
 def _timed_by(roles: dict[str, str]) -> str:

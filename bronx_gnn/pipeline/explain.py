@@ -1,6 +1,7 @@
 """`bronx explain`: one node's explanation in the user's own ids and names, as two tables and a picture."""
 
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -31,6 +32,7 @@ from bronx_gnn.tasks.calibration import Calibration
 from bronx_gnn.tracking.artifacts import open_run
 
 _EDGES_SHOWN = 15
+_COLUMNS_SAID = 5
 _LONGEST = 24
 """The most characters of a name in the picture."""
 
@@ -58,6 +60,7 @@ def _explain_link(job: ExplainJob, scorer: LinkScorer) -> str:
     own = np.flatnonzero(np.isin(pairs[:, 0], scorer.find(pa.array([job.node]))))
     if not len(own):
         raise BadInput(f"No pair starts at {job.node}. Give the one to explain with --examples.")
+    _say_which(job.node, len(own))
     pair = pairs[own[-1]]
     explanation = LinkExplanation(scorer.predictor, graph, pair, None if times is None else times[own[-1]])
     of_edges = {ends: Effect(effect, 0.0) for ends, effect in explanation.edges().items()}
@@ -77,7 +80,7 @@ def _explain_link(job: ExplainJob, scorer: LinkScorer) -> str:
 
 
 def _explain(job: ExplainJob, scorer: Scorer) -> str:
-    """Write the files, and give a line on what they explain."""
+    """Write the files, and give some lines on what they explain."""
     decoder = scorer.decoder
     few = scorer.few(_find(scorer.known, job.node))
     predictor = few.predictor
@@ -111,7 +114,8 @@ def _write(job: ExplainJob, tables: list[dict[str, pa.Array]], picture: bytes, s
             with table_writer(staging / name) as write:
                 write(pa.table(columns))
         files.write(staging / EXPLANATION_FILES[-1], picture)
-    return f"Effects are on {subject}."
+    largest = pa.table(tables[1]).slice(0, _COLUMNS_SAID).to_pylist()
+    return "\n".join([f"Effects are on {subject}.", *(f"{row['effect']:+9.3g}  {row['column']}" for row in largest)])
 
 
 def _find(known: KnownExamples, node: str) -> pa.Table:
@@ -122,12 +126,17 @@ def _find(known: KnownExamples, node: str) -> pa.Table:
         found = known.table.take(known.rows_of(pa.array([name]), pa.array([kind]))[1])
     found = found if len(found) else known.find(pa.array([node]))
     if "node_type" in found.column_names and len(found["node_type"].unique()) > 1:
-        raise BadInput(f'"{node}" is an id among several kinds. Give one, as in --node {found["node_type"][0]}={node}.')
-    if len(found) > 1:
-        console.say(
-            f"{node} has {len(found):,} examples, and this is of the last. For another, give it alone in --examples."
-        )
+        word = shlex.quote(f"{found['node_type'][0]}={node}")
+        raise BadInput(f'"{node}" is an id among several kinds. Give one, as in --node {word}.')
+    _say_which(node, len(found))
     return found[-1:]
+
+
+def _say_which(node: str, count: int) -> None:
+    if count > 1:
+        console.say(
+            f"{node} has {count:,} examples, and this is of the last. For another, give it alone in --examples."
+        )
 
 
 def _names_of(graph: LocalGraph, rows: np.ndarray, decoder: Decoder) -> tuple[pa.Table, dict[int, str]]:
@@ -154,7 +163,7 @@ def _picture(lines: list[_Line], nodes: list[int], captions: Mapping[int, str], 
     drawn.add_nodes_from(nodes)
     places = nx.kamada_kawai_layout(drawn)
     largest = max((abs(line.effect.mean) for line in lines), default=0) or 1
-    figure = plots.new_figure(8, 6)
+    figure = plots.new_figure(11, 9)
     axes = figure.subplots()
     texts = defaultdict(list)
     for ends, relation, effect in lines:
@@ -162,14 +171,17 @@ def _picture(lines: list[_Line], nodes: list[int], captions: Mapping[int, str], 
         width = 0.5 + 5 * abs(effect.mean) / largest
         axes.plot(*np.array([places[end] for end in ends]).T, color=colour, linewidth=width)
         texts[frozenset(ends)].append(f"{relation[:_LONGEST]} {effect.mean:+.2g}".strip())
-    style = {"ha": "center", "va": "center", "parse_math": False}
+    style = {"ha": "center", "parse_math": False}
     for pair, own in texts.items():
-        middle = np.mean([places[end] for end in pair], axis=0)
-        axes.text(*middle, "\n".join(own), fontsize=7, backgroundcolor="white", **style)
+        left, right = (choose(tuple(places[end]) for end in pair) for choose in (min, max))
+        angle = math.degrees(math.atan2(right[1] - left[1], right[0] - left[0]))
+        along = {"rotation": angle, "rotation_mode": "anchor", "transform_rotates_text": True}
+        axes.text(*np.mean([left, right], axis=0), "\n".join(own), fontsize=7, va="bottom", **along, **style)
     for row, place in places.items():
         box = {"boxstyle": "round", "facecolor": "gold" if row in nodes else "whitesmoke"}
-        axes.text(*place, captions[row], fontsize=9, bbox=box, **style)
+        axes.text(*place, captions[row], fontsize=9, bbox=box, va="center", **style)
     axes.set_title(f"Edges that move {subject}: red for, blue against", parse_math=False)
-    axes.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2))
+    axes.update_datalim(list(places.values()))
+    axes.margins(0.08)
     axes.set_axis_off()
     return plots.png(figure)

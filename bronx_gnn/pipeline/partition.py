@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bronx_gnn import console, machine
-from bronx_gnn.config.resolve import SettingsSources
+from bronx_gnn.config.resolve import TABLES, SettingsSources
 from bronx_gnn.datasets import sources
 from bronx_gnn.distributed.world import World
 from bronx_gnn.errors import BadInput
-from bronx_gnn.graph.whole import digest_of
+from bronx_gnn.graph.whole import Size, digest_of
 from bronx_gnn.partition import report
 from bronx_gnn.partition.manifest import SHARDS, Manifest
 from bronx_gnn.partition.read.shards import Shards
@@ -25,6 +25,8 @@ from bronx_gnn.storage.location import Location
 
 _ALONE = World()
 _USUAL = Resources()
+_SMALL_TABLES = 5_000_000
+"""With up to so many rows or values, an estimate reads them, which also says how each column is understood."""
 
 
 def run_partitioning(job: PartitionJob, world: World) -> Metrics:
@@ -101,13 +103,18 @@ def check_made_from(choices: SettingsSources, inputs: Inputs, manifest: Manifest
 def estimate(choices: SettingsSources, inputs: Inputs, out: Location, resources: Resources) -> str:
     """Say what partitioning, and then training, would need. Nothing is written."""
     source = replace(Source.find(choices, inputs), from_disk=resources.from_disk)
-    size = source.size or source.graphs().sections[0].size
+    size = source.size
+    is_read = size is None or (
+        choices.source == TABLES and max(size) <= _SMALL_TABLES and not source.needs(size)[1].is_from_disk
+    )
+    if size is None or is_read:
+        size = Size(*map(sum, zip(*(section.size for section in source.graphs().sections), strict=True)))
     settings, needs = source.needs(size)
     parts = int(settings.partition.parts)
     where = "from disk" if needs.is_from_disk else "in memory"
     lines = [
         f"graph         {source.name}: {size.nodes:,} nodes, at most {size.edges:,} directed edges"
-        + ", before time is unrolled" * settings.tables.are_timed,
+        + ", before time is unrolled" * (settings.tables.are_timed and not is_read),
         f"plan          {console.count(parts, 'part')} ({needs.method}), {where}, {settings.halo.mode} halos",
         f"partitioning  about {console.size(needs.memory)} of memory for each worker "
         f"({console.size(machine.available_memory())} available)",

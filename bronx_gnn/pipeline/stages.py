@@ -197,7 +197,8 @@ class Stages:
                 writer = PartWriter(
                     section, assignment, schema, plan.settings.halo.candidates, first_node, numbers.start
                 )
-                title = "Writing part" if self.world.size == 1 else "Worker 0 is writing part"
+                title = "Writing" if self.world.size == 1 else "Worker 0 is writing"
+                title += f" split {number + 1} of {len(sections)}, part" if len(sections) > 1 else " part"
                 for part in console.counting(title, own, total=len(own), show=self.world.leads and plan.parts > 1):
                     written[part] = writer.write(part, self.out / files.NEXT)
                     files.write(self._progress / f"part-{part:05d}.json", written[part].model_dump_json())

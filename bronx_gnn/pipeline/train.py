@@ -1,6 +1,7 @@
 """The middle stage: train on shards, evaluate the best weights, and record it all."""
 
 import contextlib
+import shlex
 import uuid
 from dataclasses import dataclass, replace
 
@@ -149,7 +150,7 @@ def _advice_on_time(schema: Schema) -> str:
     tables = schema.of_tables
     groups = [tables.examples.features, *(kind.features for kind in tables.kinds if kind.has_labels)]
     dates = [column.name for features in groups if features for column in features.columns if column.type == "date"]
-    return f" To see how the run does on later rows, give --time {dates[0]}." if dates else ""
+    return f" To see how the run does on later rows, give --time {shlex.quote(dates[0])}." if dates else ""
 
 
 def _claim(job: TrainJob, lease: Lease, stack: contextlib.ExitStack) -> tuple[ResumeState | None, RunFolder]:
@@ -213,7 +214,7 @@ def _plan(job: TrainJob, earlier: ResumeState | None, folder: RunFolder, world: 
         reasons = explain(defaults, job.choices, settings) if before is None else []
         for line in (*reasons, *decoder.task.advice(settings)):
             console.say(line)
-        if decoder.schema.links is None:
+        if decoder.schema.links is None and decoder.schema.times is None:
             console.say(str(found) + " Chose model.evidence=true, so those weigh less." * is_chosen)
     return _Plan(settings, decoder, earlier, folder, key, start, seen, found)
 

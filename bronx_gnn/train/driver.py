@@ -49,6 +49,10 @@ def fit(loop: Loop, settings: Train, recorder: Recorder | None) -> None:
         _save(loop, recorder)
     if world.leads and progress.epochs < settings.epochs:
         console.say(f"Stopped after epoch {progress.epochs}: no better {settings.monitor} since {progress.best_epoch}")
+    elif world.leads and progress.best_epoch == settings.epochs and remark:
+        console.say(
+            f"The last epoch had the best {settings.monitor}. To train on, give --resume and more train.epochs."
+        )
 
 
 def _steps(loop: Loop, recorder: Recorder | None) -> Iterator[Epoch | None]:

@@ -1,6 +1,7 @@
 """Working out a database's layout: the ids, keys, times and categories of its tables, and what is left out."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -200,12 +201,12 @@ def _time(name: str, table: Held, id_column: str | None, options: Tables) -> str
     if len(filled) > 1:
         raise BadInput(
             f"{table.name} has dates in {console.listing(filled)}. Name the one at which a row came to be, as in "
-            f"--time {name}.{filled[0]}, and any that are set later with --drop-columns."
+            f"--time {shlex.quote(f'{name}.{filled[0]}')}, and any that are set later with --drop-columns."
         )
     if filled:
         return filled[0]
     for column in free:
-        cure = f"Name it with --time {name}.{column}, or else with --drop-columns."
+        cure = f"Name it with --time {shlex.quote(f'{name}.{column}')}, or else with --drop-columns."
         if blanks.get(column, 1) <= _SHARE_OF_BLANK_TIMES:
             first = int(np.isnan(read_times(table, column)[0]).argmax())
             raise BadInput(f"{table.where(first)}: {column} may be its time, but this row has none. {cure}")
@@ -233,7 +234,9 @@ def _kind_of_codes(cells: Cells) -> str | None:
 
 
 def suspect_columns(tables: Mapping[str, Held], layout: Sequence[TableLayout], options: Tables) -> list[str]:
-    """List the columns that may have been filled in later: by their names, and dates besides a row's own."""
+    """List the columns that may have been filled in later: dates besides a row's own, those that are blank in the
+    same rows as such a date, and those whose names suggest it.
+    """
     if not any(table.time for table in layout):
         return []
     found = []
@@ -243,5 +246,17 @@ def suspect_columns(tables: Mapping[str, Held], layout: Sequence[TableLayout], o
         taken |= {key.column for key in own.keys} - {*own.categories}
         free = [column for column in table.columns if column not in taken]
         dates = date_columns(table, free)
-        found += [f"{own.name}.{column}" for column in free if _LATER.search(column) or column in dates]
+        later = {*dates, *_blank_with_a_date(table, free)}
+        found += [f"{own.name}.{column}" for column in free if _LATER.search(column) or column in later]
     return found
+
+
+def _blank_with_a_date(table: Held, among: Sequence[str]) -> list[str]:
+    """Find columns such as a loan's fine, which is blank until the day of its return is. That day may be left out."""
+
+    def blanks(column: str) -> np.ndarray:
+        ends = (_SAMPLE, slice(max(_SAMPLE.stop, table.count_rows() - _SAMPLE.stop), None))
+        return np.concatenate([np.asarray(table.cells(column, rows).known.is_null(), bool) for rows in ends])
+
+    of_dates = [rows for rows in map(blanks, date_columns(table, table.columns)) if rows.any()]
+    return [column for column in among if any(np.array_equal(blanks(column), rows) for rows in of_dates)]

@@ -24,7 +24,8 @@ from bronx_gnn.tables.table import TypedTable
 
 MOST_TABLES = 200
 _OTHER_TABLES = ("edges", "nodes", "feature_file")
-_THEIR_ROLES = ("id", "node_type", "edge_columns", "edge_weight", "edge_type", "edge_features", "outcomes", "edge_time")
+_THEIR_ROLES = ("id", "node_type", "edge_columns", "edge_weight", "edge_type", "edge_features", "edge_time")
+_IF_FILLED_LATER = "Name with --drop-columns any column that is filled in later, or move it to a dated table of its own"
 _TABLE = re.compile(r"(?is)(.+)\.(csv|tsv|psv|parquet|pq)(\.(gz|bz2|xz|zst))?")
 _PART = re.compile(r"(?i)_delta_log|_SUCCESS|.+=.*|part\b.*|.*\d{4,}.*|([a-z]*[._-])?\d+([._-].*)?|.*[._-]\d+\.[a-z.]+")
 """What an export puts in the folder of one table. A folder of other things, such as of tasks, is no table."""
@@ -33,6 +34,8 @@ _PART = re.compile(r"(?i)_delta_log|_SUCCESS|.+=.*|part\b.*|.*\d{4,}.*|([a-z]*[.
 def read_database(inputs: TableInputs, password: str | None) -> JoinedTables:
     """Read by the layout of the settings, or else by one that is worked out, and say what was understood."""
     options = inputs.options
+    if options.outcomes:
+        raise BadInput(f"--outcomes is not for a database. {_IF_FILLED_LATER}.")
     for name in (name for name in _OTHER_TABLES + _THEIR_ROLES if getattr(options, name) or name in inputs.in_memory):
         raise BadInput(f"--{name.replace('_', '-')} is not for a database, whose keys are its edges. Leave it out.")
     with _catalogue(inputs, password) as catalogue:
@@ -57,8 +60,7 @@ def read_database(inputs: TableInputs, password: str | None) -> JoinedTables:
         lines += [("left out", each) for each in left_out]
         suspects = suspect_columns(tables, layout, options)
         if suspects:
-            cure = "Name with --drop-columns any that is filled in later"
-            lines.append(("check", f"{console.listing(suspects, 30)}. {cure}"))
+            lines.append(("check", f"{console.listing(suspects, 30)}. {_IF_FILLED_LATER}"))
     console.say("\n".join(f"{title:9}{text}" for title, text in lines))
     return joined
 
