@@ -159,9 +159,9 @@ def test_an_explanations_effect_is_what_deleting_that_edge_does(static, cli):
     edges, nodes = clubs()
     pair = pd.DataFrame([["p10", "p24"]], columns=ENDS)
     pair.to_csv("pair.csv", index=False)
-    assert (
-        "link from p10 to p24" in cli("explain", static.path, "--examples=pair.csv", "--node=p10", "--out=why").ok().out
-    )
+    said = cli("explain", static.path, "--examples=pair.csv", "--node=p10", "--out=why").ok().out.splitlines()
+    assert "link from p10 to p24" in said[0]
+    assert said[1].endswith(pd.read_csv("why/features.csv")["column"][0])
     source, destination, effect, _ = pd.read_csv("why/edges.csv").iloc[0]
     kept = edges[~edges.isin([source, destination]).all(axis=1)]
     before, after = (static.predict(bronx_gnn.Tables(own, nodes), examples=pair) for own in (edges, kept))
