@@ -213,6 +213,13 @@ def test_without_validation_nodes_the_last_weights_are_kept(cli):
     outcome = cli("train", "shards", "--out", "run", "--set", "eval.every=1", *UNTRACKED).ok()
     assert "no validation or test nodes" in outcome.out
     assert metrics_of("run")["train/best_epoch"] == 4
+    assert "more train.epochs" not in outcome.err
+
+
+def test_a_run_whose_last_epoch_is_its_best_says_how_to_train_on(cli, shards):
+    assert "more train.epochs" in cli("train", shards, "--out=run", "--set=eval.every=4", *UNTRACKED).ok().err
+    cli("train", shards, "--out=run", "--resume", "--set=train.epochs=8", "--no-tracking").ok()
+    assert metrics_of("run")["train/best_epoch"] == 8
 
 
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_log(cli, shards):
