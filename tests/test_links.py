@@ -261,6 +261,17 @@ def test_with_times_new_partners_are_found_through_those_who_have_had_the_same()
     assert np.mean(top["source"] % 10 == top["destination"] % 10) > 0.9
 
 
+def test_the_scoreboards_trees_learn_where_the_likely_pairs_are_drawn_hundreds_of_times_too_often():
+    rng = np.random.default_rng(0)
+    users = (100 * rng.random(6000) ** 3).astype(int)
+    is_usual = rng.random(6000) < 0.95
+    pages = np.where(is_usual, 5 * users + rng.integers(5, size=6000), (5000 * rng.random(6000) ** 2).astype(int))
+    rows = pd.DataFrame({"user": users, "page": 1000 + pages, "time": np.arange(6000)})
+    run = fit(bronx_gnn.Tables(rows, links="all", edge_time="time"), settings={"train.epochs": 1})
+    # Where a twentieth of the links cannot be told from random pairs, and all others can, the NLL is 0.10.
+    assert pd.read_csv(Path(run.path, "report/baselines.csv"), index_col="model")["nll"]["trees"] < 0.13
+
+
 def test_two_kinds_of_node_are_not_read_as_one_and_the_advice_can_be_pasted(cli):
     rows = visits(600).set_axis(["Library Member", "page", "Seen On"], axis=1)
     rows.assign(**{"Seen On": pd.Timestamp("2025-01-01") + pd.to_timedelta(rows["Seen On"], "D")}).to_csv(

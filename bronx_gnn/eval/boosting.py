@@ -41,6 +41,8 @@ _WEIGHTS = np.linspace(0, 1, 11)
 _LEAST_WEIGHT = 0.15
 _LEAST_EVIDENCE = 2.0
 """In nats, by which a blend must beat the constant. Less is luck."""
+_LONGEST_STEP = 4.0
+"""In logits. An offset may start an example so far from its label that Newton's step has no curvature to go by."""
 _OPTIONS = {
     "num_leaves": 8,
     "max_bin": 63,
@@ -248,6 +250,8 @@ class TreeGrower:
         options["min_data_in_leaf"] = int(np.clip(learns.sum() // 20, 2, 20))
         options["seed"] = (FOLDS * self.settings.seed + fold) % 2**31
         offsets = examples.offsets[:, -1].double().numpy() if examples.offsets.shape[1] else None
+        if offsets is not None:
+            options["max_delta_step"] = _LONGEST_STEP
         learning = lightgbm.Dataset(
             table[learns], init_score=None if offsets is None else offsets[learns], params=options
         )
