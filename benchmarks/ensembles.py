@@ -9,8 +9,8 @@ from benchmarks.contest import Contest
 from benchmarks.harness import hardware, table
 from benchmarks.own_graphs import CASES
 from bronx_gnn.datasets.download import data_folder
-from bronx_gnn.reproduce.published import DATASETS
 
+GRAPHS = ("cora", "citeseer", "coauthor-cs", "amazon-photo", "tolokers")
 MODELS = {"one": {}, "five": {"model.members": 5}, "five-gcns": {"model.members": 5, "model.kind": "gcn"}}
 
 
@@ -23,7 +23,7 @@ def cell(name: str, model: str, seeds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graphs", nargs="*", default=[*DATASETS, "tolokers"])
+    parser.add_argument("graphs", nargs="*", default=GRAPHS)
     parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
     rows = [[name, *(cell(name, model, args.seeds) for model in MODELS)] for name in args.graphs]
