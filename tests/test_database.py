@@ -220,6 +220,8 @@ def test_what_is_ambiguous_is_asked_about(cli, tables):
     refusal("typo", "--drop-columns", "amont").refused('No table has a column "amont"')
     refusal("edges", "--edges", "churn.csv").refused("--edges is not for a database")
     asked = pd.read_csv("churn.csv")
+    asked.assign(churns="").to_csv("churn.csv", index=False)
+    cli("partition", "--database", "edges", *ASKED, "--out", "shards").refused("no training labels")
     asked.assign(asked=(pd.to_datetime(asked["asked"]) - start).dt.days).to_csv("churn.csv", index=False)
     cli("partition", "--database", "edges", *ASKED, "--out", "shards").refused("asked may be its time")
 

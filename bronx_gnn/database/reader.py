@@ -105,6 +105,8 @@ def _read(name: str, database: Database, start: Start | None) -> tuple[Records, 
     until = None
     if database.timeline is not None and not is_scored:
         is_labelled = reading.format.labelled(labels_of_examples(database.examples, reading, of_rows, labels))
+        if schema is None and not is_labelled.any():
+            raise BadInput(f"{name} has no training labels. Name a column that has some with --label.")
         until = database.timeline.labelled_until(is_labelled)
         settled = _cut_offs(database, is_labelled, until, start)
         reading = replace(reading, settings=dotted.changed(reading.settings, settled))
