@@ -54,7 +54,9 @@ done
 echo "== a logged model, served from an environment that has only its own requirements"
 (
     cd runs
-    model=$(dirname "$(find mlruns -name MLmodel | head -n 1)")
+    # A model's requirements are pinned for the Python that logged it.
+    version=$("$1" -c 'import platform; print(platform.python_version())')
+    model=$(dirname "$(grep -rlx --include MLmodel " *python_version: $version" mlruns | sed -n 1p)")
     "$1" -m venv ../served
     (cd "$model" && "$scratch/served/bin/pip" install --quiet --no-compile --requirement requirements.txt)
     port=$("$1" -c 'import socket; s = socket.create_server(("127.0.0.1", 0)); print(s.getsockname()[1])')
