@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from bronx_gnn.distributed.world import World
-from bronx_gnn.tasks.tally import Tally
+from bronx_gnn.tasks.tally import Tally, ranking
 
 
 def score(probabilities, labels, pieces=1):
@@ -15,6 +15,18 @@ def score(probabilities, labels, pieces=1):
         probabilities.shape[1],
     )
     return Tally.of(batches, classes, 1 if classes == 2 else None, World()).metrics()
+
+
+@given(st.integers(1, 12), st.integers(0, 999))
+def test_ranking_agrees_with_scikit_learn_where_scores_tie(levels, seed):
+    rng = np.random.default_rng(seed)
+    scores = rng.integers(levels, size=40) / levels
+    labels = np.append(rng.random(38) < scores[:38], [True, False])
+    expected = {
+        "auroc": sk.roc_auc_score(labels, scores),
+        "average_precision": sk.average_precision_score(labels, scores),
+    }
+    assert ranking(torch.from_numpy(scores), torch.from_numpy(labels)) == pytest.approx(expected)
 
 
 @given(st.integers(2, 60), st.integers(2, 6), st.integers(1, 70), st.integers(0, 999))

@@ -17,7 +17,7 @@ from bronx_gnn.tasks.base import Files
 from bronx_gnn.tasks.calibration import Calibration, Predictive, Scored, Workers
 from bronx_gnn.tasks.label_sets import LabelSets, lists_of
 from bronx_gnn.tasks.probabilities import ProbabilityTask, find_skew, flattening, share_left
-from bronx_gnn.tasks.tally import BINS
+from bronx_gnn.tasks.tally import BINS, ranking
 
 _LEAST_PROBABILITY = 1e-7
 """What float32 can tell from 1."""
@@ -222,9 +222,5 @@ def _best_cutoff(probabilities: Tensor, labels: Tensor) -> float:
 
 def _ranking(scored: Scored, calibration: Calibration) -> dict[str, float]:
     """Give the average precision over all pairs of a node and a label."""
-    from sklearn.metrics import average_precision_score
-
-    log_odds = _log_odds(scored.predictive, calibration).numpy().ravel()
-    if not scored.labels.any() or not np.isfinite(log_odds).all():
-        return {}
-    return {"average_precision": float(average_precision_score(scored.labels.numpy().ravel(), log_odds))}
+    found = ranking(_log_odds(scored.predictive, calibration).flatten(), scored.labels.flatten().bool())
+    return {"average_precision": found["average_precision"]} if found else {}

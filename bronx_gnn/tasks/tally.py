@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Float64
 from torch import Tensor
@@ -38,8 +39,8 @@ class Tally:
             if positive is not None:
                 scores.append(torch.stack([probabilities[:, positive], labels == positive]))
         by_class, by_confidence, losses = workers.sum(sums).split([3 * classes, 3 * _FINE_BINS, 2])
-        ranking = {} if positive is None else _ranking([batch for local in workers.gather(scores) for batch in local])
-        return cls(by_class.view(3, -1), by_confidence.view(3, -1), losses, ranking)
+        ranked = {} if positive is None else _ranking_of_all(scores, workers)
+        return cls(by_class.view(3, -1), by_confidence.view(3, -1), losses, ranked)
 
     @property
     def by_confidence(self) -> Float64[Tensor, "3 bins"]:
@@ -78,10 +79,24 @@ def _sums(probabilities: Tensor, labels: Tensor) -> Tensor:
     return torch.cat([*by_class, *by_confidence, torch.stack([nll, brier])])
 
 
-def _ranking(batches: list[Tensor]) -> dict[str, float]:
-    from sklearn.metrics import average_precision_score, roc_auc_score
+def ranking(scores: Tensor, is_positive: Tensor) -> dict[str, float]:
+    """Give the AUROC and the average precision from one sort, or nothing where they are undefined.
 
-    scores, labels = torch.cat([torch.empty(2, 0), *batches], dim=1)
-    if len(labels.unique()) < 2 or not scores.isfinite().all():
+    The scoreboard asks a hundred times, and scikit-learn's checks of its input would be most of a small run's report.
+    """
+    if is_positive.all() or not is_positive.any() or not scores.isfinite().all():
         return {}
-    return {"auroc": roc_auc_score(labels, scores), "average_precision": average_precision_score(labels, scores)}
+    _, levels, tied = np.unique(-scores.numpy(), return_inverse=True, return_counts=True)
+    positives = np.bincount(levels, is_positive.numpy())
+    found = positives.cumsum()
+    negatives = tied - positives
+    return {
+        "auroc": float(np.average(found - positives / 2, weights=negatives) / found[-1]),
+        "average_precision": float(np.average(found / tied.cumsum(), weights=positives)),
+    }
+
+
+def _ranking_of_all(local: list[Tensor], workers: Workers) -> dict[str, float]:
+    batches = [batch for theirs in workers.gather(local) for batch in theirs]
+    scores, labels = torch.cat([torch.empty(2, 0), *batches], dim=1)
+    return ranking(scores, labels.bool())
