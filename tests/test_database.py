@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import sqlite3
 import threading
@@ -226,14 +227,25 @@ def test_what_is_ambiguous_is_asked_about(cli, tables):
     cli("partition", "--database", "edges", *ASKED, "--out", "shards").refused("asked may be its time")
 
 
-def test_a_column_that_is_blank_until_a_later_date_is_listed_even_once_that_date_is_left_out(cli, tables):
+@pytest.mark.parametrize("words", [(), ("--drop-columns=Came Back",)])
+def test_what_was_filled_in_with_a_later_date_is_left_out_even_once_that_date_is(cli, tables, words):
     orders = tables["orders"]
+    placed = pd.to_datetime(orders["placed"])
     is_back = orders.index % 4 > 0
-    more = {"Came Back": orders["placed"].where(is_back), "fee": orders["amount"].where(is_back)}
-    folder = as_csv(tables | {"orders": orders.assign(**more, tip=orders["amount"].where(orders.index % 5 > 0))})
-    [line] = (each for each in understood(cli, folder, "--drop-columns=Came Back").splitlines() if each[:5] == "check")
-    assert "orders.fee" in line
-    assert "orders.tip" not in line
+    is_quoted = orders.index % 5 > 0
+    later = {
+        "fee": orders["amount"].where(is_back),
+        "stage": np.where(is_back, "back", np.where(orders.index % 8, "out", "overdue")),
+        "helper_customer_id": orders["customer_id"].where(is_back).astype("Int64"),
+    }
+    known = {"quoted": (placed - pd.Timedelta(days=2)).where(is_quoted), "tip": orders["amount"].where(is_quoted)}
+    orders = orders.assign(**known, **{"Came Back": (placed + pd.Timedelta(days=9)).where(is_back)})
+    folder = as_csv(tables | {"orders": orders.assign(**later)})
+    said = understood(cli, folder, *words)
+    assert re.findall(r"orders\.(\w+) \(it was filled in with Came Back", said) == list(later)
+    assert "helper_customer_id →" not in said
+    assert re.search("numeric: .*tip", said)
+    assert "stage (3)" in understood(cli, folder, *words, "--categorical=stage")
     cli("run", "--database", folder, *ASKED, "--outcomes=fee").refused("--drop-columns", "a dated table")
 
 

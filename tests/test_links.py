@@ -326,7 +326,8 @@ def test_with_times_the_top_partners_are_destinations_that_the_source_had_not_ha
 
 
 def test_a_named_graph_needs_no_tables_and_goes_through_shards_and_a_warm_start(cli):
-    cli("partition", "generated", "--links=all", "--out=shards").ok()
+    said = cli("partition", "generated", "--links=all", "--out=shards").ok().out
+    assert [line.split()[0] for line in said.splitlines()] == ["pairs", "shards"]
     cli("train", "shards", "--out=run", "--no-tracking", "--set=train.epochs=3").ok()
     Path("pairs.csv").write_text("source,destination\n0,1\n5,9\n")
     cli("predict", "run", "--examples=pairs.csv", "--out=p.csv").ok()

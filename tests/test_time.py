@@ -125,6 +125,20 @@ def test_a_class_that_comes_only_later_is_not_among_the_runs(task, labels, class
     assert "the run does not" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("table", ["users", "items", "examples"])
+def test_a_column_that_was_filled_in_with_a_later_date_changes_no_prediction(table, capsys):
+    data = events()
+    data = data._replace(items=pd.DataFrame({"id": range(30), "price": np.arange(30) % 7 + 0.5}))
+    rows = getattr(data, table)
+    is_closed = rows.index % 2 == 0
+    rows = rows.assign(closed=pd.Series(day(200), rows.index).where(is_closed))
+    told = rows.assign(reason=np.where(is_closed, np.where(rows.index % 4, "sold", "moved"), None), is_open=~is_closed)
+    for out, own in {"without": rows, "with": told}.items():
+        fit(data._replace(**{table: own}).tables(), out)
+    assert "(filled in with closed, which is later): reason, is_open" in capsys.readouterr().err
+    pd.testing.assert_frame_equal(predictions_of("with"), predictions_of("without"))
+
+
 def test_the_passing_of_time_is_no_drift_and_amounts_in_cents_are(runs, capsys):
     data = events()
     runs["nodes"].predict(data.tables("nodes"), as_of="2030-01-01")

@@ -1,6 +1,6 @@
 """Inferring a schema: the kinds and relations, which columns are features, and of what type.
 
-Where rows have times, it looks at none that training may not see.
+Where rows have times, it looks at none that training may not see, except to find columns that were filled in later.
 """
 
 from collections import defaultdict
@@ -12,6 +12,7 @@ import pyarrow as pa
 from bronx_gnn import console
 from bronx_gnn.columns.choose import check_categories, guess_column, is_list, reason_to_leave_out, with_commonest
 from bronx_gnn.database.feature_file import MAX_WIDTH
+from bronx_gnn.database.hindsight import filled_in_later
 from bronx_gnn.database.names import MOST_NAMES
 from bronx_gnn.database.open import Database, EdgeChunk
 from bronx_gnn.database.rows import RowTable
@@ -146,6 +147,8 @@ def _features(
         taken -= set(rows.label_columns)
     if labels is not None and reading.format.labelled(labels).sum() < _FEWEST_LABELS_TO_COMPARE:
         labels = None
+    is_open = database.timeline is not None and rows.table.known_roles is None  # A database's layout has decided.
+    later = filled_in_later(rows.table, rows.content, rows.roles.get("time"), taken) if is_open else {}
     left_out = defaultdict(list)
     for name in (name for name in rows.columns if name in asked_for or name not in taken):
         cells = rows.head(name)
@@ -157,6 +160,8 @@ def _features(
             reason = "named as the label"
         elif only_named or options.feature_columns:
             reason = "not among --feature-columns"
+        elif name in later:
+            reason = f"filled in with {later[name]}, which is later"
         else:
             reason = reason_to_leave_out(cells)
             if not reason and labels is not None and not (holds_lists or pa.types.is_nested(cells.values.type)):

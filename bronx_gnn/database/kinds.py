@@ -40,10 +40,10 @@ class NodeTable(RowTable):
 
     def _drop_total(self, notes: list[str]) -> None:
         """Leave out a spreadsheet's last row of sums, which would throw the scaling of every column."""
-        for last in self._content[-1:].to_pylist() if self.table.is_text else ():
+        for last in self.content[-1:].to_pylist() if self.table.is_text else ():
             first_cell = next(filter(None, last.values()), "")
             if plain(first_cell).rstrip(":") in _TOTALS and not last.get(self.roles.get("label"), "").isalpha():
-                self._content = self._content[:-1]
+                self.content = self.content[:-1]
                 notes.append(f'the last row of {self.table.name}, "{first_cell}", is left out')
 
     def explain_unknown(self, ids: pa.Array) -> str:

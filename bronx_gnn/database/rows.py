@@ -63,16 +63,16 @@ class RowTable:
         self.workspace = reading.inputs.workspace
         self.usual_mark: DecimalMark | None = None
         """The decimal mark of other tables, for where this one leaves it open."""
-        self._content = content
+        self.content = content
         self._given_mark = DECIMAL_MARKS[reading.options.decimal]
 
     def __len__(self) -> int:
-        return len(self._content)
+        return len(self.content)
 
     @property
     def columns(self) -> list[str]:
         """The columns that have been kept."""
-        return self._content.column_names
+        return self.content.column_names
 
     @property
     def label_columns(self) -> list[str]:
@@ -86,7 +86,7 @@ class RowTable:
         return replace(self.plain_cells(name, rows), decimal=self._given_mark or mark, is_settled=bool(known_mark))
 
     def plain_cells(self, name: str, rows: slice = _ALL) -> Cells:
-        values = decoded(self._content[name][rows])
+        values = decoded(self.content[name][rows])
         mapped.release()
         return Cells(self.table, name, values, first_row=rows.start)
 

@@ -64,6 +64,19 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
     }
 
 
+def _describe_graph(manifest: Manifest, report: dict[str, Any]) -> list[str]:
+    schema = manifest.graph_schema
+    splits = ", ".join(f"{count:,} {name}" for name, count in manifest.splits.items())
+    if schema.links is not None:  # Its nodes stand for pairs, and have no edges between them.
+        return [f"pairs    {splits}, counting the random ones, with {schema.features} for each"]
+    return [
+        f"graph    {manifest.name}: {manifest.num_nodes:,} nodes, {manifest.num_edges:,} directed edges, "
+        f"{schema.features or 'no features'}, {format_of(schema).describe(schema.labels)}",
+        *_describe_types(report),
+        f"split    {splits}",
+    ]
+
+
 def _describe_types(report: dict[str, Any]) -> list[str]:
     kinds = [f"{name} {nodes:,}" for name, nodes in report["kinds"].items() if nodes]
     relations = [
@@ -89,14 +102,11 @@ def describe(manifest: Manifest, *, each_part: bool) -> str:
     count = len(parts) // manifest.sections
     shape = console.count(count, "part") + " for each split" * (manifest.sections > 1)
     lines = [
-        f"graph    {manifest.name}: {manifest.num_nodes:,} nodes, {manifest.num_edges:,} directed edges, "
-        f"{schema.features or 'no features'}, {format_of(schema).describe(schema.labels)}",
-        *_describe_types(report),
-        "split    " + ", ".join(f"{count:,} {name}" for name, count in manifest.splits.items()),
+        *_describe_graph(manifest, report),
         f"shards   {shape}{f' ({empty} empty)' if empty else ''}, "
         f"{console.size(report['bytes'])}, fingerprint {manifest.fingerprint}",
     ]
-    if count > 1:
+    if count > 1 and schema.links is None:
         lines += [
             f"cut      {report['edge_cut']:.1%} of edges, by {report['method']}",
             f"balance  largest part over the mean: nodes {report['node_balance']:.2f}, "

@@ -13,6 +13,7 @@ from bronx_gnn import console
 from bronx_gnn.columns.choose import has_decimals, is_list
 from bronx_gnn.config.layout import Key, TableLayout
 from bronx_gnn.config.schema import Tables
+from bronx_gnn.database.hindsight import filled_in_later
 from bronx_gnn.database.names import Names
 from bronx_gnn.database.relational.catalogue import Entry
 from bronx_gnn.database.relational.keys import References, find_id, find_keys, read_times
@@ -100,6 +101,12 @@ def infer_layout(
     for name in tables:
         later[name] = [key.column for key in keys[name] if refers_ahead(name, key)]
         left_out += [f"{name}.{column} (it refers to later rows, so it was filled in later)" for column in later[name]]
+        told = _filled_in_later(tables[name], ids[name], times[name], options) if any(times.values()) else {}
+        for column in (
+            column for column in told if column not in (*later[name], *_dropped(name, tables[name], options))
+        ):
+            later[name].append(column)
+            left_out.append(f"{name}.{column} (it was filled in with {told[column]}, which is later)")
         keys[name] = [key for key in keys[name] if key.column not in later[name]]
 
     joined = {name for name in tables if keys[name]} | {key.table for own in keys.values() for key in own}
@@ -124,6 +131,11 @@ def infer_layout(
         own = TableLayout(name=name, id=ids[name], time=times[name], keys=keys[name], categories=codes, left_out=out)
         layout.append(own)
     return layout
+
+
+def _filled_in_later(table: Held, id_column: str | None, time: str | None, options: Tables) -> dict[str, str]:
+    named = (*label_names(options, table), options.split, *options.feature_columns, *options.categorical, *options.text)
+    return filled_in_later(table, table.content, time, {id_column, *map(table.find, filter(None, named))})
 
 
 def _check_names(tables: Mapping[str, Table], options: Tables) -> None:
@@ -234,9 +246,7 @@ def _kind_of_codes(cells: Cells) -> str | None:
 
 
 def suspect_columns(tables: Mapping[str, Held], layout: Sequence[TableLayout], options: Tables) -> list[str]:
-    """List the columns that may have been filled in later: dates besides a row's own, those that are blank in the
-    same rows as such a date, and those whose names suggest it.
-    """
+    """List the columns that may have been filled in later: dates besides a row's own, and those named like it."""
     if not any(table.time for table in layout):
         return []
     found = []
@@ -246,17 +256,5 @@ def suspect_columns(tables: Mapping[str, Held], layout: Sequence[TableLayout], o
         taken |= {key.column for key in own.keys} - {*own.categories}
         free = [column for column in table.columns if column not in taken]
         dates = date_columns(table, free)
-        later = {*dates, *_blank_with_a_date(table, free)}
-        found += [f"{own.name}.{column}" for column in free if _LATER.search(column) or column in later]
+        found += [f"{own.name}.{column}" for column in free if _LATER.search(column) or column in dates]
     return found
-
-
-def _blank_with_a_date(table: Held, among: Sequence[str]) -> list[str]:
-    """Find columns such as a loan's fine, which is blank until the day of its return is. That day may be left out."""
-
-    def blanks(column: str) -> np.ndarray:
-        ends = (_SAMPLE, slice(max(_SAMPLE.stop, table.count_rows() - _SAMPLE.stop), None))
-        return np.concatenate([np.asarray(table.cells(column, rows).known.is_null(), bool) for rows in ends])
-
-    of_dates = [rows for rows in map(blanks, date_columns(table, table.columns)) if rows.any()]
-    return [column for column in among if any(np.array_equal(blanks(column), rows) for rows in of_dates)]
