@@ -10,13 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import yaml
 
 import bronx_gnn
 from bronx_gnn.api.request import RequestReader
 from bronx_gnn.config.layout import password_apart, with_password
+from bronx_gnn.database.hindsight import filled_in_later
 from bronx_gnn.storage import files
+from bronx_gnn.tables.derived import Held
 from bronx_gnn.tracking.example import example_request
 from tests import databases
 from tests.commands import UNTRACKED
@@ -247,6 +250,13 @@ def test_what_was_filled_in_with_a_later_date_is_left_out_even_once_that_date_is
     assert re.search("numeric: .*tip", said)
     assert "stage (3)" in understood(cli, folder, *words, "--categorical=stage")
     cli("run", "--database", folder, *ASKED, "--outcomes=fee").refused("--drop-columns", "a dated table")
+
+
+@pytest.mark.parametrize("cell", [b"\xff", [1.5], {"a": 1}, pa.MonthDayNano([1, 2, 3])])
+def test_a_column_that_has_no_text_is_passed_over_beside_a_later_date(cell):
+    columns = {"placed": ["2025-01-01"] * 40, "back": ["2025-02-01", None] * 20, "fee": [1.5, None] * 20}
+    content = pa.table(columns | {"odd": [cell, None] * 20})
+    assert filled_in_later(Held("orders", content), content, "placed", ()) == {"fee": "back"}
 
 
 @pytest.mark.parametrize("option", ["--label", "--split"])

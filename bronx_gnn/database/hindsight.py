@@ -4,6 +4,7 @@ A date is hidden until it comes. A column that tells whether that date is blank 
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -23,38 +24,42 @@ _SHARE_OF_LATER_DATES = 0.2
 def filled_in_later(
     table: Table, content: pa.Table, time: str | None, spared: Collection[str | None]
 ) -> dict[str, str]:
-    """Give each column that tells whether a later date of its row is blank, with that date's name.
-
-    A row without a `time` has always existed, so any of its dates is a later one.
-    """
+    """Give each column that tells whether a later date of its row is blank, with that date's name."""
     last = max(_ROWS_AT_EACH_END, len(content) - _ROWS_AT_EACH_END)
     sample = pa.concat_tables([content[:_ROWS_AT_EACH_END], content[last:]])
-    columns = {name: Cells(table, name, decoded(sample[name])) for name in sample.column_names}
-    dates = {
-        name: read_dates(each) for name, each in columns.items() if each.looks_like_times() and are_iso_dates(each)
-    }
-    own_times = dates.pop(time, np.nan) if time else np.nan
-    others = [cells for name, cells in columns.items() if name not in (time, *spared, *dates) and _is_simple(cells)]
+
+    def cells(name: str) -> Cells:
+        return Cells(table, name, decoded(sample[name]))
+
+    simple = [name for name in sample.column_names if name != time and _reads_as_text(sample[name])]
+    dates = [name for name in simple if cells(name).looks_like_times() and are_iso_dates(cells(name))]
+    if not dates:
+        return {}
+    # A row without a time has always existed, so any of its dates is a later one.
+    own_times = read_dates(cells(time)) if time and are_iso_dates(cells(time)) else np.nan
+    others = [name for name in simple if name not in (*spared, *dates)]
 
     found: dict[str, str] = {}
-    for date, times in dates.items():
+    for date in dates:
+        times = read_dates(cells(date))
         is_blank = np.isnan(times)
-        is_later = ~is_blank & ~(times <= own_times)
-        if is_blank.sum() >= _FEWEST_ROWS and is_later.sum() >= max(
-            _FEWEST_ROWS, _SHARE_OF_LATER_DATES * np.sum(~is_blank)
-        ):
-            found = {cells.name: date for cells in others if _tells_apart(cells, is_blank)} | found
+        is_later = ~(times <= own_times)[~is_blank]
+        if min(is_blank.sum(), is_later.sum()) >= _FEWEST_ROWS and is_later.mean() > _SHARE_OF_LATER_DATES:
+            found = {name: date for name in others if _tells_apart(cells(name), is_blank)} | found
     return found
 
 
-def _is_simple(cells: Cells) -> bool:
-    kind = cells.values.type
-    return is_text(cells.values) or pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
+def _reads_as_text(column: pa.ChunkedArray) -> bool:
+    values = decoded(column[:1])
+    is_plain = pa.types.is_primitive(values.type) and not pa.types.is_interval(values.type)
+    return is_plain or is_text(values) or pa.types.is_decimal(values.type)
 
 
 def _tells_apart(cells: Cells, is_waiting: np.ndarray) -> bool:
     """Whether the waiting rows have a few values, such as a blank or `open`, that no other row has."""
-    values = cells.known.filter(is_waiting).unique()
-    if len(values) > _MOST_VALUES_WHILE_WAITING:
-        return False
-    return not pc.any(pc.is_in(cells.known.filter(~is_waiting), values)).as_py()
+
+    def values_of(rows: np.ndarray) -> pa.Array:
+        return replace(cells, values=cells.values.filter(rows).unique()).known.unique()
+
+    waiting = values_of(is_waiting)
+    return len(waiting) <= _MOST_VALUES_WHILE_WAITING and not pc.any(pc.is_in(values_of(~is_waiting), waiting)).as_py()
