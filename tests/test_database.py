@@ -253,8 +253,9 @@ def test_what_was_filled_in_with_a_later_date_is_left_out_even_once_that_date_is
 
 
 @pytest.mark.parametrize("cell", [b"\xff", [1.5], {"a": 1}, pa.MonthDayNano([1, 2, 3])])
-def test_a_column_that_has_no_text_is_passed_over_beside_a_later_date(cell):
-    columns = {"placed": ["2025-01-01"] * 40, "back": ["2025-02-01", None] * 20, "fee": [1.5, None] * 20}
+@pytest.mark.parametrize("back", ["2025-02-01", "1 Feb 2025", "01/02/2025", 20250201, pd.Timestamp("2025-02-01")])
+def test_a_later_date_may_have_any_form_and_a_column_that_has_no_text_is_passed_over(cell, back):
+    columns = {"placed": ["2025-01-01"] * 40, "back": [back, None] * 20, "fee": [1.5, None] * 20}
     content = pa.table(columns | {"odd": [cell, None] * 20})
     assert filled_in_later(Held("orders", content), content, "placed", ()) == {"fee": "back"}
 

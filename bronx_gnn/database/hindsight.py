@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bronx_gnn.database.rows import date_columns
 from bronx_gnn.tables.cells import Cells
+from bronx_gnn.tables.derived import Held
 from bronx_gnn.tables.table import Table, decoded, is_text
 from bronx_gnn.tables.times import are_iso_dates, read_dates
 
@@ -32,7 +34,7 @@ def filled_in_later(
         return Cells(table, name, decoded(sample[name]))
 
     simple = [name for name in sample.column_names if name != time and _reads_as_text(sample[name])]
-    dates = [name for name in simple if cells(name).looks_like_times() and are_iso_dates(cells(name))]
+    dates = date_columns(Held(table.name, sample), simple)
     if not dates:
         return {}
     # A row without a time has always existed, so any of its dates is a later one.
@@ -41,12 +43,19 @@ def filled_in_later(
 
     found: dict[str, str] = {}
     for date in dates:
-        times = read_dates(cells(date))
+        times = _times_or_later(cells(date))
         is_blank = np.isnan(times)
         is_later = ~(times <= own_times)[~is_blank]
         if min(is_blank.sum(), is_later.sum()) >= _FEWEST_ROWS and is_later.mean() > _SHARE_OF_LATER_DATES:
             found = {name: date for name in others if _tells_apart(cells(name), is_blank)} | found
     return found
+
+
+def _times_or_later(cells: Cells) -> np.ndarray:
+    """Read dates, with NaN for a blank. Those such as 01/02/2025 cannot be compared, and are taken to be later."""
+    if are_iso_dates(cells):
+        return read_dates(cells)
+    return np.where(cells.known.is_null().to_numpy(False), np.nan, np.inf)
 
 
 def _reads_as_text(column: pa.ChunkedArray) -> bool:
