@@ -53,7 +53,9 @@ def _sealed(tmp_path_factory):
         patch.setenv("BRONX_MIRROR", f"http://127.0.0.1:{dead_end.getsockname()[1]}")
         patch.setenv("BRONX_DATA", str(tmp_path_factory.mktemp("data")))
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-        patch.setenv("OMP_WAIT_POLICY", "passive")  # For child processes, as the Makefile has it for this one.
+        # For child processes, as the Makefile has them for this one.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("OMP_WAIT_POLICY", "passive")
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         patch.setenv("KUBECONFIG", str(tmp_path_factory.mktemp("kube") / "none"))

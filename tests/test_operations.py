@@ -203,8 +203,7 @@ settings = {"train.epochs": 2, "eval.samples": 2, "partition.parts": 1}
 run = bronx_gnn.fit(tables, settings=settings, experiment=None, out=f"run-{os.environ.get('WORLD_SIZE')}")
 run.predict(tables)["positive_probability"].to_numpy().tofile(f"rank-{os.environ.get('RANK')}")
 """)
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-    torchrun(2, "program.py", env=one_thread).ok()
-    execute(sys.executable, "program.py", env=one_thread).ok()
+    torchrun(2, "program.py").ok()
+    execute(sys.executable, "program.py").ok()
     for rank in (0, 1):
         np.testing.assert_allclose(*(np.fromfile(f"rank-{each}", np.float32) for each in (rank, None)), atol=1e-5)

@@ -104,9 +104,10 @@ def test_a_monitor_that_is_undefined_is_refused(cli):
     cli("train", "shards", "--out", "run", *UNTRACKED, "--set", "train.monitor=auroc").refused("val/auroc is undefined")
 
 
-def test_the_threads_that_the_environment_asks_for_are_used(cli, monkeypatch):
+@pytest.mark.parametrize(("asked", "used"), [("3", 3), ("", 2)])
+def test_the_threads_that_the_environment_asks_for_are_used_or_else_all_cores(cli, monkeypatch, asked, used):
     make_shards(small_graph(), "shards")
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    assert (
-        "3 threads each" in cli("train", "shards", "--out", "run", "--set", "train.epochs=1", "--no-tracking").ok().err
-    )
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.setattr("bronx_gnn.machine.cores", lambda: 2)
+    said = cli("train", "shards", "--out", "run", "--set", "train.epochs=1", "--no-tracking").ok().err
+    assert f"{used} threads each" in said

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import scipy.special
+import torch
 
 import bronx_gnn
 from bronx_gnn.runs import checkpoint
@@ -59,6 +60,16 @@ def test_trees_carry_a_weak_network_in_every_task(task, metric):
     assert board["this model"] > max(board["network alone"], board["no edges"]) + 0.08
     assert board["trees"] == pytest.approx(board["this model"], abs=0.03)
     assert (run.predict()["epistemic"] > 0).mean() > 0.99
+
+
+def test_a_whole_run_on_two_threads_gives_what_one_thread_does():
+    graph, _ = problem()
+    found = {}
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        found[threads] = probabilities(fit(graph, f"on-{threads}").predict())
+        assert json.loads(Path(f"on-{threads}/run.json").read_text())["started_with"]["threads"] == str(threads)
+    np.testing.assert_allclose(found[2], found[1], atol=1e-4)  # Threads add their shares in another order.
 
 
 def test_the_stored_text_is_lightgbms_and_takes_the_means_over_two_hops():

@@ -37,7 +37,7 @@ def uri(tmp_path, monkeypatch):
 
 
 def test_the_example_goes_through_two_weeks(uri):
-    outcome = execute(sys.executable, ROOT / "examples/weekly_loop.py", env=os.environ | {"OMP_NUM_THREADS": "1"}).ok()
+    outcome = execute(sys.executable, ROOT / "examples/weekly_loop.py").ok()
     client, runs = runs_in(uri, "shop")
     first, check, second = sorted(runs, key=lambda run: run.info.start_time)
     assert client.get_model_version_by_alias("fraud", "champion").run_id == second.info.run_id
