@@ -245,7 +245,7 @@ def test_what_was_filled_in_with_a_later_date_is_left_out_even_once_that_date_is
     orders = orders.assign(**known, **{"Came Back": (placed + pd.Timedelta(days=9)).where(is_back)})
     folder = as_csv(tables | {"orders": orders.assign(**later)})
     said = understood(cli, folder, *words)
-    assert re.findall(r"orders\.(\w+) \(it was filled in with Came Back", said) == list(later)
+    assert re.findall(r"orders\.(\w+) \(filled in with Came Back", said) == list(later)
     assert "helper_customer_id →" not in said
     assert re.search("numeric: .*tip", said)
     assert "stage (3)" in understood(cli, folder, *words, "--categorical=stage")
@@ -257,7 +257,58 @@ def test_what_was_filled_in_with_a_later_date_is_left_out_even_once_that_date_is
 def test_a_later_date_may_have_any_form_and_a_column_that_has_no_text_is_passed_over(cell, back):
     columns = {"placed": ["2025-01-01"] * 40, "back": [back, None] * 20, "fee": [1.5, None] * 20}
     content = pa.table(columns | {"odd": [cell, None] * 20})
-    assert filled_in_later(Held("orders", content), content, "placed", ()) == {"fee": "back"}
+    assert filled_in_later(Held("orders", content), content, "placed", ()) == {
+        "fee": "filled in with back, which is later"
+    }
+
+
+CLOCKS = {
+    "seconds": lambda days: 1_704_067_200 + 86_400 * days,
+    "milliseconds": lambda days: 1_704_067_200_000 + 86_400_000 * days,
+    "spreadsheet": lambda days: 45_292 + days,
+    "compact": lambda days: CLOCKS["dates"](days).dt.strftime("%Y%m%d").astype(int),
+    "dates": lambda days: pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D"),
+    "steps": lambda days: days,
+}
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.parametrize("not_yet", [None, 0, -1])
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        *((own, other) for own in ("dates", "seconds", "spreadsheet") for other in ("milliseconds", "spreadsheet")),
+        ("seconds", "compact"),
+        ("steps", "steps"),
+    ],
+)
+def test_a_later_time_that_is_a_number_is_left_out_and_an_earlier_one_is_not(own, other, not_yet, as_text):
+    days = pd.Series(range(20, 220))
+    is_back = days % 4 > 0
+    rows = pd.DataFrame(
+        {
+            "placed": CLOCKS[own](days),
+            "back_at": CLOCKS[other](days + 9).astype("Int64").where(is_back, not_yet),
+            "fee": (days % 7).where(is_back),
+            "quoted_at": CLOCKS[other](days - 9),
+            "packing_time": 5 + days * 37 % 90,
+            "account": 1_900_000_000 + days,
+        }
+    )
+    content = pa.Table.from_pandas(rows.astype("string") if as_text else rows, preserve_index=False)
+    found = filled_in_later(
+        Held("orders", content), content, "placed", (), keys={"account"}, hides_dates=own == "dates"
+    )
+    assert set(found) == {"back_at", "fee"}
+
+
+def test_a_database_leaves_out_later_unix_times_and_keeps_postcodes(cli, tables):
+    orders = tables["orders"]
+    seconds = (pd.to_datetime(orders["placed"]) - pd.Timestamp(0)).dt.total_seconds().astype(int)
+    more = {"returned": (seconds + 800_000).where(orders.index % 4 > 0, 0), "postcode": 48_100 + orders.index % 90}
+    said = understood(cli, as_csv(tables | {"orders": orders.assign(**more)}))
+    assert re.findall(r"orders\.(\w+) \(a later time", said) == ["returned"]
+    assert re.search("numeric: .*postcode", said)
 
 
 @pytest.mark.parametrize("option", ["--label", "--split"])

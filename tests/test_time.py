@@ -139,6 +139,23 @@ def test_a_column_that_was_filled_in_with_a_later_date_changes_no_prediction(tab
     pd.testing.assert_frame_equal(predictions_of("with"), predictions_of("without"))
 
 
+@pytest.mark.parametrize(("own", "later"), [("dates", "numbers"), ("numbers", "numbers"), ("numbers", "dates")])
+def test_a_later_time_that_cannot_be_hidden_changes_no_prediction(own, later, capsys):
+    def written(times, form):
+        return times if form == "dates" else (times - pd.Timestamp(0)) / pd.Timedelta(seconds=1)
+
+    data = events()
+    left = written((data.examples["when"] + pd.Timedelta(days=20)).where(data.examples["leaves"]), later)
+    for name, time in {"users": "joined", "buys": "at", "pays": "at", "examples": "when"}.items():
+        rows = getattr(data, name)
+        data = data._replace(**{name: rows.assign(**{time: written(rows[time], own)})})
+    options = {name: str(written(pd.Timestamp(cut), own)) for name, cut in CUT_OFFS.items()} | {"edge_time": "at"}
+    fit(data.tables(**options), "without")
+    fit(data._replace(examples=data.examples.assign(left=left)).tables(**options), "with")
+    assert re.search(r"\(a later time, .*\): left", capsys.readouterr().err)
+    pd.testing.assert_frame_equal(predictions_of("with"), predictions_of("without"))
+
+
 def test_the_passing_of_time_is_no_drift_and_amounts_in_cents_are(runs, capsys):
     data = events()
     runs["nodes"].predict(data.tables("nodes"), as_of="2030-01-01")

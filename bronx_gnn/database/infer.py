@@ -147,8 +147,10 @@ def _features(
         taken -= set(rows.label_columns)
     if labels is not None and reading.format.labelled(labels).sum() < _FEWEST_LABELS_TO_COMPARE:
         labels = None
-    is_open = database.timeline is not None and rows.table.known_roles is None  # A database's layout has decided.
-    later = filled_in_later(rows.table, rows.content, rows.roles.get("time"), taken) if is_open else {}
+    later = {}
+    if database.timeline is not None and rows.table.known_roles is None:  # A database's layout has decided.
+        time, has_dates = rows.roles.get("time"), database.timeline.is_date
+        later = filled_in_later(rows.table, rows.content, time, taken, keys=taken, hides_dates=has_dates)
     left_out = defaultdict(list)
     for name in (name for name in rows.columns if name in asked_for or name not in taken):
         cells = rows.head(name)
@@ -161,7 +163,7 @@ def _features(
         elif only_named or options.feature_columns:
             reason = "not among --feature-columns"
         elif name in later:
-            reason = f"filled in with {later[name]}, which is later"
+            reason = later[name]
         else:
             reason = reason_to_leave_out(cells)
             if not reason and labels is not None and not (holds_lists or pa.types.is_nested(cells.values.type)):

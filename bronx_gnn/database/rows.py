@@ -1,6 +1,5 @@
 """A table that has been read, with a role for some of its columns."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +7,6 @@ from functools import cached_property, partial
 from pathlib import PurePath
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from bronx_gnn import console
@@ -20,15 +18,12 @@ from bronx_gnn.graph.raw import RawColumn, in_enough_precision, padded
 from bronx_gnn.graph.schema import Schema
 from bronx_gnn.storage import mapped
 from bronx_gnn.tables.cells import DECIMAL_MARKS, Cells, elect_mark
+from bronx_gnn.tables.clocks import is_named_like_a_time, may_be_on_a_clock, rough_numbers
 from bronx_gnn.tables.ids import is_named_like_a_key
 from bronx_gnn.tables.inputs import TableInputs
 from bronx_gnn.tables.table import Table, decoded, plain
 from bronx_gnn.tasks.base import LabelFormat, task_class
 
-_NAME_OF_A_TIME = re.compile(r"(?i:(^|[\W_])(ts|at|day|date|time)|timestamp|datetime)$|[a-z](At|Date|Time)$")
-_CLOCKS = [(32_874, 51_136), *((6.3e8 * ticks, 2.2e9 * ticks) for ticks in (1, 1e3, 1e6, 1e9))]
-"""The years from 1990 to 2040 in a spreadsheet's days, and in Unix time with each of its units."""
-_FEWEST_TIMES = 20
 _SHARE_OF_DATES = 0.9
 """A few slips must not hide a table's time, since all of its rows would then be seen from the start."""
 _ALL = slice(0, None)
@@ -169,13 +164,13 @@ def date_columns(table: Table, among: Sequence[str]) -> list[str]:
 
 def may_be_a_time(table: Table, column: str) -> bool:
     """Whether a column is named like a time, or all of its numbers could be read off one of the usual clocks."""
-    if _NAME_OF_A_TIME.search(column):
+    if is_named_like_a_time(column):
         return True
     cells = Cells(table, column, *table.sample([column]))
     if pa.types.is_nested(cells.values.type) or is_named_like_a_key(column) or cells.share_of_numbers() < 1:
         return False
-    numbers = pd.to_numeric(cells.text.to_pandas().str.replace(",", "."), errors="coerce")
-    return len(numbers) >= _FEWEST_TIMES and any(numbers.between(*clock).all() for clock in _CLOCKS)
+    numbers = rough_numbers(cells)
+    return not np.isnan(numbers).any() and may_be_on_a_clock(numbers)
 
 
 def sole_date_column(table: Table, among: Sequence[str], option: str) -> str | None:

@@ -27,7 +27,7 @@ from bronx_gnn.tables.ids import is_named_like_a_key, looks_like_id
 from bronx_gnn.tables.inputs import TableInputs
 from bronx_gnn.tables.splits import is_split
 from bronx_gnn.tables.table import Table, is_text
-from bronx_gnn.tables.times import are_iso_dates
+from bronx_gnn.tables.times import are_dates, are_iso_dates
 
 MOST_KEYS = 500
 _SMALL_TABLE = 200
@@ -97,16 +97,25 @@ def infer_layout(
         is_later = second[rows[rows >= 0]] > first[rows >= 0] + SECONDS_IN_A_DAY * is_date
         return is_later.sum() > _SHARE_OF_LATER_ROWS * len(is_later)
 
+    has_dates = any(are_dates(tables[name].cells(time, _SAMPLE)) for name, time in times.items() if time)
+
+    def shows_what_follows(name: str) -> dict[str, str]:
+        table = tables[name]
+        features = (*options.feature_columns, *options.categorical, *options.text)
+        spared = {ids[name], *map(table.find, filter(None, (*label_names(options, table), options.split, *features)))}
+        own_keys = {ids[name], *(key.column for key in keys[name])}
+        return filled_in_later(table, table.content, times[name], spared, keys=own_keys, hides_dates=has_dates)
+
     later: dict[str, list[str]] = {}
     for name in tables:
         later[name] = [key.column for key in keys[name] if refers_ahead(name, key)]
         left_out += [f"{name}.{column} (it refers to later rows, so it was filled in later)" for column in later[name]]
-        told = _filled_in_later(tables[name], ids[name], times[name], options) if any(times.values()) else {}
+        told = shows_what_follows(name) if any(times.values()) else {}
         for column in (
             column for column in told if column not in (*later[name], *_dropped(name, tables[name], options))
         ):
             later[name].append(column)
-            left_out.append(f"{name}.{column} (it was filled in with {told[column]}, which is later)")
+            left_out.append(f"{name}.{column} ({told[column]})")
         keys[name] = [key for key in keys[name] if key.column not in later[name]]
 
     joined = {name for name in tables if keys[name]} | {key.table for own in keys.values() for key in own}
@@ -131,11 +140,6 @@ def infer_layout(
         own = TableLayout(name=name, id=ids[name], time=times[name], keys=keys[name], categories=codes, left_out=out)
         layout.append(own)
     return layout
-
-
-def _filled_in_later(table: Held, id_column: str | None, time: str | None, options: Tables) -> dict[str, str]:
-    named = (*label_names(options, table), options.split, *options.feature_columns, *options.categorical, *options.text)
-    return filled_in_later(table, table.content, time, {id_column, *map(table.find, filter(None, named))})
 
 
 def _check_names(tables: Mapping[str, Table], options: Tables) -> None:
