@@ -302,10 +302,12 @@ def test_a_later_time_that_is_a_number_is_left_out_and_an_earlier_one_is_not(own
     assert set(found) == {"back_at", "fee"}
 
 
-def test_a_database_leaves_out_later_unix_times_and_keeps_postcodes(cli, tables):
+@pytest.mark.parametrize("thousands", ["", ",", ".", " "])
+def test_a_database_leaves_out_later_unix_times_and_keeps_postcodes(cli, tables, thousands):
     orders = tables["orders"]
     seconds = (pd.to_datetime(orders["placed"]) - pd.Timestamp(0)).dt.total_seconds().astype(int)
-    more = {"returned": (seconds + 800_000).where(orders.index % 4 > 0, 0), "postcode": 48_100 + orders.index % 90}
+    returned = (seconds + 800_000).where(orders.index % 4 > 0, 0).map("{:,}".format).str.replace(",", thousands)
+    more = {"returned": returned, "postcode": 48_100 + orders.index % 90}
     said = understood(cli, as_csv(tables | {"orders": orders.assign(**more)}))
     assert re.findall(r"orders\.(\w+) \(a later time", said) == ["returned"]
     assert re.search("numeric: .*postcode", said)

@@ -1,11 +1,12 @@
 """Telling the numbers that stand for times, by their column's name or by their size."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
+from bronx_gnn.errors import BadInput
 from bronx_gnn.tables.cells import Cells
 
 _NAME_OF_A_TIME = re.compile(r"(?i:(^|[\W_])(ts|at|day|date|time)|timestamp|datetime)$|[a-z](At|Date|Time)$")
@@ -21,9 +22,11 @@ def is_named_like_a_time(column: str) -> bool:
 
 
 def rough_numbers(cells: Cells) -> np.ndarray:
-    """Read numbers well enough to tell their size, with NaN for anything else."""
-    text = pc.replace_substring(cells.known, ",", ".")
-    return pd.to_numeric(text.to_pandas(), errors="coerce").to_numpy(float, na_value=np.nan)
+    """Read numbers to tell their size. A faulty column is all blank here, and is refused if it comes to be used."""
+    try:
+        return replace(cells, decimal=cells.decimal or ".").numbers(cure="")
+    except BadInput:
+        return np.full(len(cells.values), np.nan)
 
 
 def may_be_on_a_clock(numbers: np.ndarray) -> bool:
