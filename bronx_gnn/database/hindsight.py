@@ -53,10 +53,13 @@ def filled_in_later(
 
     simple = [name for name in sample.column_names if name != time and _reads_as_text(sample[name])]
     dates = date_columns(Held(table.name, sample), simple)
+    numbers = [name for name in simple if name not in (*dates, *keys) and _may_be_times(cells(name))]
+    if not (dates or numbers):
+        return {}
     own = _OwnTimes(cells(time) if time else None)
     leads = {name: own.lead_of_dates(cells(name)) for name in dates}
-    for name in (name for name in simple if name not in (*dates, *keys) and not is_named_like_a_key(name)):
-        if _may_be_times(cells(name)) and (lead := own.lead_of_numbers(cells(name))) is not None:
+    for name in numbers:
+        if (lead := own.lead_of_numbers(cells(name))) is not None:
             leads[name] = lead
 
     found: dict[str, str] = {}
@@ -79,10 +82,12 @@ class _OwnTimes:
 
     def __init__(self, cells: Cells | None) -> None:
         self._numbers = None if cells is None or are_dates(cells) else rough_numbers(cells)
-        self._are_days = self._numbers is not None and as_spreadsheet_days(self._numbers) is not None
+        self._are_days = False
         self._seconds: np.ndarray | None = None
         if self._numbers is not None:
-            self._seconds = as_spreadsheet_days(self._numbers) if self._are_days else as_moments(self._numbers)
+            by_days = as_spreadsheet_days(self._numbers)
+            self._are_days = by_days is not None
+            self._seconds = by_days if self._are_days else as_moments(self._numbers)
         elif cells is not None and are_iso_dates(cells):
             self._seconds = read_dates(cells)
 
@@ -116,6 +121,8 @@ def _share_ahead(lead: np.ndarray) -> float:
 
 def _may_be_times(cells: Cells) -> bool:
     """Look at a column's first values, which spares reading all of most columns."""
+    if is_named_like_a_key(cells.name):
+        return False
     first = replace(cells, values=cells.values.unique()[:_VALUES_TO_TELL_A_TIME_BY])
     if first.share_of_numbers() < 1:
         return False

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bronx_gnn.errors import BadInput
+from bronx_gnn.graph.records import SECONDS_IN_A_DAY
 from bronx_gnn.tables.cells import Cells
 
 _NAME_OF_A_TIME = re.compile(r"(?i:(^|[\W_])(ts|at|day|date|time)|timestamp|datetime)$|[a-z](At|Date|Time)$")
@@ -44,7 +45,7 @@ def as_moments(numbers: np.ndarray) -> np.ndarray | None:
 
 def as_spreadsheet_days(numbers: np.ndarray) -> np.ndarray | None:
     """Give seconds since 1970, if all numbers could be a spreadsheet's days. NaN is a blank."""
-    seconds = (numbers - _SPREADSHEETS_1970) * 86_400
+    seconds = (numbers - _SPREADSHEETS_1970) * SECONDS_IN_A_DAY
     return seconds if _are_recent(seconds) else None
 
 

@@ -111,11 +111,10 @@ def infer_layout(
         later[name] = [key.column for key in keys[name] if refers_ahead(name, key)]
         left_out += [f"{name}.{column} (it refers to later rows, so it was filled in later)" for column in later[name]]
         told = shows_what_follows(name) if any(times.values()) else {}
-        for column in (
-            column for column in told if column not in (*later[name], *_dropped(name, tables[name], options))
-        ):
-            later[name].append(column)
-            left_out.append(f"{name}.{column} ({told[column]})")
+        already_out = {*later[name], *_dropped(name, tables[name], options)}
+        more = [column for column in told if column not in already_out]
+        later[name] += more
+        left_out += [f"{name}.{column} ({told[column]})" for column in more]
         keys[name] = [key for key in keys[name] if key.column not in later[name]]
 
     joined = {name for name in tables if keys[name]} | {key.table for own in keys.values() for key in own}
