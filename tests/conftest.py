@@ -11,10 +11,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from bronx_gnn import machine, signals
 from bronx_gnn.partition.cut import metis
+from bronx_gnn.pipeline.launch.torchrun import ON_ONE_MACHINE
 from bronx_gnn.storage.location import locate
 from bronx_gnn.tasks import plots
 from tests.commands import Outcome
+from tests.forked import ForkedWorker
 from tests.services import S3_KEYS, s3_server
 
 settings.register_profile(
@@ -40,6 +43,7 @@ def pytest_runtest_protocol(item):
             # This process has read that variable already.
             patch.setattr(torch.cuda, "is_available", lambda: False)
             patch.setattr(torch.cuda, "device_count", lambda: 0)
+            patch.setattr("torch.distributed.elastic.multiprocessing.api.get_subprocess_handler", ForkedWorker)
         if not item.get_closest_marker("dgl"):  # It takes seconds to import for each cut. Child processes still do.
             patch.setattr(metis, "choose_method", lambda edges, parts, memory: "pymetis" if parts > 1 else "none")
         return (yield)
@@ -124,6 +128,19 @@ def cli(capsys, monkeypatch):
         with pytest.raises(SystemExit) as stop:
             main()
         return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def on_workers():
+    """Run a module of the tests under a torchrun in this process."""
+    from torch.distributed import run as torchrun
+
+    def run(workers, module, *args):
+        words = (f"--nproc-per-node={workers}", *ON_ONE_MACHINE, "--module", module, *map(str, args))
+        with signals.stopping_at_once(), machine.own_environment():  # torchrun would leave its own of both.
+            torchrun.run(torchrun.parse_args(words))
 
     return run
 

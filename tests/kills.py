@@ -20,15 +20,15 @@ from tests.runs import Job, assert_same_state, latest_step, metrics_of, runs_in,
 MOMENTS = ("in a checkpoint's write", "in training", "in starting")
 
 
-def survive(workers, mode, kills, seed, blocks=0):
-    """In the current folder. Each kill is a moment and a signal."""
+def survive(workers, mode, kills, seed, blocks=0, calmly=bronx):
+    """In the current folder. Each kill is a moment and a signal, and `calmly` runs the commands that get none."""
     chance, epochs = random.Random(seed), 20 * len(kills)
     make_shards(small_graph(), "shards", parts=5)
     settings = {"halo.mode": mode, "train.parts_per_step": 3, "train.epochs": epochs, "train.patience": 0}
     settings |= {"model.blocks": blocks, "eval.every": 10}
     command = ["train", "shards", "--workers", workers, "--threads", 1, "--device", "cpu"]
     command += [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-    bronx(*command, "--out", "undisturbed", "--no-tracking").ok()
+    calmly(*command, "--out", "undisturbed", "--no-tracking").ok()
 
     command += ["--out", "run", "--resume", "--set", "train.checkpoint_seconds=0"]
     for moment, number in kills:
@@ -44,7 +44,7 @@ def survive(workers, mode, kills, seed, blocks=0):
         torn = ", leaving a partial file" if _partial_files() else ""
         print(f"{workers} workers, {mode}: {number.name} to {victim} {moment}, at step {latest_step('run')}{torn}")
         assert outcome.code not in (0, 2), outcome.err
-    bronx(*command, "--set", "train.checkpoint_seconds=60").ok()
+    calmly(*command, "--set", "train.checkpoint_seconds=60").ok()
 
     assert_same_state("run", "undisturbed")
     assert metrics_of("run") == metrics_of("undisturbed")

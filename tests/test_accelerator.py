@@ -22,7 +22,7 @@ from bronx_gnn.model.kinds import KINDS
 from bronx_gnn.noise.addressed import Noise
 from bronx_gnn.pipeline.plan import sizing
 from bronx_gnn.train.trainer import Trainer
-from tests.commands import UNTRACKED, execute, torchrun
+from tests.commands import UNTRACKED, execute
 from tests.device_cases import BLOCKS, SHORT
 from tests.graphs import make_shards, make_trainer, small_graph
 from tests.runs import metrics_of
@@ -47,7 +47,7 @@ def test_every_kind_and_task_trains_resumes_and_predicts_on_a_pretend_accelerato
         assert sum(syncs.values()) <= 1 + (reads if mode == "exact" else 2 * (reads + copies)), (case, syncs)
 
 
-def test_two_pretend_accelerators_exchange_only_contiguous_tensors_of_their_own_and_match_one_cpu():
+def test_two_pretend_accelerators_exchange_only_contiguous_tensors_of_their_own_and_match_one_cpu(on_workers):
     shards = str(make_shards(small_graph(60, features=4), "shards", parts=2).folder)
     quick = SHORT | {"train.epochs": 2}
     cases = {
@@ -55,7 +55,7 @@ def test_two_pretend_accelerators_exchange_only_contiguous_tensors_of_their_own_
         "blocks": (shards, quick | BLOCKS | {"model.norm": "batch", "eval.samples": "auto"}),
         "sampled": (shards, quick | BLOCKS | {"model.norm": "batch", "halo.mode": "sampled"}),
     }
-    torchrun(2, "-m", "tests.collectives_probe", json.dumps(cases), env=os.environ | {"PYTHONPATH": str(ROOT)}).ok()
+    on_workers(2, "tests.collectives_probe", json.dumps(cases))
     assert json.loads(Path("calls.json").read_text()).keys() == {"all_reduce", "all_to_all_single"}
     for name, (_, settings) in cases.items():
         expected = bronx_gnn.fit(shards, settings=settings, out=f"cpu/{name}", experiment=None).metrics

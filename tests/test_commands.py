@@ -101,7 +101,7 @@ def test_a_damaged_shard_that_a_worker_finds_is_exit_2_and_costs_nothing(cli, sh
     cli("train", shards, "--out", "run", *UNTRACKED).ok()
     before = contents("run")
     flip_a_bit(shards / "nodes/part-00001.parquet", 900)
-    outcome = bronx("train", shards, "--out", "run", "--overwrite", "--workers", 2, "--device", "cpu", *UNTRACKED)
+    outcome = cli("train", shards, "--out", "run", "--overwrite", "--workers", 2, "--device", "cpu", *UNTRACKED)
     outcome.refused("nodes/part-00001.parquet is damaged")
     assert len(outcome.err.splitlines()) == 1
     assert contents("run") == before

@@ -17,7 +17,7 @@ from bronx_gnn.kernels.reference import EdgeFactors, NormalParameters
 from bronx_gnn.partition.read.decode import Decoder
 from bronx_gnn.partition.read.merged import exact_graph
 from bronx_gnn.tracking.artifacts import open_run
-from tests.commands import UNTRACKED, bronx
+from tests.commands import UNTRACKED
 from tests.graphs import make_shards, small_graph
 from tests.runs import network_alone
 
@@ -102,4 +102,4 @@ def test_a_solver_is_never_swapped_without_a_word(cli):
     make_shards(small_graph(), "shards", parts=2)
     adaptive = ("--set", "diffusion.solver=dopri5", "--set", "diffusion.time=1")
     assert "series" not in cli("train", "shards", "--out", "run", *adaptive, *UNTRACKED).ok().err
-    assert "evaluated with diffusion.solver=series" in bronx("eval", "run", "--workers", 2, "--device", "cpu").ok().err
+    assert "evaluated with diffusion.solver=series" in cli("eval", "run", "--workers", 2, "--device", "cpu").ok().err

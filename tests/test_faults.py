@@ -11,7 +11,7 @@ from bronx_gnn.errors import JobFailed
 from bronx_gnn.partition.cut import metis
 from bronx_gnn.pipeline.plan import cutting
 from bronx_gnn.runs import checkpoint
-from tests.commands import BRONX, UNTRACKED, bronx, contents, execute, local_torchrun
+from tests.commands import BRONX, UNTRACKED, contents, execute, local_torchrun
 from tests.graphs import make_shards, small_graph
 from tests.runs import ENDLESS, Job, assert_same_state, checkpoints_of, latest_step
 from tests.services import need, wait_for
@@ -54,7 +54,7 @@ def test_a_loss_that_is_not_finite_stops_all_workers_and_keeps_the_last_good_che
     cli("train", "shards", "--out", "run", *UNTRACKED).ok()
     before = contents("run")
     resume = ("train", "shards", "--out", "run", "--resume", *UNTRACKED, "--set", "train.epochs=50")
-    outcome = bronx(*resume, "--workers", 2, "--device", "cpu", "--set", "train.learning_rate=1e30")
+    outcome = cli(*resume, "--workers", 2, "--device", "cpu", "--set", "train.learning_rate=1e30")
     assert outcome.code == 1
     assert outcome.err.count("diverged") == 1
     assert 4 in [checkpoint.load(path).facts["steps"] for path in checkpoints_of("run")]

@@ -13,7 +13,6 @@ from sklearn.metrics import roc_auc_score
 import bronx_gnn
 from bronx_gnn.errors import BadInput
 from bronx_gnn.eval import few_nodes
-from tests.commands import bronx
 from tests.graphs import communities
 from tests.runs import metrics_of
 from tests.tables import FLAGS, probabilities_by_id, save
@@ -124,7 +123,7 @@ def test_two_workers_hold_back_the_same_labels_and_leave_out_the_same_nodes(cli)
     save(edges, nodes.assign(part=np.roll(nodes["part"], 1)))
     cli("partition", *TABLES, "--like", "run", "--parts", 3, "--out", "shards").ok()
     cli("predict", "run", "--shards", "shards", "--out", "one.parquet").ok()
-    bronx("predict", "run", "--shards", "shards", "--out", "two.parquet", "--workers", 2, "--threads", 1).ok()
+    cli("predict", "run", "--shards", "shards", "--out", "two.parquet", "--workers", 2, "--threads", 1).ok()
     one, two = map(pd.read_parquet, ("one.parquet", "two.parquet"))
     assert one["split"].value_counts().to_dict() == two["split"].value_counts().to_dict() == {"train": 100, "val": 50}
     pd.testing.assert_frame_equal(probabilities_by_id(one), probabilities_by_id(two), atol=1e-5)

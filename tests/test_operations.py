@@ -24,7 +24,7 @@ from bronx_gnn.datasets import download
 from bronx_gnn.errors import Interrupted, Outage
 from bronx_gnn.graph.workspace import DiskWorkspace
 from bronx_gnn.storage.location import locate
-from tests.commands import UNTRACKED, contents, execute, torchrun
+from tests.commands import UNTRACKED, contents, execute
 from tests.graphs import make_shards, save_ogb, small_graph
 from tests.services import S3_KEYS, refusing_proxy
 
@@ -194,7 +194,7 @@ def test_a_signal_during_the_sort_stops_the_job(monkeypatch):
     assert not finished
 
 
-def test_frames_are_trained_on_and_scored_under_torchrun():
+def test_frames_are_trained_on_and_scored_under_torchrun(on_workers, monkeypatch):
     Path("program.py").write_text("""
 import os, numpy as np, pandas as pd, bronx_gnn
 nodes = pd.DataFrame({"id": range(80), "x": np.sin(range(80)), "y": [0, 1] * 40})
@@ -203,7 +203,8 @@ settings = {"train.epochs": 2, "eval.samples": 2, "partition.parts": 1}
 run = bronx_gnn.fit(tables, settings=settings, experiment=None, out=f"run-{os.environ.get('WORLD_SIZE')}")
 run.predict(tables)["positive_probability"].to_numpy().tofile(f"rank-{os.environ.get('RANK')}")
 """)
-    torchrun(2, "program.py").ok()
+    monkeypatch.syspath_prepend(".")
+    on_workers(2, "program")
     execute(sys.executable, "program.py").ok()
     for rank in (0, 1):
         np.testing.assert_allclose(*(np.fromfile(f"rank-{each}", np.float32) for each in (rank, None)), atol=1e-5)

@@ -1,7 +1,6 @@
 """A new head, on pairs of nodes. This file is all that it takes."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -48,8 +47,7 @@ def shards_of_pairs(count=1500):
 
 
 @pytest.mark.parametrize("halos", ["exact", "sampled"])
-def test_a_head_on_pairs_trains_on_two_workers_as_on_one(cli, monkeypatch, halos):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+def test_a_head_on_pairs_trains_on_two_workers_as_on_one(cli, halos):
     shards_of_pairs()
     settings = ["model.kind=tests.test_pair_head:PairBronx", f"halo.mode={halos}", "model.blocks=1", "train.epochs=40"]
     options = ["--no-tracking", "--threads", 1, *(f"--set={each}" for each in (*settings, "eval.samples=2"))]

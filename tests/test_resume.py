@@ -14,7 +14,7 @@ from bronx_gnn.runs import checkpoint
 from bronx_gnn.storage.files import LEASE_FILE
 from bronx_gnn.train.loop import Loop
 from tests import kills
-from tests.commands import UNTRACKED, bronx, contents
+from tests.commands import UNTRACKED, contents
 from tests.graphs import make_shards, make_trainer, save_npz, small_graph
 from tests.runs import ENDLESS, Job, assert_same_state, checkpoints_of, latest_step, metrics_of
 
@@ -23,10 +23,10 @@ def epochs(number):
     return (*UNTRACKED, "--device", "cpu", "--set", f"train.epochs={number}", "--set", "eval.every=2")
 
 
-def test_workers_that_are_killed_end_with_the_undisturbed_weights():
+def test_workers_that_are_killed_end_with_the_undisturbed_weights(cli):
     """With blocks. `test_k8s.py` kills a single diffusion."""
     moments = [(kills.MOMENTS[0], signal.SIGKILL), (kills.MOMENTS[1], signal.SIGTERM)]
-    kills.survive(2, "sampled", moments, seed=1, blocks=2)
+    kills.survive(2, "sampled", moments, seed=1, blocks=2, calmly=cli)
 
 
 @pytest.mark.parametrize("stop_after", [1, 2, 3, 7, 11])
@@ -51,10 +51,8 @@ def test_a_run_goes_from_two_workers_to_three(cli):
     make_shards(small_graph(), "shards", parts=5)
     cli("train", "shards", "--out", "one", *epochs(26)).ok()
     cli("train", "shards", "--out", "run", "--workers", 2, *epochs(6)).ok()
-    assert (
-        "Resuming after step 6"
-        in bronx("train", "shards", "--out", "run", "--resume", "--workers", 3, *epochs(26)).ok().err
-    )
+    outcome = cli("train", "shards", "--out", "run", "--resume", "--workers", 3, *epochs(26)).ok()
+    assert "Resuming after step 6" in outcome.err
     assert metrics_of("run")["train/best_epoch"] == 26
     found, expected = (pd.read_parquet(f"{run}/predictions.parquet") for run in ("run", "one"))
     pd.testing.assert_series_equal(found["probabilities"], expected["probabilities"], atol=1e-3, rtol=0)

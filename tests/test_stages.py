@@ -13,7 +13,7 @@ from bronx_gnn.partition.cut import clusters, metis
 from bronx_gnn.partition.read.shards import Shards
 from bronx_gnn.partition.write import PartWriter
 from bronx_gnn.storage.location import locate
-from tests.commands import BRONX, UNTRACKED, bronx, execute, torchrun
+from tests.commands import BRONX, UNTRACKED, execute, torchrun
 from tests.graphs import save_npz, small_graph
 from tests.tables import FLAGS, frames, save
 
@@ -74,8 +74,8 @@ def test_a_hubs_leaves_and_nodes_without_edges_do_not_stay_alone():
     assert clusters.cluster(structure, 2, World()).max() < 3 * 2 * 64
 
 
-def test_three_workers_make_the_shards_of_one(expected):
-    outcome = bronx(*FROM_DISK, "--out", "three", "--workers", 3, "--scratch", "scr[a]tch's").ok()
+def test_three_workers_make_the_shards_of_one(cli, expected):
+    outcome = cli(*FROM_DISK, "--out", "three", "--workers", 3, "--scratch", "scr[a]tch's").ok()
     assert fingerprint("three") == expected
     assert outcome.out.count(expected) == 1
     assert not list(Path("scr[a]tch's").iterdir())

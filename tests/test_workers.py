@@ -1,32 +1,27 @@
 """Any number of real processes gives the answer of one."""
 
 import json
-from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from bronx_gnn.distributed.world import World
 from bronx_gnn.graph.split import TRAIN
 from bronx_gnn.model.kinds import KINDS
-from tests.commands import torchrun
 from tests.graphs import make_shards, small_graph
 from tests.oracles import relative_error
 from tests.worker_probe import probe
 
 
-def on_workers(workers, cases, tmp_path, epochs=5):
-    cases = {name: (str(shards.folder), overrides) for name, (shards, overrides) in cases.items()}
-    torchrun(
-        workers,
-        "-m",
-        "tests.worker_probe",
-        json.dumps(cases),
-        tmp_path / "out.pt",
-        epochs,
-        cwd=Path(__file__).parents[1],
-    ).ok()
-    return torch.load(tmp_path / "out.pt")
+@pytest.fixture
+def probed(on_workers):
+    def run(workers, cases, epochs=5):
+        cases = {name: (str(shards.folder), overrides) for name, (shards, overrides) in cases.items()}
+        on_workers(workers, "tests.worker_probe", json.dumps(cases), "out.pt", epochs)
+        return torch.load("out.pt")
+
+    return run
 
 
 def assert_same(found, expected, case):
@@ -38,7 +33,7 @@ def assert_same(found, expected, case):
     assert (found["probabilities"] - expected["probabilities"]).abs().max() < 1e-3, case
 
 
-def test_exact_halos_give_the_single_process_result(tmp_path):
+def test_exact_halos_give_the_single_process_result(probed, tmp_path):
     """Dropout, edge noise and the consistency term are on, as they are by default."""
     graph, awkward = small_graph(), small_graph(sparse=True, weighted=True, one_way=True, degree=3)
     labelled, plain = ["data.label_input=0.5", "model.readout=mlp", "train.agreement=1", "train.class_weights=0:3"], []
@@ -59,14 +54,14 @@ def test_exact_halos_give_the_single_process_result(tmp_path):
         "no labels and no nodes": (lopsided, plain),
         **{case: (cut, settings) for case, settings in of_awkward.items()},
     }
-    for case, found in on_workers(3, cases, tmp_path).items():
+    for case, found in probed(3, cases).items():
         if case == "bfloat16":  # Workers round their shares of a gradient before they are summed.
             assert 0 < relative_error(*(each["gradients"]["encoder.weight"] for each in (found, expected))) < 2**-6
             continue
         assert_same(found, others.get(case, expected), case)
 
 
-def test_sampled_halos_give_the_same_on_one_worker_and_three(tmp_path):
+def test_sampled_halos_give_the_same_on_one_worker_and_three(probed, tmp_path):
     graph, sampled = small_graph(sparse=True, weighted=True), "halo.mode=sampled"
     five = make_shards(graph, tmp_path / "5", 5)
     cases = {
@@ -82,22 +77,22 @@ def test_sampled_halos_give_the_same_on_one_worker_and_three(tmp_path):
         ),
     }
     expected = {case: probe(shards.folder, overrides, World()) for case, (shards, overrides) in cases.items()}
-    for case, found in on_workers(3, cases, tmp_path).items():
+    for case, found in probed(3, cases).items():
         assert_same(found, expected[case], case)
 
 
-def test_every_other_kind_of_model_gives_the_single_process_result_too(tmp_path):
+def test_every_other_kind_of_model_gives_the_single_process_result_too(probed, tmp_path):
     graph, short = small_graph(weighted=True), ["diffusion.time=2", "model.width=32", "train.samples=2"]
     one, three = make_shards(graph, tmp_path / "1"), make_shards(graph, tmp_path / "3", 3)
     cases = {kind: (three, [f"model.kind={kind}", *short]) for kind in KINDS if kind != "bronx"}
     cases["feature norm"] = (three, [*cases["grand-random"][1], "model.feature_norm=true"])
     late = [*short, "model.feature_norm=true", "data.label_input=0.5"]
     cases["features that diffuse"] = (three, late)
-    for kind, found in on_workers(2, cases, tmp_path, epochs=2).items():
+    for kind, found in probed(2, cases, epochs=2).items():
         assert_same(found, probe(one.folder, cases[kind][1], World(), epochs=2), kind)
 
 
-def test_blocks_give_the_same_on_one_worker_and_three(tmp_path):
+def test_blocks_give_the_same_on_one_worker_and_three(probed, tmp_path):
     graph = small_graph(weighted=True, one_way=True, features=4)
     one = make_shards(graph, tmp_path / "1")
     five = make_shards(graph, tmp_path / "5", 5)
@@ -111,6 +106,6 @@ def test_blocks_give_the_same_on_one_worker_and_three(tmp_path):
         "ensemble": (five, [*blocks, "model.members=2"]),
         "sampled": (five, [*blocks, "halo.mode=sampled", "model.norm=batch", "model.members=2"]),
     }
-    for case, found in on_workers(3, cases, tmp_path, epochs=5).items():
+    for case, found in probed(3, cases, epochs=5).items():
         reference = five if case == "sampled" else one
         assert_same(found, probe(reference.folder, cases[case][1], World(), epochs=5), case)
