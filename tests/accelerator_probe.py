@@ -16,7 +16,7 @@ from bronx_gnn.train.trainer import Trainer
 from tests import pretend
 from tests.device_cases import CASES, assert_same_answer, source_and_settings, train_resume_and_predict
 
-SAMPLED_KINDS = ("bronx", "bronx-weights", "gdc", "fastgcn")
+FEW_KINDS = ("bronx", "bronx-weights", "gdc", "fastgcn")
 REPORTED = ("blocks, exact", "regression, sampled", "typed, exact")
 
 
@@ -35,14 +35,15 @@ def main(mode):
     metis.choose_method = lambda *_, **__: "pymetis"  # DGL would take seconds to import for each cut.
     # A report takes longer than the rest of a job, and depends on the task alone.
     train.make_report = lambda *arguments: make_report(*arguments) if name in REPORTED else ({}, {})
-    # Halos are sampled outside the model, so a few kinds stand for the others there.
-    for case in (each for each in CASES if mode == "exact" or each not in KINDS or each in SAMPLED_KINDS):
+    # Halos are sampled and runs resumed outside the model, so a few kinds stand for the others there.
+    for case in (each for each in CASES if mode == "exact" or each not in KINDS or each in FEW_KINDS):
         gc.freeze()
         name = f"{case}, {mode}"
         source, settings = source_and_settings(case, mode)
         expected = train_resume_and_predict(source, settings, f"cpu/{name}", stops=[3])
+        stops = [3] if case in KINDS and case not in FEW_KINDS else [1, 3]
         with pretend.pretending(Reference() if case == "the torch backend" else pretend.PretendBackend()):
-            found = train_resume_and_predict(source, settings, f"device/{name}", stops=[1, 3])
+            found = train_resume_and_predict(source, settings, f"device/{name}", stops)
         assert_same_answer(found, expected, name)
     gc.unfreeze()
     Path("found.json").write_text(json.dumps({"syncs": in_a_step, "races": pretend.races}))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer
 from hypothesis import HealthCheck, settings
 
 from bronx_gnn import machine, signals
@@ -25,6 +26,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+_parser_of = functools.cache(typer.main.get_command)
+"""Typer would build every command again for each call."""
 REAL_DATA = Path(os.environ["BRONX_DATA"]).absolute() if os.environ.get("BRONX_DATA") else None
 
 
@@ -121,6 +124,8 @@ def mirror(tmp_path, monkeypatch):
 def cli(capsys, monkeypatch):
     """`bronx` in this process, which saves the seconds that torch takes to import. A traceback fails the test."""
     from bronx_gnn.cli.main import main
+
+    monkeypatch.setattr(typer.main, "get_command", _parser_of)
 
     def run(*args):
         monkeypatch.setattr(sys, "argv", ["bronx", *map(str, args)])

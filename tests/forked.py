@@ -5,30 +5,27 @@ imports. Only a torchrun inside pytest's process gets them, so those that `bronx
 """
 
 import contextlib
-import gc
+import functools
 import multiprocessing
 import os
 import runpy
 import signal
 import sys
 import tempfile
+from multiprocessing import forkserver
 from pathlib import Path
 
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    [
-        *(f"bronx_gnn.pipeline.{stage}" for stage in ("partition", "train", "predict", "assessment")),
-        *(
-            "torch._dynamo",
-            "lightgbm",
-            "matplotlib.figure",
-            "scipy.optimize",
-            "scipy.stats",
-            "sklearn.metrics",
-            "pytest",
-        ),
-    ]
-)
+import pytest
+
+
+@functools.cache
+def _server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.fork_server"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # It imports those before it has our own path.
+        forkserver.ensure_running()
+    return context
 
 
 class ForkedWorker:
@@ -36,7 +33,7 @@ class ForkedWorker:
 
     def __init__(self, args, env, **_):
         self._folder = tempfile.TemporaryDirectory()
-        self._process = _SERVER.Process(target=_as_python, args=(args, os.environ | env, self._folder.name))
+        self._process = _server().Process(target=_as_python, args=(args, os.environ | env, self._folder.name))
         self._process.start()
         self.pid = self._process.pid
         self.proc = self
@@ -60,7 +57,6 @@ class ForkedWorker:
 
 def _as_python(args, env, folder):
     """Do what `python -u -m MODULE ARGS` does."""
-    gc.freeze()
     os.environ.clear()
     os.environ.update(env)
     for name in ("stdout", "stderr"):
