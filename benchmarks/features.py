@@ -206,6 +206,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=list(SIZES))
     machine.use_threads(1, 1)
-    machine.keep_freed_memory()
+    machine.keep_freed_memory(large_blocks=True)
     rows = [row for size in parser.parse_args().sizes for row in measure(size)]
     print(hardware(), table(["Feature", "Input", "Command (over the peer)", "Warm process"], rows), sep="\n")

@@ -24,6 +24,14 @@ _PACKAGES = ("torch", "pyro-ppl", "numba", "triton", "torchdiffeq", "dgl", "pyme
 _MEMORY_WORTH_A_COLLECTION = 1e9
 """Going through the libraries' objects takes a third of a second, which a small job would notice."""
 
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+_KEEPS_ALL = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
+_KEEPS_SMALL_BLOCKS = {_M_TRIM_THRESHOLD: 512 << 20, _M_MMAP_MAX: 65536}
+_heap = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 65536}
+"""The options of glibc's `mallopt`, which cannot be read back. They start at the most that it reaches by itself."""
+
 
 def versions() -> dict[str, str]:
     found = {"bronx-gnn": __version__, "python": platform.python_version()}
@@ -81,14 +89,26 @@ def keep_freed_memory(*, large_blocks: bool = False) -> None:
 
     Blocks past 32 MB are worth keeping only where every step asks for the same ones. Otherwise they leave holes.
     """
+    _tune_heap(_KEEPS_ALL if large_blocks else _KEEPS_SMALL_BLOCKS)
+
+
+@contextlib.contextmanager
+def keeping_freed_memory(*, large_blocks: bool) -> Iterator[None]:
+    """Keep freed memory only for a while, so that a caller's interpreter does not go on holding a job's."""
+    before = dict(_heap)
+    keep_freed_memory(large_blocks=large_blocks)
+    try:
+        yield
+    finally:
+        _tune_heap(before)
+        release_freed_memory()
+
+
+def _tune_heap(options: dict[int, int]) -> None:
+    _heap.update(options)
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        trim_threshold = -1
-        mmap_threshold = -3
-        most_mapped_blocks = -4
-        libc.mallopt(trim_threshold, -1 if large_blocks else 512 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(most_mapped_blocks, 0 if large_blocks else 65536)
+        for option, value in _heap.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def release_freed_memory() -> None:

@@ -27,7 +27,7 @@ class Resources(BaseModel, frozen=True):
     from_disk: bool = False
     """Whether to partition and evaluate from disk even a graph that would fit in memory."""
     own_process: bool = True
-    """Whether the allocator may be tuned for the job. Not in a caller's interpreter."""
+    """Whether the allocator may stay tuned after the job. Not in a caller's interpreter."""
 
 
 class TrainJob(BaseModel, frozen=True):

@@ -97,8 +97,7 @@ def run_training(job: TrainJob, world: World) -> Metrics:
                 stack.enter_context(recorder.until_the_end())
                 stack.push(lambda failure, *_: world.is_leaving.set() if failure else None)
                 world.on_peer_loss.append(lambda: recorder.end("FAILED"))
-        if job.resources.own_process and plan.settings.halo.mode == "exact":
-            machine.keep_freed_memory(large_blocks=True)
+        stack.enter_context(machine.keeping_freed_memory(large_blocks=plan.settings.halo.mode == "exact"))
         fit(loop, plan.settings.train, recorder)
         progress = loop.progress
         weights = loop.best_weights
