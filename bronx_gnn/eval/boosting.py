@@ -35,7 +35,7 @@ _MOST_EXAMPLES = 200_000
 _EXAMPLES_AT_THE_USUAL_RATE = 50_000
 _HIGHEST_RATE = 0.3
 _MOST_WALKS = 7.5e8
-"""The most walks of an example down a tree, to predict the whole graph. They take about 20 seconds of one core."""
+"""The most walks of an example down a tree, to predict the whole graph."""
 _FEWEST_ROUNDS = 50
 _WEIGHTS = np.linspace(0, 1, 11)
 _LEAST_WEIGHT = 0.15

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -17,9 +17,11 @@ from jaxtyping import Float, Int16, Int64
 from torch import Tensor
 
 from bronx_gnn.eval.predictive import LargePredictive, executor_for
+from bronx_gnn.eval.tree_text import read_trees
 from bronx_gnn.graph import on_disk
 from bronx_gnn.graph.halo import Halo
 from bronx_gnn.graph.local import Edges, LocalGraph, Nodes, SparseRows, dense_columns
+from bronx_gnn.kernels.cpu.trees import Trees, scores_of
 from bronx_gnn.kernels.reference import ONE_HOP
 from bronx_gnn.model.base import Model
 from bronx_gnn.runs.checkpoint import Checkpoint
@@ -111,12 +113,10 @@ class Forest:
 
     def predict(self, task: Task, table: Table) -> Predictive:
         """Give the mean over the folds, whose disagreement is the epistemic part."""
-        options = {"raw_score": True, "num_threads": torch.get_num_threads()}
-        scores = np.zeros((0, len(self.folds), task.boosted_scores))
-        if table.shape[0]:  # LightGBM refuses a table without rows.
-            of_folds = [np.column_stack([each.predict(table, **options) for each in fold]) for fold in self._boosters]
-            scores = np.stack(of_folds, axis=1)
-        outputs = task.from_boosted(torch.from_numpy(scores).float().clamp_(-_LARGEST_SCORE, _LARGEST_SCORE))
+        used, trees = self._trees
+        inputs = table[:, used] if isinstance(table, np.ndarray) else table[:, used].toarray()
+        scores = scores_of(trees, inputs).reshape(len(inputs), len(self.folds), task.boosted_scores)
+        outputs = task.from_boosted(torch.from_numpy(scores).clamp_(-_LARGEST_SCORE, _LARGEST_SCORE))
         return Predictive(*(total / len(self.folds) for total in task.sums(outputs)))
 
     def blended(self, alone: Predictive, task: Task, graph: LocalGraph, means: Tensor) -> Predictive:
@@ -129,10 +129,11 @@ class Forest:
         return LargePredictive(*alone).changed(of_rows)
 
     @cached_property
-    def _boosters(self) -> list[list[Any]]:
-        import lightgbm  # Late, since it takes a second, and many runs have no trees.
-
-        return [[lightgbm.Booster(model_str=text) for text in fold] for fold in self.folds]
+    def _trees(self) -> tuple[np.ndarray, Trees]:
+        """The columns of the table that any tree reads, and the trees of all folds over those alone."""
+        trees = read_trees(*(text for fold in self.folds for text in fold))
+        used, positions = np.unique(trees.features, return_inverse=True)
+        return used, trees._replace(features=positions.reshape(trees.features.shape))
 
 
 def as_scipy(rows: SparseRows) -> scipy.sparse.csr_array:

@@ -217,6 +217,16 @@ def maximum(_: Any, first: Any, second: Any) -> Any:
     return first(first, second), build
 
 
+@intrinsic
+def where_at_most(_: Any, values: Any, limits: Any, then: Any, otherwise: Any) -> Any:
+    """`np.where(values <= limits, then, otherwise)`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<=", args[0], args[1]), args[2], args[3])
+
+    return then(values, limits, then, otherwise), build
+
+
 def _define(function: Callable[..., Any], instruction: str) -> None:
     @type_callable(function)
     def infer(_: Any) -> Any:
