@@ -78,9 +78,12 @@ def warm_beside_cold() -> str:
         ][:-1]
         for run in (warm, cold)
     )
-    best, at = max(of_cold)
-    reached = min((epoch for value, epoch in of_warm if value >= best), default="none")
-    return f"The cold run's best {monitor} is {sign * best:.4f}, in epoch {at}. Warm, that takes {reached}."
+    rows = []
+    for name, run, own, other in (("Warm", warm, of_warm, of_cold), ("Cold", cold, of_cold, of_warm)):
+        best, at = max(own)
+        reached = min((epoch for value, epoch in other if value >= best), default="never")
+        rows.append([name, f"{sign * best:.4f}", at, reached, f"{run.metrics[monitor]:.4f}"])
+    return table(["Start", f"The network's best {monitor}", "In epoch", "The other gets there", "As blended"], rows)
 
 
 def start_up() -> str:
