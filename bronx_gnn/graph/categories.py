@@ -23,7 +23,9 @@ def canonical(text: pa.Array) -> pa.Array:
     """
     encoded = text.dictionary_encode()
     names = [unicodedata.normalize("NFKC", name).lower() for name in encoded.dictionary.to_pylist()]
-    plain = pc.replace_substring_regex(pa.array(names, text.type), r"^(-?\d+)\.0+$|(\pL)\.$", r"\1\2")
+    # Arrow would spend a millisecond of every call on compiling a pattern for any letter.
+    names = [name[:-1] if name.endswith(".") and name[-2:-1].isalpha() else name for name in names]
+    plain = pc.replace_substring_regex(pa.array(names, text.type), r"^(-?\d+)\.0+$", r"\1")
     return plain.take(encoded.indices)
 
 
