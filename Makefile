@@ -10,10 +10,10 @@ run: install
 
 test: lint pytest
 
-# Three tests at a time fill two cores, since many wait for a server or a peer.
+# Four tests at a time fill two cores, since many wait for a server or a peer.
 # More threads would only wait for one another, or spin. OpenMP and BLAS read these before any fixture could set them.
 pytest: .venv/installed-dev
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 3 --dist worksteal
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

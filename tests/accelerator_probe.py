@@ -22,6 +22,7 @@ REPORTED = ("blocks, exact", "regression, sampled", "typed, exact")
 
 def main(mode):
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)
     in_a_step = {}
     step = Trainer.step
 

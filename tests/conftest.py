@@ -82,6 +82,7 @@ def _quick_collections():
     """Every run collects garbage, and would spend half a second each time on the objects of the libraries."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(100_000)  # At its usual pace it takes a twentieth of the tests' time.
 
 
 @pytest.fixture(autouse=True)

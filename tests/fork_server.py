@@ -7,6 +7,7 @@ import torch
 
 from bronx_gnn.noise.addressed import node_hash
 
+gc.set_threshold(100_000)
 for stage in ("partition", "train", "predict", "assessment"):
     importlib.import_module(f"bronx_gnn.pipeline.{stage}")
 for library in ("torch._dynamo", "lightgbm", "matplotlib.figure", "scipy.stats", "sklearn.metrics", "pytest"):
