@@ -4,10 +4,15 @@ The public Python interface is what `__all__` names. Everything else may change 
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from bronx_gnn.errors import BadInput, JobFailed
 from bronx_gnn.version import __version__
+
+# Under conda, SQLite may need a newer libstdc++ than the system's, which pip's torch loads. The first to load is kept.
+if "torch" not in sys.modules:
+    import sqlite3  # noqa: F401
 
 if TYPE_CHECKING:
     from bronx_gnn.api.graphs import Arrays, Tables

@@ -208,3 +208,16 @@ run.predict(tables)["positive_probability"].to_numpy().tofile(f"rank-{os.environ
     execute(sys.executable, "program.py").ok()
     for rank in (0, 1):
         np.testing.assert_allclose(*(np.fromfile(f"rank-{each}", np.float32) for each in (rank, None)), atol=1e-5)
+
+
+def test_sqlite_is_loaded_before_torch_and_only_a_sqlite_file_needs_it_afterwards():
+    """In some conda environments, it cannot be loaded after torch."""
+    before = "import sys, bronx_gnn; assert '_sqlite3' in sys.modules and 'torch' not in sys.modules"
+    execute(sys.executable, "-c", before).ok()
+    after = """
+import sys, torch
+sys.modules["_sqlite3"] = None
+from bronx_gnn import Run, Tables, fit
+from bronx_gnn.pipeline import partition, predict, train
+"""
+    execute(sys.executable, "-c", after).ok()

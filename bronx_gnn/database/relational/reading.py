@@ -13,7 +13,6 @@ from bronx_gnn.database.relational.duck import open_duckdb
 from bronx_gnn.database.relational.joining import JoinedTables, join
 from bronx_gnn.database.relational.layout import check_keys, infer_layout, suspect_columns
 from bronx_gnn.database.relational.postgres import open_postgres
-from bronx_gnn.database.relational.sqlite import open_sqlite
 from bronx_gnn.errors import BadInput, suggest
 from bronx_gnn.storage import files
 from bronx_gnn.storage.location import Location, locate
@@ -81,6 +80,8 @@ def _catalogue(inputs: TableInputs, password: str | None) -> contextlib.Abstract
     except OSError as error:
         raise BadInput(f"{location} cannot be read: {error.strerror}. Check the path.") from None
     if start.startswith(b"SQLite format 3"):
+        from bronx_gnn.database.relational.sqlite import open_sqlite  # Late: see `bronx_gnn/__init__.py`.
+
         return open_sqlite(path, location.name)
     if start[8:12] == b"DUCK":
         return open_duckdb(path, location.name)
