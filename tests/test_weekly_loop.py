@@ -166,7 +166,7 @@ def test_a_models_example_gives_the_columns_of_its_signature(cli, uri, kind):
 
 
 def test_fit_records_in_the_active_experiment_and_run(uri):
-    Path("mine.yaml").write_text("train: {epochs: 3}\neval: {samples: 2}")
+    Path("mine.yaml").write_text("train: {epochs: 3}\neval: {samples: 2}\nmodel: {trees: false}")
     program = """
 import bronx_gnn, mlflow
 mlflow.set_experiment("mine")
