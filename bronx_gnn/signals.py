@@ -1,21 +1,45 @@
 """SIGTERM and SIGINT: they end a job at once, or during training at the next step."""
 
 import contextlib
+import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 
 from bronx_gnn.errors import Interrupted
 
+_SECONDS_BETWEEN_LOOKS = 0.05
 
-def stopping_at_once() -> contextlib.AbstractContextManager[None]:
-    """Turn a signal into an exception, so that the run is closed in good order."""
+
+@contextlib.contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """Turn a signal into an exception, so that the run is closed in good order.
+
+    Libraries may swallow an exception, as torch does while it imports NumPy. The signal is then sent again.
+    """
+    ended = threading.Event()
+
+    def send_again_if_dropped(raised: weakref.ref[Interrupted], number: int) -> None:
+        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+            if raised() is None:
+                os.kill(os.getpid(), number)
+                return
+
+    def watched(error: Interrupted) -> Interrupted:
+        arguments = (weakref.ref(error), error.signal_number)
+        threading.Thread(target=send_again_if_dropped, args=arguments, daemon=True).start()
+        return error
 
     def stop(number: int, _: FrameType | None) -> None:
-        raise Interrupted(number)
+        raise watched(Interrupted(number))  # In a variable here, its own traceback would keep it alive.
 
-    return _handling(stop)
+    with _handling(stop):
+        try:
+            yield
+        finally:
+            ended.set()
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
     """Do this worker's share of a job. `report` gets a failure that cannot be raised, just before the process ends."""
     # Late, so that `bronx --help` does not wait for torch. Only the job's own stage is imported, since a small
     # prediction's time is mostly that of the imports.
-    with machine.importing():
+    with signals.stopping_at_once(), machine.importing():
         from bronx_gnn.distributed import world
 
         module, function = _STAGES[job.kind]
