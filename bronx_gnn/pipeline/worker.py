@@ -21,11 +21,12 @@ _STAGES = {
 }
 
 
+@signals.stopping_at_once()
 def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
     """Do this worker's share of a job. `report` gets a failure that cannot be raised, just before the process ends."""
     # Late, so that `bronx --help` does not wait for torch. Only the job's own stage is imported, since a small
     # prediction's time is mostly that of the imports.
-    with signals.stopping_at_once(), machine.importing():
+    with machine.importing():
         from bronx_gnn.distributed import world
 
         module, function = _STAGES[job.kind]
@@ -37,7 +38,7 @@ def work(job: Job, report: Callable[[JobFailed], None]) -> Metrics:
     if resources.own_process:
         machine.keep_freed_memory()
     joining = world.join(resources.device, resources.peer_timeout, report)
-    with scratch.using(resources.scratch), signals.stopping_at_once(), joining as joined:
+    with scratch.using(resources.scratch), joining as joined:
         joined.agree(
             {"the version of bronx-gnn": __version__, "the command": job.kind, "the device": joined.device.type}
         )
