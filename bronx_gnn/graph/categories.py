@@ -22,11 +22,14 @@ def canonical(text: pa.Array) -> pa.Array:
     `1.0` becomes `1`, since one blank makes pandas save a column of codes that way.
     """
     encoded = text.dictionary_encode()
-    names = [unicodedata.normalize("NFKC", name).lower() for name in encoded.dictionary.to_pylist()]
-    # Arrow would spend a millisecond of every call on compiling a pattern for any letter.
-    names = [name[:-1] if name.endswith(".") and name[-2:-1].isalpha() else name for name in names]
-    plain = pc.replace_substring_regex(pa.array(names, text.type), r"^(-?\d+)\.0+$", r"\1")
-    return plain.take(encoded.indices)
+    names = pa.array(map(_spelled, encoded.dictionary.to_pylist()), text.type)
+    return pc.replace_substring_regex(names, r"^(-?\d+)\.0+$", r"\1").take(encoded.indices)
+
+
+def _spelled(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name).lower()
+    # Not in Arrow, which would spend a millisecond of every call on compiling a pattern for any letter.
+    return name[:-1] if name.endswith(".") and name[-2:-1].isalpha() else name
 
 
 def category_codes(text: pa.Array, categories: Sequence[str]) -> np.ndarray:
